@@ -1,0 +1,124 @@
+"""What a backend is told: the sampler's sizes once, and a plan for each change of batch.
+
+Everything here is checked and resolved already. Real numbers are exact float32 values, and every
+token id lies within the vocabulary. Clause numbers refer to docs/semantics.md.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+@dataclass(frozen=True, kw_only=True)
+class Conventions:
+    """The switches of section 9. `History.prompt_ids` already follows the first."""
+
+    repetition_sees_prompt: bool = True
+    repetition_after_counts: bool = False
+    bias_after_penalties: bool = False
+    min_p_after_top_p: bool = False
+
+
+PRESETS = {
+    "vllm": Conventions(),
+    "transformers": Conventions(min_p_after_top_p=True),
+    "tt-metal": Conventions(repetition_after_counts=True),
+    "tokenspeed": Conventions(
+        repetition_sees_prompt=False, bias_after_penalties=True, min_p_after_top_p=True
+    ),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class BackendConfig:
+    """The sizes from which a backend allocates all of its state, once."""
+
+    max_bad_words: ClassVar[int] = 128
+    max_bad_word_length: ClassVar[int] = 16
+    max_stop_ids: ClassVar[int] = 128
+    max_pending: ClassVar[int] = 112
+    """The most tokens that `accumulate_counts` is asked to undo."""
+    tail_length: ClassVar[int] = 128
+    """A ring of this many output tokens is enough for bad words, also after an undo."""
+
+    vocab_size: int
+    max_requests: int
+    """Slots are numbered from 0 to this, exclusive."""
+    max_rows: int
+    """The longest `StepPlan.slots`. Logits may have more rows, which are idle."""
+    max_logprobs: int
+    max_biased_ids: int
+    conventions: Conventions
+    processed_logprobs: bool
+    """Report 6.2 rather than 6.1."""
+    device: Any
+    """As the caller gave it; None asks for the backend's own."""
+    shard_width: int | None
+    options: Mapping[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Settings:
+    """One request's parameters."""
+
+    greedy: bool
+    """Take the first-ranked token. The next four fields then only shape processed logprobs (6.2)."""
+    temperature: float
+    """At least 1e-5. A greedy temperature arrives as 1, with every filter off."""
+    top_k: int
+    """0 is off; otherwise below the vocabulary size. A top-p of 0 arrives as a top-k of 1."""
+    top_p_cut: float
+    """`top_p * (1 - 2^-20)`, the factor of 3.3; exactly 1 is off. The first-ranked token always stays."""
+    min_p: float
+    """0 is off."""
+    repetition_penalty: float
+    frequency_penalty: float
+    presence_penalty: float
+    bias_ids: NDArray[np.int32]
+    """Distinct and ascending."""
+    bias_values: NDArray[np.float32]
+    """Finite and not zero."""
+    allowed: NDArray[np.int32] | None
+    """The bans that never lift, in a grammar bitmask's layout: allow-list, -inf biases, one-token bad words."""
+    min_tokens: int
+    """Below 2^31."""
+    stop_ids: NDArray[np.int32]
+    """Banned while the output is shorter than `min_tokens`. None of them is banned by `allowed`."""
+    bad_words: tuple[tuple[int, ...], ...]
+    """Two tokens or more each. No last token is banned by `allowed`."""
+    logprobs: int | None
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class History:
+    """What a request brings to its slot. It replaces all that the slot held."""
+
+    seed: int
+    """From 0 to 2^64, exclusive. The low 32 bits are the first word that 4.3 hashes."""
+    prompt_length: int
+    output_length: int
+    prompt_ids: NDArray[np.int32]
+    """The prompt's tokens that the repetition penalty sees: distinct and ascending."""
+    output_ids: NDArray[np.int32]
+    """Distinct and ascending."""
+    output_counts: NDArray[np.int32]
+    tail: NDArray[np.int32]
+    """The end of the output, oldest first: as much of it as a bad word can match."""
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class StepPlan:
+    """The rows of the following steps, and what changed since the last plan.
+
+    A slot that is named nowhere keeps its state, whether or not a row uses it.
+    """
+
+    slots: tuple[int, ...]
+    """Each row's slot, or -1 for an idle row. No slot comes twice."""
+    histories: Mapping[int, History] = field(default_factory=dict)
+    """By slot: the requests admitted now."""
+    settings: Mapping[int, Settings] = field(default_factory=dict)
+    """By slot: the requests admitted now, and those whose parameters changed."""

@@ -1,0 +1,168 @@
+"""Which request holds which slot and row. It plans each change first, and applies it only when told."""
+
+import secrets
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+
+from ._backend import Capabilities
+from ._encode import encode_history, encode_settings
+from ._errors import CapacityError, InvalidParams, SamplingError, Unsupported, invalid
+from ._params import Request, SamplingParams, fixed_seed
+from ._plan import BackendConfig, History, Settings, StepPlan
+
+
+@dataclass(frozen=True, slots=True)
+class _Member:
+    slot: int
+    params: SamplingParams
+    prompt_length: int
+    seed: int
+    asked_seed: int | None
+
+
+@dataclass
+class _Changes:
+    members: dict[Hashable, _Member] = field(default_factory=dict)
+    histories: dict[int, History] = field(default_factory=dict)
+    settings: dict[int, Settings] = field(default_factory=dict)
+    seeds: set[int] = field(default_factory=set)
+    encoded: dict[int, Settings] = field(default_factory=dict)
+    """By the identity of their parameters, which requests often share."""
+
+
+class Roster:
+    """The host's record of the live requests. `upload` hands each plan to the backend."""
+
+    def __init__(
+        self, config: BackendConfig, capabilities: Capabilities, backend_name: str, salt_seeds: bool
+    ) -> None:
+        self._config = config
+        self._capabilities = capabilities
+        self._backend_name = backend_name
+        self._salt_seeds = salt_seeds
+        self._members: dict[Hashable, _Member] = {}
+        self._free_slots = list(reversed(range(config.max_requests)))
+        self._seeds: Counter[int] = Counter()
+        self.slots: tuple[int, ...] = ()
+
+    def declare(self, requests: Sequence[Request | None], upload: Callable[[StepPlan], None]) -> None:
+        """Make `requests` the batch. Nothing changes here unless `upload` returns."""
+        changes = _Changes()
+        slots = tuple([-1 if request is None else self._place(request, changes) for request in requests])
+        if len(set(slots) - {-1}) != len(slots) - slots.count(-1):
+            repeated = Counter(request.id for request in requests if request).most_common(1)[0][0]
+            raise InvalidParams(f"request {repeated!r} is in the batch twice")
+        if slots != self.slots or changes.settings:
+            upload(StepPlan(slots=slots, histories=changes.histories, settings=changes.settings))
+        self.slots = slots
+        self._members.update(changes.members)
+        for history in changes.histories.values():
+            self._free_slots.pop()
+            self._seeds[history.seed] += 1
+
+    def release(self, ids: Iterable[Hashable], upload: Callable[[StepPlan], None]) -> None:
+        """Forget these requests. Their rows, if they have any, become idle."""
+        leaving = {request_id: self._member(request_id) for request_id in ids}
+        freed = {member.slot for member in leaving.values()}
+        if not freed.isdisjoint(self.slots):
+            slots = tuple([-1 if slot in freed else slot for slot in self.slots])
+            upload(StepPlan(slots=slots))
+            self.slots = slots
+        for request_id, member in leaving.items():
+            del self._members[request_id]
+            self._free_slots.append(member.slot)
+            self._seeds[member.seed] -= 1
+            if not self._seeds[member.seed]:
+                del self._seeds[member.seed]
+
+    def ids(self) -> list[Hashable]:
+        return list(self._members)
+
+    def seed_of(self, request_id: Hashable) -> int:
+        return self._member(request_id).seed
+
+    def batch_wants_logprobs(self) -> bool:
+        rows = set(self.slots)
+        return any(m.params.logprobs is not None and m.slot in rows for m in self._members.values())
+
+    def _member(self, request_id: Hashable) -> _Member:
+        try:
+            return self._members[request_id]
+        except (KeyError, TypeError):
+            raise InvalidParams(f"request {request_id!r} is unknown: never admitted, or released") from None
+
+    def _place(self, request: Request, changes: _Changes) -> int:
+        if not isinstance(request, Request):
+            raise invalid("a row of the batch", request, "a Request, or None for an idle row")
+        try:
+            member = self._members.get(request.id)
+        except TypeError:
+            raise invalid("a request's id", request.id, "hashable") from None
+        try:
+            if member is None:
+                return (changes.members.get(request.id) or self._admit(request, changes)).slot
+            _check_same_prompt(request, member)
+            if request.params is not member.params:
+                self._update(request, member, changes)
+        except SamplingError as error:
+            raise type(error)(f"request {request.id!r}: {error}") from None
+        return member.slot
+
+    def _admit(self, request: Request, changes: _Changes) -> _Member:
+        if len(changes.histories) == len(self._free_slots):
+            raise CapacityError(
+                f"all {self._config.max_requests} slots are taken: "
+                "release finished requests, or raise the sampler's max_requests"
+            )
+        slot = self._free_slots[-1 - len(changes.histories)]
+        changes.settings[slot] = self._encode(request.params, changes)
+        asked = fixed_seed(request.params)
+        seed = secrets.randbits(64) if asked is None else asked
+        while self._salt_seeds and (seed in self._seeds or seed in changes.seeds):
+            seed = _salted(seed)
+        changes.seeds.add(seed)
+        history = changes.histories[slot] = encode_history(request, seed, self._config)
+        changes.members[request.id] = _Member(slot, request.params, history.prompt_length, seed, asked)
+        return changes.members[request.id]
+
+    def _update(self, request: Request, member: _Member, changes: _Changes) -> None:
+        if request.params == member.params:
+            return
+        changes.settings[member.slot] = self._encode(request.params, changes)
+        if fixed_seed(request.params) not in (None, member.seed, member.asked_seed):
+            raise InvalidParams(f"it is live with seed {member.seed}, not {request.params.seed}; {_REUSED}")
+        changes.members[request.id] = replace(member, params=request.params)
+
+    def _encode(self, params: SamplingParams, changes: _Changes) -> Settings:
+        if not isinstance(params, SamplingParams):
+            raise invalid("params", params, "a SamplingParams (SamplingParams.from_dict reads a dict)")
+        if params.bad_words and not self._capabilities.bad_words:
+            raise Unsupported(f"backend {self._backend_name!r} does not support bad_words")
+        if params.logprobs is not None and not self._capabilities.logprobs:
+            raise Unsupported(f"backend {self._backend_name!r} does not support logprobs")
+        if id(params) not in changes.encoded:
+            changes.encoded[id(params)] = encode_settings(params, self._config)
+        return changes.encoded[id(params)]
+
+
+_REUSED = "if this is a new request, release the old one first or give it another id"
+
+
+def _check_same_prompt(request: Request, member: _Member) -> None:
+    try:
+        length = len(request.prompt)
+    except TypeError:
+        raise invalid("prompt", request.prompt, "a list of token ids") from None
+    if length and length != member.prompt_length:
+        raise InvalidParams(
+            f"it is live with a prompt of {member.prompt_length} tokens, not {length}; {_REUSED}"
+        )
+
+
+def _salted(seed: int) -> int:
+    """The next seed to try: a step of Knuth's 64-bit generator, which visits every value before it repeats.
+
+    Seeded streams depend on these constants.
+    """
+    return (seed * 6364136223846793005 + 1442695040888963407) % 2**64

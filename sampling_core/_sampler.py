@@ -1,0 +1,254 @@
+"""The class that users hold. It knows no device: it checks each call and hands it to a backend."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Any
+
+import torch
+
+from ._backend import Backend, Capabilities
+from ._configure import check_offered, configure
+from ._errors import CapacityError, InvalidParams, StepOrderError, Unsupported, invalid
+from ._params import Request
+from ._plan import StepPlan
+from ._registry import DeviceInfo, resolve
+from ._result import StepResult
+from ._roster import Roster
+from ._tensors import TensorChecks
+
+
+class Sampler:
+    """Turns logits into tokens for a changing batch of requests, as docs/semantics.md specifies.
+
+    Tensors are the backend's own. A refused call changes nothing. Use a sampler from one thread and one
+    stream at a time.
+    """
+
+    def __init__(
+        self,
+        backend: str = "auto",
+        *,
+        vocab_size: int,
+        max_requests: int = 256,
+        device: Any = None,
+        conventions: str = "vllm",
+        logprobs_mode: str = "raw",
+        max_logprobs: int = 20,
+        max_biased_ids: int = 1024,
+        salt_duplicate_seeds: bool = False,
+        shard_width: int | None = None,
+        process_group: Any = None,
+        backend_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._config = configure(
+            vocab_size=vocab_size,
+            max_requests=max_requests,
+            device=device,
+            conventions=conventions,
+            logprobs_mode=logprobs_mode,
+            max_logprobs=max_logprobs,
+            max_biased_ids=max_biased_ids,
+            shard_width=shard_width,
+            backend_options=backend_options,
+        )
+        if not isinstance(salt_duplicate_seeds, bool):
+            raise invalid("salt_duplicate_seeds", salt_duplicate_seeds, "True or False")
+        if process_group is not None:
+            raise Unsupported("process_group is not supported: give each rank's sampler the same seeds")
+        self._name, self._device_info, backend_type = resolve(backend, device)
+        check_offered(self._config, backend_type.capabilities, self._name)
+        self._backend: Backend[Any] = backend_type(self._config)
+        self._check = TensorChecks(self._backend, self._name)
+        self._roster = Roster(self._config, backend_type.capabilities, self._name, salt_duplicate_seeds)
+        # Results drawn from the present batch and history: the ones that accumulate_counts takes.
+        self._current_results: weakref.WeakSet[StepResult[Any]] = weakref.WeakSet()
+        self._prepared = False
+        self._closed = False
+
+    @property
+    def backend_name(self) -> str:
+        """The backend in use; never "auto"."""
+        return self._name
+
+    @property
+    def device(self) -> Any:
+        """The torch device or ttnn mesh that tensors must be on."""
+        return self._backend.device
+
+    @property
+    def device_info(self) -> DeviceInfo:
+        """The device's name, and whether it is real hardware."""
+        return self._device_info
+
+    @property
+    def capabilities(self) -> Capabilities:
+        """What the backend offers."""
+        return self._backend.capabilities
+
+    def prepare_step(self, requests: Iterable[Request | None]) -> None:
+        """Declare the rows of the following steps; None is an idle row.
+
+        An unknown id is admitted with its prompt and output. A known id keeps its history and seed, and
+        takes its new parameters. A request that is left out keeps its slot until it is released.
+        """
+        self._require_open()
+        if not isinstance(requests, Iterable):
+            raise invalid("requests", requests, "a list with a Request or None for each row")
+        rows = list(requests)
+        self._check.row_count(len(rows))
+        if len(rows) > self._config.max_rows:
+            raise CapacityError(
+                f"the batch has {len(rows)} rows, and there is room for {self._config.max_rows}: "
+                "raise the sampler's max_requests"
+            )
+        self._roster.declare(rows, self._upload)
+        self._prepared = True
+
+    def step(self, logits: Any, bitmask: Any = None, out: Any = None) -> StepResult[Any]:
+        """Draw a token for each row and append it to the row's request. `out` receives the tokens."""
+        self._check_step(logits, bitmask, out, self._declared_rows("step"))
+        return self._committed(self._backend.step(logits, bitmask, out))
+
+    def apply_penalties(self, logits: Any, bitmask: Any = None) -> Any:
+        """The logits after bias, penalties and bans, as new float32 `[rows, vocab_size]`."""
+        self._check_step(logits, bitmask, None, self._declared_rows("apply_penalties"))
+        return self._backend.apply_penalties(logits, bitmask)
+
+    def sample(self, adjusted: Any, raw: Any = None) -> StepResult[Any]:
+        """Draw from adjusted logits, appending nothing. `raw` is the source of NAN and of raw logprobs."""
+        declared = self._declared_rows("sample")
+        rows = self._check.logits("adjusted", adjusted, declared)
+        if raw is None:
+            if not self._config.processed_logprobs and self._roster.batch_wants_logprobs():
+                raise InvalidParams("a request asks for raw logprobs, so sample needs raw=logits")
+        elif self._check.logits("raw", raw, declared) != rows:
+            raise InvalidParams(f"raw must have as many rows as adjusted, which has {rows[0]}")
+        return self._uncommitted(self._backend.sample(adjusted, raw))
+
+    def accumulate_counts(self, tokens: Any) -> None:
+        """Append a result of `sample` or `propose`, or a tensor of ids (`[rows]` or `[rows, m]`)."""
+        declared = self._declared_rows("accumulate_counts")
+        if not isinstance(tokens, StepResult):
+            self._check.appended_tokens("tokens", tokens, declared)
+            self._backend.accumulate_counts(tokens)
+        elif tokens in self._current_results:
+            self._backend.accumulate_counts(tokens.tokens, tokens.status)
+        else:
+            raise StepOrderError(
+                "this result was already appended, or was not drawn from this sampler's present batch "
+                "and history; to append tokens regardless, pass a tensor of ids"
+            )
+        self._current_results.clear()
+
+    def propose(self, logits: Any, pending: Any = None, bitmask: Any = None) -> StepResult[Any]:
+        """What `step` would draw had `pending` (`[rows]` or `[rows, m]`) been appended. Changes nothing."""
+        declared = self._declared_rows("propose")
+        self._check_step(logits, bitmask, None, declared)
+        if pending is None:
+            return self._uncommitted(self._backend.propose(logits, None, bitmask))
+        self._check.pending(pending, declared)
+        return self._bound(self._backend.propose(logits, pending, bitmask))
+
+    def verify(self, logits: Any, drafts: Any, bitmask: Any = None) -> StepResult[Any]:
+        """Step through `[rows, n + 1, width]` logits while the tokens equal the `[rows, n]` drafts."""
+        rows, positions = self._check.logits("logits", logits, self._declared_rows("verify"), axes=3)
+        self._check.exact_tokens("drafts", drafts, (rows, positions - 1))
+        self._check.bitmask(bitmask, (rows, positions))
+        return self._committed(self._backend.verify(logits, drafts, bitmask))
+
+    def capture(self, logits: Any, bitmask: Any = None, out: Any = None) -> Callable[[], StepResult[Any]]:
+        """Record a step on these buffers, and return the function that replays it. Recording draws nothing.
+
+        A replay serves any batch that fits the rows of `logits`, and refills one and the same result.
+        """
+        self._require_open()
+        if not self.capabilities.capture:
+            raise Unsupported(f"backend {self._name!r} does not support capture")
+        rows = self._check_step(logits, bitmask, out, 0)
+        recording = self._backend.capture(logits, bitmask, out)
+
+        def replay() -> StepResult[Any]:
+            declared = self._declared_rows("a replay")
+            if declared > rows:
+                raise CapacityError(
+                    f"the batch has {declared} rows, but this replay was captured for {rows}: "
+                    "capture logits with more rows"
+                )
+            return self._committed(recording())
+
+        return replay
+
+    def seed_of(self, request_id: Hashable) -> int:
+        """The seed in use, from 0 to 2^64. Give it to the request to resume it after an eviction."""
+        self._require_open()
+        return self._roster.seed_of(request_id)
+
+    def release(self, request_id: Hashable) -> None:
+        """Forget a request and free its slot. Its row is idle until the next `prepare_step`."""
+        self._require_open()
+        self._roster.release([request_id], self._upload)
+
+    def release_all(self) -> None:
+        """Release every request."""
+        self._require_open()
+        self._roster.release(self._roster.ids(), self._upload)
+
+    def from_torch(self, tensor: torch.Tensor) -> Any:
+        """Logits, a bitmask or token ids in the backend's own layout, on its device."""
+        self._require_open()
+        if not isinstance(tensor, torch.Tensor):
+            raise InvalidParams(f"from_torch takes a torch.Tensor, got {type(tensor).__name__}")
+        return self._backend.from_torch(tensor)
+
+    def to_torch(self, tensor: Any) -> torch.Tensor:
+        """One of the backend's tensors as a torch tensor, which may be on the device still."""
+        self._require_open()
+        return self._backend.to_torch(tensor)
+
+    def close(self) -> None:
+        """Free the device's memory. Closing again is harmless; any other call is then refused."""
+        if not self._closed:
+            self._closed = True
+            self._backend.close()
+
+    def __enter__(self) -> Sampler:
+        self._require_open()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _require_open(self) -> None:
+        if self._closed:
+            raise StepOrderError("the sampler is closed")
+
+    def _declared_rows(self, call: str) -> int:
+        self._require_open()
+        if not self._prepared:
+            raise StepOrderError(f"call prepare_step before {call}; to warm up, an empty batch will do")
+        return len(self._roster.slots)
+
+    def _check_step(self, logits: object, bitmask: object, out: object, declared_rows: int) -> int:
+        leading = self._check.logits("logits", logits, declared_rows)
+        self._check.bitmask(bitmask, leading)
+        if out is not None:
+            self._check.exact_tokens("out", out, leading)
+        return leading[0]
+
+    def _upload(self, plan: StepPlan) -> None:
+        self._backend.prepare_step(plan)
+        self._current_results.clear()
+
+    def _bound(self, result: StepResult[Any]) -> StepResult[Any]:
+        result._to_torch = self._backend.to_torch
+        return result
+
+    def _uncommitted(self, result: StepResult[Any]) -> StepResult[Any]:
+        self._current_results.add(result)
+        return self._bound(result)
+
+    def _committed(self, result: StepResult[Any]) -> StepResult[Any]:
+        self._current_results.clear()
+        return self._bound(result)
