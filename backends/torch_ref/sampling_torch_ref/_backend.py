@@ -1,0 +1,146 @@
+"""The backend's calls. Each works through the batch in slices of rows, which bounds its temporaries."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from sampling_core import Backend, BackendConfig, Capabilities, Status, StepPlan, StepResult, Unsupported
+
+from ._bans import ban
+from ._clean import clean, holds_nan
+from ._device import resolve_device
+from ._history import Histories
+from ._penalties import penalize
+from ._results import copy_rows, idle_result
+from ._rows import Occupant, Rows
+from ._sample import sample_rows
+
+# A CPU is quickest on slices that stay in its cache; an accelerator wants few launches.
+_CPU_SLICE_LOGITS = 2**20
+_ACCELERATOR_SLICE_LOGITS = 2**24
+# With a tiny vocabulary, the tables of bad words outgrow the logits.
+_SLICE_ROWS = 1024
+
+
+class TorchRefBackend(Backend[Tensor]):
+    """Keeps histories on the device, and parameters on the host, where they decide what work is needed."""
+
+    capabilities = Capabilities(capture=True)
+
+    def __init__(self, config: BackendConfig) -> None:
+        super().__init__(config)
+        self.device = resolve_device(config.device)
+        self._histories = Histories(config, self.device)
+        self._occupants: dict[int, Occupant] = {}
+        self._batch = Rows([], [], self.device)
+        slice_logits = _CPU_SLICE_LOGITS if self.device.type == "cpu" else _ACCELERATOR_SLICE_LOGITS
+        self._slice_rows = min(max(slice_logits // config.vocab_size, 1), _SLICE_ROWS)
+
+    def prepare_step(self, plan: StepPlan) -> None:
+        self._refuse_cuda_capture()
+        # These slots are free, so a failure half way through harms no request.
+        for slot, history in plan.histories.items():
+            self._histories.admit(slot, history)
+        for slot, settings in plan.settings.items():
+            seed = plan.histories[slot].seed if slot in plan.histories else self._occupants[slot].seed
+            self._occupants[slot] = Occupant(slot, seed, settings)
+        places = [place for place, slot in enumerate(plan.slots) if slot >= 0]
+        self._batch = Rows(places, [self._occupants[plan.slots[place]] for place in places], self.device)
+
+    def apply_penalties(self, logits: Tensor, bitmask: Tensor | None) -> Tensor:
+        self._refuse_cuda_capture()
+        shape = len(logits), self.config.vocab_size
+        adjusted = torch.full(shape, -math.inf, dtype=torch.float32, device=self.device)
+        for rows in self._slices():
+            adjusted[rows.index] = self._adjust(self._read(logits, rows), bitmask, rows)[0]
+        return adjusted
+
+    def sample(self, adjusted: Tensor, raw: Tensor | None) -> StepResult[Tensor]:
+        self._refuse_cuda_capture()
+        result = self._idle_result(len(adjusted))
+        for rows in self._slices():
+            cleaned, had_nan = clean(self._read(adjusted, rows))
+            raw_rows = None if raw is None else self._read(raw, rows)
+            if raw_rows is not None:
+                had_nan |= holds_nan(raw_rows)
+            drawn = sample_rows(cleaned, raw_rows, had_nan, rows, self._histories, self.config)
+            copy_rows(drawn, result, rows.index)
+        return result
+
+    def accumulate_counts(self, tokens: Tensor, status: Tensor | None = None, undo: bool = False) -> None:
+        self._refuse_cuda_capture()
+        if not self._batch:
+            return
+        ids = self._batch.take(tokens.long())
+        if ids.ndim == 1:
+            ids = ids[:, None]
+        wanted = (ids >= 0) & (ids < self.config.vocab_size)
+        if status is not None:
+            wanted &= self._batch.take(status)[:, None] <= Status.NAN
+        change = self._histories.undo if undo else self._histories.append
+        change(self._batch.slots, ids, wanted)
+
+    def propose(self, logits: Tensor, pending: Tensor | None, bitmask: Tensor | None) -> StepResult[Tensor]:
+        """As the default, which `step` and `verify` build on, but never holding all the adjusted logits."""
+        if pending is not None:
+            return super().propose(logits, pending, bitmask)
+        self._refuse_cuda_capture()
+        result = self._idle_result(len(logits))
+        for rows in self._slices():
+            raw = self._read(logits, rows)
+            adjusted, had_nan = self._adjust(raw, bitmask, rows)
+            drawn = sample_rows(adjusted, raw, had_nan, rows, self._histories, self.config)
+            copy_rows(drawn, result, rows.index)
+        return result
+
+    def capture(
+        self, logits: Tensor, bitmask: Tensor | None, out: Tensor | None
+    ) -> Callable[[], StepResult[Tensor]]:
+        """Record nothing: a replay runs the step again on these buffers."""
+        self._refuse_cuda_capture()
+        with torch.inference_mode(False):  # A replay may come outside it.
+            own = self._idle_result(len(logits))
+        result = own if out is None else replace(own, tokens=out)
+
+        def replay() -> StepResult[Tensor]:
+            copy_rows(self.step(logits, bitmask, out), own, slice(None))
+            return result
+
+        return replay
+
+    def copy_tokens(self, tokens: Tensor, out: Tensor) -> None:
+        with torch.inference_mode():  # The one mode that can write any tensor, wherever it was made.
+            out.copy_(tokens)
+
+    def close(self) -> None:
+        del self._histories, self._occupants, self._batch
+
+    def _slices(self) -> Iterator[Rows]:
+        return self._batch.slices(self._slice_rows)
+
+    def _read(self, logits: Tensor, rows: Rows) -> Tensor:
+        """These rows without their padding (2.1)."""
+        return rows.take(logits.detach()[:, : self.config.vocab_size])
+
+    def _adjust(self, raw: Tensor, bitmask: Tensor | None, rows: Rows) -> tuple[Tensor, Tensor]:
+        """Section 2 for one slice, and which of its rows held a NaN."""
+        adjusted, had_nan = clean(raw)
+        penalize(adjusted, rows, self._histories, self.config.conventions)
+        ban(adjusted, rows, self._histories, None if bitmask is None else rows.take(bitmask))
+        return adjusted, had_nan
+
+    def _idle_result(self, rows: int) -> StepResult[Tensor]:
+        return idle_result(rows, self.config.max_logprobs, self.device)
+
+    def _refuse_cuda_capture(self) -> None:
+        if self.device.type != "cuda":
+            return
+        with torch.cuda.device(self.device):
+            if torch.cuda.is_current_stream_capturing():
+                raise Unsupported(
+                    "backend 'torch_ref' cannot be recorded in a CUDA graph, since its work depends on "
+                    "values that it reads on the host: use backend 'triton', or sample outside the graph"
+                )

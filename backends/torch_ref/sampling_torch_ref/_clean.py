@@ -1,0 +1,20 @@
+"""Clause 2.2: logits of any type and layout as float32 without NaN."""
+
+import math
+
+import torch
+from torch import Tensor
+
+
+def clean(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """A contiguous float32 copy with -inf for NaN, and which rows held one."""
+    copy = logits.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+    had_nan = holds_nan(copy)
+    if had_nan.any():
+        copy.nan_to_num_(nan=-math.inf, posinf=math.inf, neginf=-math.inf)
+    return copy, had_nan
+
+
+def holds_nan(logits: Tensor) -> Tensor:
+    """A flag for each row. The maximum passes a NaN on, and needs no mask as large as the logits."""
+    return logits.amax(1).isnan()

@@ -1,0 +1,18 @@
+"""Clause 4.2: the kept token with the highest score."""
+
+from torch import Tensor
+
+from ._candidates import Candidates
+from ._history import Histories
+from ._noise import gumbel_noise
+from ._rows import Rows
+from ._weights import log_weights
+
+
+def draw(kept: Candidates, rows: Rows, best: Tensor, histories: Histories) -> Tensor:
+    """Token ids as `[rows, 1]`."""
+    seeds = [occupant.seed for occupant in rows.occupants]
+    scores = log_weights(kept.logits, best, rows.column(lambda settings: settings.temperature))
+    scores += gumbel_noise(seeds, histories.positions(rows.slots), kept.ids)
+    # argmax gives the first of equal scores, which is the lower id.
+    return kept.ids_at(scores.argmax(1, keepdim=True))

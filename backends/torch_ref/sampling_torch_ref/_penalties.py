@@ -1,0 +1,67 @@
+"""Clauses 2.3 to 2.5: bias and penalties, computed only for the tokens that they apply to."""
+
+import torch
+from torch import Tensor
+
+from sampling_core import Conventions, Settings
+
+from ._history import Histories
+from ._rows import Rows
+
+_LARGEST = torch.finfo(torch.float32).max
+
+
+def penalize(logits: Tensor, rows: Rows, histories: Histories, conventions: Conventions) -> None:
+    """Adjust float32 `[rows, vocab_size]` in place."""
+    if not conventions.bias_after_penalties:
+        _add_bias(logits, rows)
+    if penalized := rows.where(_has_penalty):
+        _penalize_seen(logits, penalized, histories, conventions)
+    if conventions.bias_after_penalties:
+        _add_bias(logits, rows)
+
+
+def _has_penalty(settings: Settings) -> bool:
+    return (settings.repetition_penalty, settings.frequency_penalty, settings.presence_penalty) != (1, 0, 0)
+
+
+def _add_bias(logits: Tensor, rows: Rows) -> None:
+    ids = [settings.bias_ids for settings in rows.settings]
+    if any(map(len, ids)):
+        biased = rows.owners(ids), rows.joined(ids)
+        values = logits[biased]
+        biases = rows.joined([settings.bias_values for settings in rows.settings])
+        logits[biased] = _saturated(values, values + biases)
+
+
+def _penalize_seen(logits: Tensor, rows: Rows, histories: Histories, conventions: Conventions) -> None:
+    seen = histories.seen(rows.slots)
+    repetition = rows.column(lambda settings: settings.repetition_penalty)[seen.rows, 0]
+    frequency = rows.column(lambda settings: settings.frequency_penalty)[seen.rows, 0]
+    presence = rows.column(lambda settings: settings.presence_penalty)[seen.rows, 0]
+    places = rows.index[seen.rows], seen.ids
+    values = logits[places]
+    if not conventions.repetition_after_counts:
+        values = _scale_repeated(values, repetition)
+    values = _subtract_counts(values, seen.counts.float(), frequency, presence)
+    if conventions.repetition_after_counts:
+        values = _scale_repeated(values, repetition)
+    logits[places] = values
+
+
+def _scale_repeated(values: Tensor, penalty: Tensor) -> Tensor:
+    # A true division: the reciprocal of a valid penalty may overflow or be subnormal.
+    return _saturated(values, torch.where(values > 0, values / penalty, values * penalty))
+
+
+def _subtract_counts(values: Tensor, counts: Tensor, frequency: Tensor, presence: Tensor) -> Tensor:
+    loss = frequency * counts + presence
+    # The loss may overflow although the result does not. A quarter of it overflows only if the result does.
+    in_quarters = (values * 0.25 - (frequency * 0.25 * counts + presence * 0.25)) * 4
+    lowered = torch.where(loss.isfinite(), values - loss, in_quarters)
+    return torch.where((counts > 0) & (loss != 0), _saturated(values, lowered), values)
+
+
+def _saturated(before: Tensor, after: Tensor) -> Tensor:
+    """An infinite logit stays as it is, and a finite one stays finite."""
+    return torch.where(before.isinf(), before, after.clamp(-_LARGEST, _LARGEST))

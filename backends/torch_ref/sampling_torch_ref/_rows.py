@@ -1,0 +1,102 @@
+"""The host's view of a batch, which decides the rows that each operation has to touch."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from sampling_core import BackendConfig, Settings
+
+
+@dataclass(frozen=True, eq=False)
+class Occupant:
+    """What the host knows of the request in a slot. All that a step changes is in `Histories`."""
+
+    slot: int
+    seed: int
+    settings: Settings
+
+    @cached_property
+    def bad_words(self) -> NDArray[np.int32]:
+        """`[words, max_bad_word_length]`, filled with -1 on the left."""
+        words = self.settings.bad_words
+        table = np.full((len(words), BackendConfig.max_bad_word_length), -1, dtype=np.int32)
+        for line, word in zip(table, words, strict=True):
+            line[-len(word) :] = word
+        return table
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """Some rows of a tensor, none of them idle, and their requests.
+
+    The places of a subset (`where`, `groups`) count within this set, so they suit what `take` returns.
+    """
+
+    places: Sequence[int]
+    """Ascending."""
+    occupants: Sequence[Occupant]
+    device: torch.device
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    @cached_property
+    def settings(self) -> list[Settings]:
+        return [occupant.settings for occupant in self.occupants]
+
+    @cached_property
+    def index(self) -> Tensor:
+        """`places`, on the device."""
+        return torch.tensor(self.places, dtype=torch.int64, device=self.device)
+
+    @cached_property
+    def slots(self) -> Tensor:
+        slots = [occupant.slot for occupant in self.occupants]
+        return torch.tensor(slots, dtype=torch.int64, device=self.device)
+
+    def take(self, tensor: Tensor) -> Tensor:
+        """These rows of `tensor`, for reading only: consecutive ones come as a view."""
+        first, last = self.places[0], self.places[-1]
+        if last - first + 1 == len(self):
+            return tensor[first : last + 1]
+        return tensor.index_select(0, self.index)
+
+    def column(self, value: Callable[[Settings], float], dtype: torch.dtype = torch.float32) -> Tensor:
+        """One number for each row, as `[rows, 1]`."""
+        return torch.tensor([value(each) for each in self.settings], dtype=dtype, device=self.device)[:, None]
+
+    def joined(self, arrays: Sequence[NDArray[Any]]) -> Tensor:
+        """One array for each row, end to end on the device."""
+        return torch.from_numpy(np.concatenate(arrays)).to(self.device)
+
+    def owners(self, arrays: Sequence[NDArray[Any]]) -> Tensor:
+        """For each entry of `joined(arrays)`, which of these rows it came from."""
+        return torch.from_numpy(np.repeat(np.arange(len(self)), list(map(len, arrays)))).to(self.device)
+
+    def where(self, wanted: Callable[[Settings], object]) -> Rows:
+        return self._subset([place for place, each in enumerate(self.settings) if wanted(each)])
+
+    def groups(self, keys: Iterable[Hashable | None]) -> list[Rows]:
+        """The subsets that share a key, given one key for each row. None leaves a row out."""
+        places = defaultdict(list)
+        for place, key in enumerate(keys):
+            if key is not None:
+                places[key].append(place)
+        return [self._subset(group) for group in places.values()]
+
+    def slices(self, size: int) -> Iterator[Rows]:
+        """The same rows of the same tensor, at most `size` at a time."""
+        for start in range(0, len(self), size):
+            yield Rows(self.places[start : start + size], self.occupants[start : start + size], self.device)
+
+    def _subset(self, places: list[int]) -> Rows:
+        return Rows(places, [self.occupants[place] for place in places], self.device)

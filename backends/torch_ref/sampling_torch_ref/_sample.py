@@ -1,0 +1,59 @@
+"""Sections 3 to 6 for one slice of rows, in groups of rows that need the same work."""
+
+import math
+from collections.abc import Hashable
+
+import torch
+from torch import Tensor
+
+from sampling_core import BackendConfig, Settings, Status, StepResult
+
+from ._candidates import Candidates, settle_infinite
+from ._clean import clean
+from ._draw import draw
+from ._history import Histories
+from ._logprobs import report_logprobs
+from ._results import idle_result
+from ._rows import Rows
+from ._truncate import filters_of, truncate
+
+
+def sample_rows(
+    adjusted: Tensor,
+    raw: Tensor | None,
+    had_nan: Tensor,
+    rows: Rows,
+    histories: Histories,
+    config: BackendConfig,
+) -> StepResult[Tensor]:
+    """`adjusted` is float32 without NaN, and `raw` is as the caller gave it; both are `[rows, vocab_size]`."""
+    result = idle_result(len(rows), config.max_logprobs, rows.device)
+    adjusted = settle_infinite(adjusted)
+    best = adjusted.amax(1, keepdim=True)
+    empty = best[:, 0] == -math.inf
+    result.status.fill_(Status.OK).masked_fill_(had_nan, Status.NAN).masked_fill_(empty, Status.EMPTY)
+
+    kinds = zip(rows.settings, empty.tolist(), strict=True)
+    for group in rows.groups(None if is_empty else _work_of(settings) for settings, is_empty in kinds):
+        logits, group_best = group.take(adjusted), group.take(best)
+        shared, kept = group.settings[0], None
+        if shared.greedy:
+            result.tokens[group.index] = logits.argmax(1)
+        else:
+            kept = truncate(logits, group, group_best, config.conventions)
+            result.tokens[group.index] = draw(kept, group, group_best, histories)[:, 0]
+
+        if shared.logprobs is None:
+            continue
+        if config.processed_logprobs:
+            kept = kept or truncate(logits, group, group_best, config.conventions)
+            report_logprobs(result, group, kept, group.column(lambda settings: settings.temperature))
+        else:
+            assert raw is not None, "the sampler passes raw logits whenever a row asks for their logprobs"
+            source = Candidates.whole_vocabulary(clean(group.take(raw))[0])
+            report_logprobs(result, group, source, torch.ones_like(group_best))
+    return result
+
+
+def _work_of(settings: Settings) -> Hashable:
+    return settings.greedy, filters_of(settings), settings.logprobs is None

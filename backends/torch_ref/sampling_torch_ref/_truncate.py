@@ -1,0 +1,59 @@
+"""Section 3: min-p, top-k and top-p. Each narrows the candidates, so that the next has less to do."""
+
+import math
+from collections.abc import Hashable
+
+import torch
+from torch import Tensor
+
+from sampling_core import Conventions, Settings
+
+from ._candidates import Candidates
+from ._rows import Rows
+from ._weights import fixed_weights, log_weights
+
+
+def filters_of(settings: Settings) -> Hashable:
+    """Equal for rows that can be truncated together: the same filters, and k within a factor of two."""
+    return settings.top_k.bit_length(), settings.min_p > 0, settings.top_p_cut < 1
+
+
+def truncate(logits: Tensor, rows: Rows, best: Tensor, conventions: Conventions) -> Candidates:
+    """The kept tokens of rows that agree in `filters_of`. `best` is finite `[rows, 1]`."""
+    shared = rows.settings[0]
+    kept = Candidates.whole_vocabulary(logits)
+    # Both top-k and min-p keep the head of one ranking, so it does not matter which comes first.
+    if shared.top_k:
+        kept = kept.keep_best(rows.column(lambda settings: settings.top_k, torch.int64))
+    elif logits.amin() == -math.inf:  # Bans may have left few tokens.
+        kept = kept.keep(logits > -math.inf)
+    if shared.min_p > 0 and not conventions.min_p_after_top_p:
+        kept = _min_p(kept, rows, best)
+    if shared.top_p_cut < 1:
+        kept = _top_p(kept, rows, best)
+    if shared.min_p > 0 and conventions.min_p_after_top_p:
+        kept = _min_p(kept, rows, best)
+    return kept
+
+
+def _min_p(kept: Candidates, rows: Rows, best: Tensor) -> Candidates:
+    temperature = rows.column(lambda settings: settings.temperature)
+    floor = rows.column(lambda settings: math.log(settings.min_p))
+    return kept.keep(log_weights(kept.logits, best, temperature) >= floor)
+
+
+def _top_p(kept: Candidates, rows: Rows, best: Tensor) -> Candidates:
+    temperature = rows.column(lambda settings: settings.temperature)
+    weights = fixed_weights(kept.logits, best, temperature)
+    total = weights.sum(1, keepdim=True)
+    # At least 1, so that the first-ranked token, with nothing before it, stays however small top-p is.
+    threshold = (total.float() * rows.column(lambda settings: settings.top_p_cut)).long().clamp(min=1)
+
+    # Tokens this light fit past the threshold even all together, so they need no sorting. The best one
+    # is heavier: the total is at most the width times its weight.
+    kept = kept.keep(weights > (total - threshold) // kept.width)
+
+    descending = kept.logits.sort(descending=True).values
+    weights = fixed_weights(descending, best, temperature)
+    weight_before = weights.cumsum(1) - weights
+    return kept.keep_leading(descending, (weight_before < threshold).sum(1, keepdim=True))
