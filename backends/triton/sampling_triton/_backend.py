@@ -1,0 +1,121 @@
+"""The Backend interface on top of the kernels."""
+
+from collections.abc import Callable
+
+import torch
+
+from sampling_core import (
+    Backend,
+    BackendConfig,
+    Capabilities,
+    CapacityError,
+    StepOrderError,
+    StepPlan,
+    StepResult,
+)
+
+from ._device import resolve_device
+from ._launch import Launcher
+from ._upload import Geometry
+
+Tensor = torch.Tensor
+
+
+class TritonBackend(Backend[Tensor]):
+    capabilities = Capabilities(capture=True)
+
+    def __init__(self, config: BackendConfig) -> None:
+        super().__init__(config)
+        self.device = resolve_device(config.device)
+        self._on_gpu = self.device.type == "cuda"
+        on_nvidia = self._on_gpu and torch.version.hip is None
+        overlap = on_nvidia and torch.cuda.get_device_capability(self.device) >= (9, 0)
+        try:
+            self._launcher = Launcher(config, self.device, overlap)
+        except RuntimeError as error:
+            if self._on_gpu and not isinstance(error, torch.OutOfMemoryError):
+                raise
+            gibibytes = Geometry.of(config).row_slots_start * 4 / 2**30
+            raise CapacityError(
+                f"{config.max_requests} slots take {gibibytes:.1f} GiB, more than {self.device} has free: "
+                "lower the sampler's max_requests"
+            ) from error
+
+    def prepare_step(self, plan: StepPlan) -> None:
+        self._refuse_while_capturing("prepare_step and release")
+        self._launcher.upload(plan)
+
+    def apply_penalties(self, logits: Tensor, bitmask: Tensor | None) -> Tensor:
+        adjusted = self._empty(torch.float32, logits.shape[0], self.config.vocab_size)
+        self._launcher.adjust(logits, bitmask, adjusted)
+        return adjusted
+
+    def sample(self, adjusted: Tensor, raw: Tensor | None) -> StepResult[Tensor]:
+        result = self._new_result(adjusted.shape[0], None)
+        self._launcher.draw(adjusted, adjusted if raw is None else raw, None, result, commit=False)
+        return result
+
+    def accumulate_counts(self, tokens: Tensor, status: Tensor | None = None, undo: bool = False) -> None:
+        self._launcher.append(tokens[:, None] if tokens.ndim == 1 else tokens, status, undo)
+
+    def step(self, logits: Tensor, bitmask: Tensor | None, out: Tensor | None) -> StepResult[Tensor]:
+        result = self._new_result(logits.shape[0], out)
+        self._launcher.draw(logits, None, bitmask, result, commit=True)
+        return result
+
+    def propose(self, logits: Tensor, pending: Tensor | None, bitmask: Tensor | None) -> StepResult[Tensor]:
+        if pending is not None:
+            return super().propose(logits, pending, bitmask)
+        result = self._new_result(logits.shape[0], None)
+        self._launcher.draw(logits, None, bitmask, result, commit=False)
+        return result
+
+    def capture(
+        self, logits: Tensor, bitmask: Tensor | None, out: Tensor | None
+    ) -> Callable[[], StepResult[Tensor]]:
+        self._refuse_while_capturing("capture")
+        result = self._new_result(logits.shape[0], out)
+
+        def launch() -> None:
+            self._launcher.draw(logits, None, bitmask, result, commit=True)
+
+        # The interpreter has no graphs, so there a replay launches the kernels again.
+        graph = None
+        if self._on_gpu and len(logits):
+            # Compile before recording, and leave the caller's `out` alone while doing so.
+            spare = self._new_result(logits.shape[0], None if out is None else torch.empty_like(out))
+            self._launcher.draw(logits, None, bitmask, spare, commit=False)
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.device(self.device):
+                with torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"):
+                    launch()
+
+        def replay() -> StepResult[Tensor]:
+            # Holding `launch` also keeps the recorded buffers alive.
+            (launch if graph is None else graph.replay)()
+            return result
+
+        return replay
+
+    def close(self) -> None:
+        if self._on_gpu:
+            # torch may hand the memory out again at once, while another stream still runs a step on it.
+            torch.cuda.synchronize(self.device)
+        del self._launcher
+
+    def _new_result(self, rows: int, out: Tensor | None) -> StepResult[Tensor]:
+        return StepResult(
+            tokens=self._empty(torch.int64, rows) if out is None else out,
+            status=self._empty(torch.int32, rows),
+            logprobs=self._empty(torch.float32, rows),
+            ranks=self._empty(torch.int32, rows),
+            top_ids=self._empty(torch.int64, rows, self.config.max_logprobs),
+            top_logprobs=self._empty(torch.float32, rows, self.config.max_logprobs),
+        )
+
+    def _empty(self, dtype: torch.dtype, *shape: int) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.device)
+
+    def _refuse_while_capturing(self, call: str) -> None:
+        if self._on_gpu and torch.cuda.is_current_stream_capturing():
+            raise StepOrderError(f"{call} cannot be recorded in a graph: call before or between replays")

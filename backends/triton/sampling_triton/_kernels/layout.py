@@ -1,0 +1,75 @@
+"""Where a request's state lies. A slot is one run of int32 words: fixed tables, then arrays by chunk.
+
+A chunk is 32 tokens, so it has one word in each bitset. `pitch` is the number of chunks, rounded up.
+"""
+
+import triton.language as tl
+
+from sampling_core import BackendConfig
+
+CHUNK = tl.constexpr(32)
+PITCH_STEP = tl.constexpr(128)
+
+# The header. Real numbers are stored as their float32 bits.
+FLAGS = tl.constexpr(0)
+SCALE = tl.constexpr(1)  # 2 / temperature, which multiplies half a difference of logits
+TOP_K = tl.constexpr(2)
+TOP_P_CUT = tl.constexpr(3)
+LOG_MIN_P = tl.constexpr(4)
+REPETITION = tl.constexpr(5)
+FREQUENCY = tl.constexpr(6)
+PRESENCE = tl.constexpr(7)
+LOGPROBS = tl.constexpr(8)  # -1 is off
+MIN_TOKENS = tl.constexpr(9)
+STOP_ID_COUNT = tl.constexpr(10)
+BAD_WORD_COUNT = tl.constexpr(11)
+SEED_LOW = tl.constexpr(12)
+SEED_HIGH = tl.constexpr(13)
+PROMPT_LENGTH = tl.constexpr(14)
+OUTPUT_LENGTH = tl.constexpr(15)
+
+# Bits of FLAGS.
+PENALISED = tl.constexpr(1 << 0)
+BIASED = tl.constexpr(1 << 1)
+BANS = tl.constexpr(1 << 2)
+GRAMMAR = tl.constexpr(1 << 3)  # set by the launch, not stored
+MOVING_BANS = tl.constexpr(1 << 4)  # stop ids or bad words, which each appended token re-decides
+GREEDY = tl.constexpr(1 << 5)
+SCAN_HASHES = tl.constexpr(1 << 6)
+SCAN_WEIGHTS = tl.constexpr(1 << 7)
+SCAN_RAW = tl.constexpr(1 << 8)
+REPETITION_AFTER_COUNTS = tl.constexpr(1 << 9)
+BIAS_AFTER_PENALTIES = tl.constexpr(1 << 10)
+MIN_P_AFTER_TOP_P = tl.constexpr(1 << 11)
+COUNTS_PENALISED = tl.constexpr(1 << 12)
+ADJUSTMENTS = tl.constexpr(PENALISED.value | BIASED.value | BANS.value | GRAMMAR.value)
+
+# The fixed tables.
+TAIL_LENGTH = tl.constexpr(BackendConfig.tail_length)
+MAX_STOP_IDS = tl.constexpr(BackendConfig.max_stop_ids)
+MAX_BAD_WORDS = tl.constexpr(BackendConfig.max_bad_words)
+BAD_WORD_LENGTH = tl.constexpr(BackendConfig.max_bad_word_length)
+MAX_SCAN_BLOCKS = tl.constexpr(512)
+MAX_CANDIDATES = tl.constexpr(2048)
+
+TAIL = tl.constexpr(32)  # a ring: output token i lies at i % TAIL_LENGTH
+STOP_IDS = tl.constexpr(TAIL.value + TAIL_LENGTH.value)
+BAD_WORDS = tl.constexpr(STOP_IDS.value + MAX_STOP_IDS.value)  # right-aligned, after -1s
+NAN_BLOCKS = tl.constexpr(BAD_WORDS.value + MAX_BAD_WORDS.value * BAD_WORD_LENGTH.value)
+CANDIDATES = tl.constexpr(NAN_BLOCKS.value + MAX_SCAN_BLOCKS.value)  # int64 keys
+ARRAYS = tl.constexpr(CANDIDATES.value + 2 * MAX_CANDIDATES.value)
+
+# Array n starts at ARRAYS + n * pitch. These six are a step's scratch space.
+CHUNK_BEST = tl.constexpr(0)
+CHUNK_WEIGHT = tl.constexpr(1)
+RAW_BEST = tl.constexpr(2)
+RAW_WEIGHT = tl.constexpr(3)
+CHUNK_HASH = tl.constexpr(4)
+CHUNK_LIST = tl.constexpr(5)
+# These last from step to step.
+ALLOWED = tl.constexpr(6)
+HAS_BIAS = tl.constexpr(7)
+BIAS_START = tl.constexpr(8)  # how many biased tokens come before the chunk
+SEEN = tl.constexpr(9)  # set wherever COUNTS may be non-zero, which spares reading it elsewhere
+COUNTS = tl.constexpr(10)  # a word per token: twice its count in the output, plus 1 if in the prompt
+BIAS_VALUES = tl.constexpr(COUNTS.value + CHUNK.value)
