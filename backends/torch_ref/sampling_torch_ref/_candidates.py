@@ -63,10 +63,15 @@ class Candidates:
         return self.keep((self.logits > last) | tied)
 
 
+def first_best(values: Tensor) -> Tensor:
+    """The place of each row's highest value, the first of equal ones, as `[rows, 1]`."""
+    return values.max(1, keepdim=True).indices  # Quicker on a CPU than argmax.
+
+
 def settle_infinite(logits: Tensor) -> Tensor:
     """Give a row whose best is +inf the distribution of 4.1 and 6.4: all of it on the first-ranked token."""
     infinite = logits.amax(1, keepdim=True) == math.inf
     if not infinite.any():
         return logits
-    certain = torch.full_like(logits, -math.inf).scatter_(1, logits.argmax(1, keepdim=True), 0.0)
+    certain = torch.full_like(logits, -math.inf).scatter_(1, first_best(logits), 0.0)
     return torch.where(infinite, certain, logits)

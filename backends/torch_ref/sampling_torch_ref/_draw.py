@@ -1,8 +1,8 @@
-"""Clause 4.2: the kept token with the highest score."""
+"""Clause 4.2: the kept token with the highest score; of equal scores, the lower id."""
 
 from torch import Tensor
 
-from ._candidates import Candidates
+from ._candidates import Candidates, first_best
 from ._history import Histories
 from ._noise import gumbel_noise
 from ._rows import Rows
@@ -14,5 +14,4 @@ def draw(kept: Candidates, rows: Rows, best: Tensor, histories: Histories) -> Te
     seeds = [occupant.seed for occupant in rows.occupants]
     scores = log_weights(kept.logits, best, rows.column(lambda settings: settings.temperature))
     scores += gumbel_noise(seeds, histories.positions(rows.slots), kept.ids)
-    # argmax gives the first of equal scores, which is the lower id.
-    return kept.ids_at(scores.argmax(1, keepdim=True))
+    return kept.ids_at(first_best(scores))

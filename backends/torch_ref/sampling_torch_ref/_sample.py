@@ -8,7 +8,7 @@ from torch import Tensor
 
 from sampling_core import BackendConfig, Settings, Status, StepResult
 
-from ._candidates import Candidates, settle_infinite
+from ._candidates import Candidates, first_best, settle_infinite
 from ._clean import clean
 from ._draw import draw
 from ._history import Histories
@@ -26,7 +26,7 @@ def sample_rows(
     histories: Histories,
     config: BackendConfig,
 ) -> StepResult[Tensor]:
-    """`adjusted` is float32 without NaN, and `raw` is as the caller gave it; both are `[rows, vocab_size]`."""
+    """`adjusted` is float32 without NaN, and `raw` as the caller gave it; both are `[rows, vocab_size]`."""
     result = idle_result(len(rows), config.max_logprobs, rows.device)
     adjusted = settle_infinite(adjusted)
     best = adjusted.amax(1, keepdim=True)
@@ -38,7 +38,7 @@ def sample_rows(
         logits, group_best = group.take(adjusted), group.take(best)
         shared, kept = group.settings[0], None
         if shared.greedy:
-            result.tokens[group.index] = logits.argmax(1)
+            result.tokens[group.index] = first_best(logits)[:, 0]
         else:
             kept = truncate(logits, group, group_best, config.conventions)
             result.tokens[group.index] = draw(kept, group, group_best, histories)[:, 0]
