@@ -40,7 +40,8 @@ class Backend(ABC, Generic[T]):
 
     Only a `Sampler` calls a backend, and it has checked order, shapes and types by then. Logits are
     `[rows, width >= vocab_size]` and are never written; rows past `StepPlan.slots` are idle. A bitmask is
-    int32 `[rows, words]`, of any width. A method that raises must leave the state as it was.
+    int32 `[rows, words]`, of any width. A method that raises must leave the state as it was. Until the first
+    plan the batch has no rows, and a step or a capture may come before it.
     """
 
     capabilities: ClassVar[Capabilities] = Capabilities()
@@ -126,7 +127,7 @@ class Backend(ABC, Generic[T]):
         raise Unsupported(f"{type(self).__name__} declares capture, but does not implement it")
 
     def close(self) -> None:
-        """Free what the backend owns. It is called once, and nothing is called after it."""
+        """Free what the backend owns. It is called once; only `to_torch`, for a result, may follow."""
 
     def from_torch(self, tensor: torch.Tensor) -> T:
         """Logits, a bitmask or token ids in the backend's own layout, on its device."""

@@ -3,15 +3,16 @@
 import math
 import numbers
 import struct
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ._errors import invalid
+from ._errors import InvalidParams, invalid
 
-TokenIds = Sequence[int] | NDArray[np.integer] | torch.Tensor
+TokenIds = Sequence[int] | NDArray[np.integer[Any]] | torch.Tensor
 
 
 def to_float32(value: float) -> float:
@@ -23,12 +24,20 @@ def to_float32(value: float) -> float:
     return rounded
 
 
+def plain(value: object) -> object:
+    """A numpy or torch scalar as the Python value that it holds; anything else as it is."""
+    if isinstance(value, np.generic | np.ndarray | torch.Tensor) and value.ndim == 0:
+        return value.item()
+    return value
+
+
 def real(field: str, value: object, accepted: str, holds: Callable[[float], bool]) -> float:
     """A real number whose float32 rounding satisfies `holds`."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+    given = plain(value)
+    if isinstance(given, bool) or not isinstance(given, numbers.Real):
         raise invalid(field, value, accepted)
     try:
-        number = float(value)
+        number = float(given)
     except OverflowError:
         raise invalid(field, value, accepted) from None
     rounded = to_float32(number)
@@ -39,10 +48,10 @@ def real(field: str, value: object, accepted: str, holds: Callable[[float], bool
 
 def integer(field: str, value: object, low: int, high: int | None = None, accepted: str = "") -> int:
     """An integer from `low` to `high`. JSON writers turn 50 into 50.0, so an exact float passes too."""
-    whole = value
-    if isinstance(value, float) and value.is_integer() and abs(value) <= 2**53:
-        whole = int(value)
-    if isinstance(whole, int | np.integer) and not isinstance(whole, bool):
+    whole = value if type(value) is int else plain(value)
+    if isinstance(whole, float) and whole.is_integer() and abs(whole) < 2**53:
+        whole = int(whole)
+    if isinstance(whole, int) and not isinstance(whole, bool):
         number = int(whole)
         if low <= number and (high is None or number <= high):
             return number
@@ -72,10 +81,39 @@ def token_tuple(field: str, value: object) -> tuple[int, ...]:
     )
 
 
+def some_tokens(field: str, value: object) -> tuple[int, ...]:
+    """At least one token id."""
+    tokens = token_tuple(field, value)
+    if not tokens:
+        raise invalid(field, value, "a non-empty list of token ids")
+    return tokens
+
+
+def token_sequences(field: str, value: object) -> tuple[tuple[int, ...], ...]:
+    """Non-empty sequences of token ids."""
+    sequences = []
+    for index, member in enumerate(items(field, value, "a list of lists of token ids")):
+        if isinstance(member, str | Set):
+            raise invalid(f"{field}[{index}]", member, "a list of token ids, as the tokenizer gives them")
+        sequences.append(some_tokens(f"{field}[{index}]", member))
+    return tuple(sequences)
+
+
+def token_count(field: str, value: object) -> int:
+    """The length of a prompt or output. An iterator will not do: a refused call would use it up."""
+    if isinstance(value, np.ndarray | torch.Tensor):
+        if value.ndim != 1:
+            raise InvalidParams(f"{field} must be token ids along one axis, got shape {list(value.shape)}")
+        return int(value.shape[0])
+    if isinstance(value, str | bytes) or not isinstance(value, Sequence):
+        raise invalid(field, value, "a list, array or tensor of token ids")
+    return len(value)
+
+
 def token_array(field: str, value: object, vocab_size: int) -> NDArray[np.int32]:
     """Token ids within the vocabulary, in order, as a new array."""
     if isinstance(value, torch.Tensor) and not value.is_floating_point():
-        value = value.cpu().numpy()
+        value = value.numpy(force=True)
     if isinstance(value, np.ndarray) and value.ndim == 1 and value.dtype.kind in "iu":
         ids = value
     else:

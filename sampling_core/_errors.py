@@ -29,14 +29,17 @@ class StepOrderError(SamplingError):
 
 
 def invalid(field: str, value: object, accepted: str) -> InvalidParams:
-    """The error for one bad value, which is cut short if it is long."""
+    """The error for one bad value."""
+    return InvalidParams(f"{field} must be {accepted}, got {shorten(value)}")
+
+
+def shorten(value: object) -> str:
+    """`value` as a message shows it: cut short if it is long."""
     try:
         shown = repr(value)
     except ValueError:  # Python refuses to print integers of thousands of digits.
-        shown = "a huge number"
-    if len(shown) > 80:
-        shown = shown[:77] + "..."
-    return InvalidParams(f"{field} must be {accepted}, got {shown}")
+        return "a huge number"
+    return shown if len(shown) <= 80 else shown[:77] + "..."
 
 
 def closest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import math
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 from . import _checks
 from ._checks import TokenIds
@@ -23,26 +24,19 @@ _REAL_FIELDS: dict[str, tuple[str, Callable[[float], bool]]] = {
 }
 
 
-class _FrozenBias(Mapping[int, float]):
-    """A read-only mapping that, unlike MappingProxyType, can be hashed and pickled."""
+class _FrozenBias(dict[int, float]):
+    """A read-only dict. Unlike MappingProxyType, it can be hashed, pickled and written as JSON."""
 
-    def __init__(self, values: dict[int, float]) -> None:
-        self._values = values
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(frozenset(self.items()))
 
-    def __getitem__(self, token: int) -> float:
-        return self._values[token]
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (dict(self),)
 
-    def __iter__(self) -> Iterator[int]:
-        return iter(self._values)
+    def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
+        raise TypeError("logit_bias is read-only: make new parameters with dataclasses.replace")
 
-    def __len__(self) -> int:
-        return len(self._values)
-
-    def __hash__(self) -> int:
-        return hash(frozenset(self._values.items()))
-
-    def __repr__(self) -> str:
-        return repr(self._values)
+    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,7 +76,7 @@ class SamplingParams:
         for name, value in checked.items():
             object.__setattr__(self, name, value)
         if self.min_tokens and not self.stop_token_ids:
-            raise InvalidParams(f"min_tokens={self.min_tokens} needs stop_token_ids to hold back")
+            raise InvalidParams(f"min_tokens={self.min_tokens} needs stop_token_ids, such as the EOS token's")
 
     @classmethod
     def from_dict(cls, body: Mapping[str, Any]) -> SamplingParams:
@@ -99,12 +93,17 @@ class SamplingParams:
         seed = fixed_seed(self)
         if seed is None:
             return [self] * count
-        return [self, *(dataclasses.replace(self, seed=(seed + i) % 2**64) for i in range(1, count))]
+        forks = [self]
+        for offset in range(1, count):
+            # dataclasses.replace would check a vocabulary-sized list again for each one.
+            forks.append(copy.copy(self))
+            object.__setattr__(forks[-1], "seed", (seed + offset) % 2**64)
+        return forks
 
 
 @dataclass(frozen=True, eq=False)
 class Request:
-    """One row of a batch. `prompt` and `output` are read when `id` is first seen, and may be left out later."""
+    """One row of a batch. `prompt` and `output` are read at admission, and may be left out afterwards."""
 
     id: Hashable
     params: SamplingParams = dataclasses.field(default_factory=SamplingParams)
@@ -126,28 +125,21 @@ def _logit_bias(value: object) -> _FrozenBias:
         token = _checks.token_id("a key of logit_bias", int(key) if is_digits else key)
         if token in biases:
             raise InvalidParams(f"logit_bias names token {token} twice")
-        biases[token] = _checks.real(
-            f"logit_bias[{token}]", bias, "a finite number or -inf", lambda x: x < math.inf
-        )
+        # The plain case skips the full check, which is slow for a whole vocabulary.
+        if type(bias) is not float or not bias < 1e38:
+            bias = _checks.real(f"logit_bias[{token}]", bias, "a finite number or -inf", _below_infinity)
+        biases[token] = bias
     return _FrozenBias(biases)
 
 
-def _some_tokens(field: str, value: object) -> tuple[int, ...]:
-    tokens = _checks.token_tuple(field, value)
-    if not tokens:
-        raise invalid(field, value, "a non-empty list of token ids")
-    return tokens
-
-
-def _bad_words(value: object) -> tuple[tuple[int, ...], ...]:
-    words = _checks.items("bad_words", value, "a list of lists of token ids")
-    return tuple(_some_tokens(f"bad_words[{index}]", word) for index, word in enumerate(words))
+def _below_infinity(number: float) -> bool:
+    return number < math.inf
 
 
 _OPTIONAL_FIELDS: dict[str, Callable[[object], object]] = {
     "logit_bias": _logit_bias,
-    "allowed_token_ids": lambda value: _some_tokens("allowed_token_ids", value),
-    "bad_words": _bad_words,
+    "allowed_token_ids": lambda value: _checks.some_tokens("allowed_token_ids", value),
+    "bad_words": lambda value: _checks.token_sequences("bad_words", value),
     "stop_token_ids": lambda value: _checks.token_tuple("stop_token_ids", value),
     "logprobs": lambda value: _checks.integer("logprobs", value, 0),
     "seed": lambda value: _checks.integer("seed", value, -(2**63), 2**64 - 1, "an integer in [-2^63, 2^64)"),

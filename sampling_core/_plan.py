@@ -82,7 +82,7 @@ class Settings:
     bias_values: NDArray[np.float32]
     """Finite and not zero."""
     allowed: NDArray[np.int32] | None
-    """The bans that never lift, in a grammar bitmask's layout: allow-list, -inf biases, one-token bad words."""
+    """In a grammar bitmask's layout, 0 for the lasting bans: allow-list, -inf biases, one-token bad words."""
     min_tokens: int
     """Below 2^31."""
     stop_ids: NDArray[np.int32]

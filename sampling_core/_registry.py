@@ -1,14 +1,18 @@
 """Finds backends through the `sampling_core` entry points. The built-in ones come the same way."""
 
 import functools
-from collections.abc import Callable
+import inspect
+import math
+import re
+import warnings
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from importlib import metadata
 from typing import Any, Literal
 
 import pluggy
 
-from ._backend import INTERFACE_VERSION, Backend
+from ._backend import INTERFACE_VERSION, Backend, Capabilities
 from ._errors import BackendUnavailable, closest, invalid
 
 _PROJECT = "sampling_core"
@@ -48,6 +52,7 @@ class _Hooks:
 
 @dataclass(frozen=True)
 class _Offer:
+    name: str
     origin: str
     entry: BackendEntry | None
     fault: str = ""
@@ -63,7 +68,7 @@ def survey(device: object = None) -> dict[str, DeviceInfo | BackendUnavailable]:
     states: dict[str, DeviceInfo | BackendUnavailable] = {}
     for name in _offers():
         try:
-            states[name] = _probe(_entry(name), device)
+            states[name] = _resolve_named(name, device)[1]
         except BackendUnavailable as error:
             states[name] = error
     return states
@@ -73,23 +78,36 @@ def resolve(name: str, device: object) -> tuple[str, DeviceInfo, type[Backend[An
     """The backend that `name`, which may be "auto", stands for on `device`."""
     if not isinstance(name, str):
         raise invalid("backend", name, "a name, such as 'auto'")
-    entry = _best_entry(device) if name == "auto" else _entry(name)
-    info = _probe(entry, device)
-    return entry.name, info, _guarded(entry, "load", entry.load)
+    return _resolve_best(device) if name == "auto" else _resolve_named(name, device)
 
 
-def _best_entry(device: object) -> BackendEntry:
+def _resolve_named(name: str, device: object) -> tuple[str, DeviceInfo, type[Backend[Any]]]:
+    entry = _entry(name)
+    return name, _probe(entry, device), _backend_type(entry)
+
+
+def _resolve_best(device: object) -> tuple[str, DeviceInfo, type[Backend[Any]]]:
     reasons = []
     for name, offers in _offers().items():
-        for entry in (offer.entry for offer in offers if offer.entry):
+        for offer in offers:
+            if offer.entry is None:
+                reasons.append(_broken(name, offer))
+                continue
             try:
-                info = _probe(entry, device)
+                info = _probe(offer.entry, device)
             except BackendUnavailable as error:
                 reasons.append(str(error))
                 continue
-            if info.kind == "hardware":
-                return _entry(name)
-            reasons.append(f"backend {name!r} has only its {info.kind}, which must be asked for by name")
+            if info.kind != "hardware":
+                reasons.append(f"backend {name!r} has only its {info.kind}, which must be asked for by name")
+                continue
+            entry = _entry(name)  # Refuses a name that two plugins claim.
+            try:
+                return name, info, _backend_type(entry)
+            except BackendUnavailable as error:
+                # Its device is there, so a slower backend should not take over unannounced.
+                warnings.warn(f"{error}; trying the next backend", RuntimeWarning, stacklevel=4)
+                reasons.append(str(error))
     where = "here" if device is None else f"on device {device!r}"
     raise BackendUnavailable("\n  ".join([f"no backend can run {where}", *(reasons or [_NONE_REGISTERED])]))
 
@@ -111,8 +129,25 @@ def _entry(name: str) -> BackendEntry:
         origins = " and ".join(offer.origin for offer in offers)
         raise BackendUnavailable(f"backend {name!r} is registered by {origins}: uninstall all but one")
     if offers[0].entry is None:
-        raise BackendUnavailable(f"backend {name!r} is broken: {offers[0].origin} {offers[0].fault}")
+        raise BackendUnavailable(_broken(name, offers[0]))
     return offers[0].entry
+
+
+def _broken(name: str, offer: _Offer) -> str:
+    return f"backend {name!r} is broken: {offer.origin} {offer.fault}"
+
+
+def _backend_type(entry: BackendEntry) -> type[Backend[Any]]:
+    loaded = _guarded(entry, "load", entry.load)
+    if not (isinstance(loaded, type) and issubclass(loaded, Backend)):
+        fault = f"its load gave {loaded!r}, not a subclass of Backend"
+    elif inspect.isabstract(loaded):
+        fault = f"{loaded.__name__} lacks {', '.join(sorted(loaded.__abstractmethods__))}"
+    elif not isinstance(loaded.capabilities, Capabilities):
+        fault = f"{loaded.__name__}.capabilities is not a Capabilities"
+    else:
+        return loaded
+    raise BackendUnavailable(f"backend {entry.name!r} is broken: {fault}")
 
 
 def _probe(entry: BackendEntry, device: object) -> DeviceInfo:
@@ -134,16 +169,34 @@ def _guarded(entry: BackendEntry, action: str, call: Callable[[], Any]) -> Any:
 @functools.cache
 def _offers() -> dict[str, list[_Offer]]:
     offers: dict[str, list[_Offer]] = {}
-    loaded = [(point.name, _load(point)) for point in metadata.entry_points(group=_PROJECT)]
-    loaded.sort(key=lambda pair: (0, -pair[1].entry.priority, pair[0]) if pair[1].entry else (1, 0, pair[0]))
-    for point_name, offer in loaded:
-        offers.setdefault(offer.entry.name if offer.entry else point_name, []).append(offer)
+    for offer in sorted(_load_all(), key=_best_first):
+        offers.setdefault(offer.name, []).append(offer)
     return offers
 
 
-def _load(point: metadata.EntryPoint) -> _Offer:
+def _best_first(offer: _Offer) -> tuple[float, str, str]:
+    return -offer.entry.priority if offer.entry else math.inf, offer.name, offer.origin
+
+
+def _load_all() -> Iterator[_Offer]:
+    """Read one distribution at a time: `metadata.entry_points` fails whole if any has a damaged file."""
+    seen = set()
+    for distribution in metadata.distributions():
+        try:
+            points = distribution.entry_points.select(group=_PROJECT)
+            if not points:
+                continue
+            project = re.sub(r"[-_.]+", "-", distribution.name).lower()
+        except Exception:
+            continue
+        # One installation can be on the path twice; as with imports, the first counts.
+        if project not in seen:
+            seen.add(project)
+            yield from (_load(point, f"{point.value} (from {project})") for point in points)
+
+
+def _load(point: metadata.EntryPoint, origin: str) -> _Offer:
     """Ask one plugin alone: pluggy's own loader, and a shared hook call, stop at the first broken one."""
-    origin = f"{point.value} (from {point.dist.name})" if point.dist else point.value
     manager = pluggy.PluginManager(_PROJECT)
     manager.add_hookspecs(_Hooks)
     try:
@@ -151,11 +204,15 @@ def _load(point: metadata.EntryPoint) -> _Offer:
         manager.check_pending()
         entries = manager.hook.sampling_core_backend()
     except (Exception, SystemExit) as error:
-        return _Offer(origin, None, f"failed to load: {error!r}")
+        return _Offer(point.name, origin, None, f"failed to load: {error!r}")
     entry = entries[0] if len(entries) == 1 else None
     if not (isinstance(entry, BackendEntry) and isinstance(entry.name, str) and type(entry.priority) is int):
-        return _Offer(origin, None, "gives no valid BackendEntry from a sampling_core_backend hook")
+        return _Offer(
+            point.name, origin, None, "gives no valid BackendEntry from a sampling_core_backend hook"
+        )
+    if entry.name in ("", "auto"):
+        return _Offer(point.name, origin, None, f"may not call its backend {entry.name!r}")
     if entry.interface_version != INTERFACE_VERSION:
         versions = f"version {entry.interface_version}, and this sampling-core has {INTERFACE_VERSION}"
-        return _Offer(origin, None, f"is written for interface {versions}: upgrade the older one")
-    return _Offer(origin, entry)
+        return _Offer(entry.name, origin, None, f"is written for interface {versions}: upgrade the older one")
+    return _Offer(entry.name, origin, entry)

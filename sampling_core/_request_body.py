@@ -1,13 +1,21 @@
 """Translates other engines' request bodies and generation configs into SamplingParams' fields."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from . import _checks
-from ._errors import InvalidParams, Unsupported, closest, invalid
+from ._errors import InvalidParams, Unsupported, invalid, shorten
+from ._spelling import intended_option
 
 _ALIASES = {"min_new_tokens": "min_tokens", "bad_words_ids": "bad_words"}
+# These put both spellings in one form, and refuse a value under the name that it came with.
+_ALIAS_CHECKS: dict[str, Callable[[str, object], object]] = {
+    "min_tokens": lambda field, value: _checks.integer(field, value, 0),
+    "bad_words": _checks.token_sequences,
+}
+# Where OpenAI's client and vLLM's token endpoint keep further options.
+_NESTED = ("extra_body", "sampling_params")
 _TRANSLATED = ("do_sample", "top_logprobs", "eos_token_id", "suppress_tokens")
 
 # Options that change which token is drawn, or what is reported, each with the value that turns it off.
@@ -23,27 +31,33 @@ _LACKING: dict[str, object] = {
     **dict.fromkeys(["top_h", "sequence_bias", "begin_suppress_tokens", "force_words_ids", "constraints"]),
     **dict.fromkeys(["forced_bos_token_id", "forced_eos_token_id", "forced_decoder_ids", "dola_layers"]),
     **dict.fromkeys(["exponential_decay_length_penalty", "watermarking_config", "logits_processors"]),
-    **dict.fromkeys(["prompt_logprobs", "logprob_token_ids"]),
+    **dict.fromkeys(["prompt_logprobs", "logprob_token_ids", "prompt_logprob_token_ids"]),
+    "trace_decode_token_ids": None,
+    "thinking_token_budget": -1,
+    "watermarking": False,
 }
-
-# Keys that are spelt much like a sampling option, but are the engine's business.
-_LOOKALIKES = ("max_", "bos_", "pad_", "sep_", "unk_", "cls_", "mask_", "num_", "prompt_", "return_")
-_UNRELATED = ("token_ids", "tokens", "speed", "stop_tokens")
 
 
 def read_request_body(body: Mapping[str, Any], fields: Sequence[str]) -> dict[str, Any]:
-    """The keyword arguments for SamplingParams that `body` amounts to."""
-    if not isinstance(body, Mapping):
-        raise invalid("a request body", body, "a mapping (a JSON object)")
-    given = {key: value for key, value in body.items() if value is not None}
+    """The keyword arguments for SamplingParams that `body` amounts to. The first bad key is reported."""
+    given = _without_nulls("a request body", body)
+    for key in _NESTED:
+        given |= _without_nulls(key, given.pop(key, {}))
     known = [*fields, *_ALIASES, *_TRANSLATED]
-    for key in given.keys() - known:
-        _refuse_if_about_sampling(key, given[key], known)
+    for key in given:
+        if key in _LACKING:
+            _refuse_unless_off(key, given)
+        elif isinstance(key, str) and key not in known and (meant := intended_option(key, known)):
+            raise InvalidParams(f"unknown parameter {key!r}; did you mean {meant!r}?")
 
     arguments = {key: given[key] for key in fields if key in given}
     for alias, name in _ALIASES.items():
-        if alias in given and arguments.setdefault(name, given[alias]) != given[alias]:
-            raise InvalidParams(f"{alias} and {name} are the same option, and they disagree")
+        if alias in given:
+            check = _ALIAS_CHECKS[name]
+            arguments[name] = check(alias, given[alias])
+            # vLLM's bodies carry 0 and [] for these when they are not set.
+            if name in given and check(name, given[name]) not in (arguments[name], 0, ()):
+                raise InvalidParams(f"{alias} and {name} are the same option, and they disagree")
     if not isinstance(given.get("do_sample", True), bool):
         raise invalid("do_sample", given["do_sample"], "true or false")
     if given.get("do_sample") is False:
@@ -56,18 +70,28 @@ def read_request_body(body: Mapping[str, Any], fields: Sequence[str]) -> dict[st
     return arguments
 
 
-def _refuse_if_about_sampling(key: object, value: object, known: Sequence[str]) -> None:
-    if key in _LACKING:
-        if value not in (_LACKING[str(key)], [], {}):
-            raise Unsupported(f"{key}={value!r} is a sampling option that sampling-core lacks; remove it")
-    elif isinstance(key, str) and not key.startswith(_LOOKALIKES) and key not in _UNRELATED:
-        meant = closest(key, known, cutoff=0.8)
-        if meant:
-            raise InvalidParams(f"unknown parameter {key!r}; did you mean {meant!r}?")
+def _without_nulls(name: str, body: object) -> dict[str, Any]:
+    if not isinstance(body, Mapping):
+        raise invalid(name, body, "a mapping (a JSON object)")
+    return {key: _checks.plain(value) for key, value in body.items() if value is not None}
+
+
+def _refuse_unless_off(key: str, given: Mapping[str, Any]) -> None:
+    value = given[key]
+    # With as many candidates as completions, best_of chooses nothing.
+    off = (1, given.get("n")) if key == "best_of" else (_LACKING[key],)
+    if isinstance(value, int | float) and value in off:
+        return
+    if isinstance(value, list | tuple | Mapping) and not value:
+        return
+    advice = "use repetition_penalty" if key == "repeat_penalty" else "remove it"
+    raise Unsupported(f"{key}={shorten(value)} is a sampling option that sampling-core lacks; {advice}")
 
 
 def _with_eos(stop_token_ids: object, eos: object) -> tuple[int, ...]:
-    eos_ids = _checks.token_tuple("eos_token_id", eos if isinstance(eos, list | tuple) else [eos])
+    if isinstance(eos, int | float | str):
+        eos = [_checks.token_id("eos_token_id", eos)]
+    eos_ids = _checks.token_tuple("eos_token_id", eos)
     return tuple(dict.fromkeys(_checks.token_tuple("stop_token_ids", stop_token_ids) + eos_ids))
 
 
@@ -79,11 +103,14 @@ def _with_suppressed(logit_bias: object, suppressed: object) -> dict[object, obj
     return {key: bias for key, bias in logit_bias.items() if key not in spellings} | bans
 
 
-def _logprobs(logprobs: object, top_logprobs: object) -> object:
-    """OpenAI's completions give a count; its chat completions give a switch and `top_logprobs`."""
+def _logprobs(logprobs: object, top_logprobs: object) -> int | None:
+    """OpenAI's completions give a count, its chat a switch and `top_logprobs`, its responses that alone."""
     top = 0 if top_logprobs is None else _checks.integer("top_logprobs", top_logprobs, 0)
+    if logprobs is None:
+        return top or None
     if logprobs is True:
         return top
-    if top and logprobs != top:
+    count = None if logprobs is False else _checks.integer("logprobs", logprobs, 0)
+    if top and count != top:
         raise InvalidParams(f"top_logprobs={top} needs logprobs to be true, got {logprobs!r}")
-    return None if logprobs is False else logprobs
+    return count

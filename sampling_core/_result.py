@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -43,13 +43,16 @@ class StepResult(Generic[T]):
     """`[rows, max_logprobs]`; unused places hold -inf."""
     lengths: T | None = None
     """From `verify` only: how many tokens each row emitted."""
-    _to_torch: Callable[[Any], torch.Tensor] = field(default=torch.as_tensor, init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        # Not a field, so that dataclasses.asdict and fields give the tensors alone.
+        self._to_torch: Callable[[Any], torch.Tensor] = torch.as_tensor
 
     def cpu(self) -> StepResult[torch.Tensor]:
         """A copy on the host, which waits for the device. Ids are int64, other integers int32."""
 
         def copy(tensor: T, dtype: torch.dtype) -> torch.Tensor:
-            return self._to_torch(tensor).to("cpu", dtype, copy=True)
+            return self._to_torch(tensor).detach().to("cpu", dtype, copy=True)
 
         return StepResult(
             tokens=copy(self.tokens, torch.int64),

@@ -5,14 +5,18 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
+import numpy as np
+import torch
+
 from ._backend import Capabilities
+from ._checks import token_count
 from ._encode import encode_history, encode_settings
 from ._errors import CapacityError, InvalidParams, SamplingError, Unsupported, invalid
 from ._params import Request, SamplingParams, fixed_seed
 from ._plan import BackendConfig, History, Settings, StepPlan
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class _Member:
     slot: int
     params: SamplingParams
@@ -27,6 +31,8 @@ class _Changes:
     histories: dict[int, History] = field(default_factory=dict)
     settings: dict[int, Settings] = field(default_factory=dict)
     seeds: set[int] = field(default_factory=set)
+    last_salted: dict[int, int] = field(default_factory=dict)
+    """By the seed asked for, so that many equal seeds do not each walk the whole chain."""
     encoded: dict[int, Settings] = field(default_factory=dict)
     """By the identity of their parameters, which requests often share."""
 
@@ -102,7 +108,14 @@ class Roster:
         try:
             if member is None:
                 return (changes.members.get(request.id) or self._admit(request, changes)).slot
-            _check_same_prompt(request, member)
+            # This runs for every row of every step, so the usual cases make no call.
+            prompt = request.prompt
+            if isinstance(prompt, _LISTS):
+                is_same = len(prompt) in (0, member.prompt_length)
+            else:
+                is_same = isinstance(prompt, _ARRAYS) and prompt.shape == (member.prompt_length,)
+            if not is_same:
+                _check_same_prompt(request, member)
             if request.params is not member.params:
                 self._update(request, member, changes)
         except SamplingError as error:
@@ -110,6 +123,9 @@ class Roster:
         return member.slot
 
     def _admit(self, request: Request, changes: _Changes) -> _Member:
+        if isinstance(request.id, torch.Tensor) or request.id != request.id:
+            # Tensors and NaN are found by identity, so each step would admit the request anew.
+            raise invalid("id", request.id, "a value such as a string or an int (for a tensor, its .item())")
         if len(changes.histories) == len(self._free_slots):
             raise CapacityError(
                 f"all {self._config.max_requests} slots are taken: "
@@ -119,20 +135,31 @@ class Roster:
         changes.settings[slot] = self._encode(request.params, changes)
         asked = fixed_seed(request.params)
         seed = secrets.randbits(64) if asked is None else asked
-        while self._salt_seeds and (seed in self._seeds or seed in changes.seeds):
-            seed = _salted(seed)
-        changes.seeds.add(seed)
+        if self._salt_seeds:
+            seed = self._unheld_seed(seed, changes)
         history = changes.histories[slot] = encode_history(request, seed, self._config)
         changes.members[request.id] = _Member(slot, request.params, history.prompt_length, seed, asked)
         return changes.members[request.id]
 
+    def _unheld_seed(self, wanted: int, changes: _Changes) -> int:
+        seed = changes.last_salted.get(wanted, wanted)
+        while seed in self._seeds or seed in changes.seeds:
+            seed = _salted(seed)
+        changes.seeds.add(seed)
+        changes.last_salted[wanted] = seed
+        return seed
+
     def _update(self, request: Request, member: _Member, changes: _Changes) -> None:
-        if request.params == member.params:
+        params = request.params
+        # vars compares faster than a dataclass's ==.
+        if isinstance(params, SamplingParams) and vars(params) == vars(member.params):
+            # Harmless even if the batch is refused, and the next step finds it by identity.
+            member.params = params
             return
-        changes.settings[member.slot] = self._encode(request.params, changes)
-        if fixed_seed(request.params) not in (None, member.seed, member.asked_seed):
-            raise InvalidParams(f"it is live with seed {member.seed}, not {request.params.seed}; {_REUSED}")
-        changes.members[request.id] = replace(member, params=request.params)
+        changes.settings[member.slot] = self._encode(params, changes)
+        if fixed_seed(params) not in (None, member.seed, member.asked_seed):
+            raise InvalidParams(f"it is live with seed {member.seed}, not {params.seed}; {_REUSED}")
+        changes.members[request.id] = replace(member, params=params)
 
     def _encode(self, params: SamplingParams, changes: _Changes) -> Settings:
         if not isinstance(params, SamplingParams):
@@ -146,14 +173,13 @@ class Roster:
         return changes.encoded[id(params)]
 
 
+_LISTS = (tuple, list)
+_ARRAYS = (np.ndarray, torch.Tensor)
 _REUSED = "if this is a new request, release the old one first or give it another id"
 
 
 def _check_same_prompt(request: Request, member: _Member) -> None:
-    try:
-        length = len(request.prompt)
-    except TypeError:
-        raise invalid("prompt", request.prompt, "a list of token ids") from None
+    length = token_count("prompt", request.prompt)
     if length and length != member.prompt_length:
         raise InvalidParams(
             f"it is live with a prompt of {member.prompt_length} tokens, not {length}; {_REUSED}"

@@ -12,7 +12,7 @@ from ._backend import Backend, Capabilities
 from ._configure import check_offered, configure
 from ._errors import CapacityError, InvalidParams, StepOrderError, Unsupported, invalid
 from ._params import Request
-from ._plan import StepPlan
+from ._plan import BackendConfig, StepPlan
 from ._registry import DeviceInfo, resolve
 from ._result import StepResult
 from ._roster import Roster
@@ -59,7 +59,8 @@ class Sampler:
             raise Unsupported("process_group is not supported: give each rank's sampler the same seeds")
         self._name, self._device_info, backend_type = resolve(backend, device)
         check_offered(self._config, backend_type.capabilities, self._name)
-        self._backend: Backend[Any] = backend_type(self._config)
+        self._backend = _build(backend_type, self._config)
+        self._converts_tensors = backend_type.to_torch is not Backend.to_torch
         self._check = TensorChecks(self._backend, self._name)
         self._roster = Roster(self._config, backend_type.capabilities, self._name, salt_duplicate_seeds)
         # Results drawn from the present batch and history: the ones that accumulate_counts takes.
@@ -137,8 +138,8 @@ class Sampler:
             self._backend.accumulate_counts(tokens.tokens, tokens.status)
         else:
             raise StepOrderError(
-                "this result was already appended, or was not drawn from this sampler's present batch "
-                "and history; to append tokens regardless, pass a tensor of ids"
+                "this result was already appended, is a copy, or was not drawn from this sampler's present "
+                "batch and history; to append tokens regardless, pass a tensor of ids"
             )
         self._current_results.clear()
 
@@ -242,7 +243,9 @@ class Sampler:
         self._current_results.clear()
 
     def _bound(self, result: StepResult[Any]) -> StepResult[Any]:
-        result._to_torch = self._backend.to_torch
+        # A result of torch tensors needs no tie to its backend, whose state a pickle would drag along.
+        if self._converts_tensors:
+            result._to_torch = self._backend.to_torch
         return result
 
     def _uncommitted(self, result: StepResult[Any]) -> StepResult[Any]:
@@ -252,3 +255,18 @@ class Sampler:
     def _committed(self, result: StepResult[Any]) -> StepResult[Any]:
         self._current_results.clear()
         return self._bound(result)
+
+
+def _build(backend_type: type[Backend[Any]], config: BackendConfig) -> Backend[Any]:
+    try:
+        # State made in inference mode could not be updated outside it.
+        with torch.inference_mode(False):
+            return backend_type(config)
+    except (MemoryError, RuntimeError) as error:
+        # torch's CPU allocator has no error type of its own.
+        if isinstance(error, MemoryError | torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error):
+            raise CapacityError(
+                f"the device has no memory for {config.max_requests} requests at vocab_size "
+                f"{config.vocab_size}: lower the sampler's max_requests or max_biased_ids"
+            ) from error
+        raise
