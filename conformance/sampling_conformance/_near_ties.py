@@ -128,6 +128,13 @@ class NearTies:
         may_end_here = most >= threshold - NEAR_TIE
         # Equal logits have equal weights, so min-p cannot part them.
         may_end_here[:-1] &= (least[1:] <= threshold + NEAR_TIE) & (low[1:] < high[:-1])
+        # Nor can it part twins, whose places are known when no other token is near them.
+        leaders, counts = np.unique(self.first_twin[self.inexact], return_counts=True)
+        starts = np.searchsorted(-low, -self.high[leaders], side="left")
+        stops = np.searchsorted(-high, -self.low[leaders], side="right")
+        alone = (counts > 1) & (stops - starts == counts)
+        for start, stop in zip(starts[alone], stops[alone], strict=True):
+            may_end_here[start : stop - 1] = False
         return np.flatnonzero(may_end_here) + 1
 
     @cached_property

@@ -65,6 +65,8 @@ def test_tokens_accepted_for_the_first_place(agreement, expected):
         (judge([1, 1, 1, 1], top_p=0.4999), [2]),
         (judge([1, 1, 1, 1], top_k=2), [2]),
         (judge([1, 1, 1, 1], min_p=1), [4]),
+        (judge([3, 3, 3, 0], [0, 1, 2], min_p=1, presence_penalty=1), [3]),
+        (judge([3, 2], [0], min_p=1, presence_penalty=1), [1, 2]),
         (judge([0, HALF, HALF, -5], min_p=0.5), [1, 3]),
         (judge([0, HALF, HALF, -5], min_p=0.4999), [3]),
         (judge([0, HALF, HALF], min_p=0.5, top_p=0.6), [1, 2]),
