@@ -1,0 +1,68 @@
+"""One sequence being generated: what it has so far, and when it ends."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+from .._params import SamplingParams
+from .._result import Status, StepResult
+from ._model import LanguageModel
+from ._order import Order
+from ._text_stream import TextStream
+
+FinishReason = Literal["stop", "length", "context", "empty"]
+
+
+@dataclass(frozen=True)
+class TokenOdds:
+    token: int
+    logprob: float
+    rank: int
+    likeliest: list[tuple[int, float]]
+
+
+class Completion:
+    def __init__(self, order: Order, prompt: list[int], params: SamplingParams, model: LanguageModel) -> None:
+        self.prompt = prompt
+        self.params = params
+        self.tokens: list[int] = []
+        self.text = ""
+        self.odds: list[TokenOdds] = []
+        self.nan_steps = 0
+        self.finish_reason: FinishReason | None = None
+        self._max_tokens = order.max_tokens
+        self._context_limit = model.context_limit
+        self._stop_ids = {*order.stop_ids, *([] if order.ignore_eos else model.end_tokens)}
+        self._stream = TextStream(model.decode, prompt, order.stop_texts)
+
+    def accept(self, result: StepResult[torch.Tensor], row: int) -> None:
+        """Take this completion's row of a step's result."""
+        status = int(result.status[row])
+        if status == Status.EMPTY:
+            self._finish("empty")
+            return
+        token = int(result.tokens[row])
+        self.tokens.append(token)
+        self.nan_steps += status == Status.NAN
+        if self.params.logprobs is not None:
+            listed = zip(result.top_ids[row].tolist(), result.top_logprobs[row].tolist(), strict=True)
+            likeliest = [pair for pair in listed if pair[0] >= 0]
+            self.odds.append(TokenOdds(token, float(result.logprobs[row]), int(result.ranks[row]), likeliest))
+        if token in self._stop_ids:
+            self._finish("stop")
+            return
+        self.text += self._stream.push(token, self._may_stop())
+        if self._stream.stopped:
+            self._finish("stop")
+        elif len(self.tokens) == self._max_tokens:
+            self._finish("length")
+        elif len(self.prompt) + len(self.tokens) == self._context_limit:
+            self._finish("context")
+
+    def _may_stop(self) -> bool:
+        return len(self.tokens) > self.params.min_tokens
+
+    def _finish(self, reason: FinishReason) -> None:
+        self.text += self._stream.finish(self._may_stop())
+        self.finish_reason = "stop" if self._stream.stopped else reason

@@ -1,0 +1,36 @@
+"""The continuous batch: a waiting completion takes a row as soon as one is free."""
+
+from collections.abc import Iterable, Iterator
+from itertools import islice
+
+import torch
+
+from .._params import Request
+from .._sampler import Sampler
+from ._completion import Completion
+from ._model_batch import ModelBatch
+
+
+def run_steps(
+    completions: Iterable[Completion], batch: ModelBatch, sampler: Sampler, max_rows: int
+) -> Iterator[list[Completion]]:
+    """Take every completion to its end. After each step, yield those that it advanced."""
+    waiting = iter(completions)
+    running: list[Completion] = []
+    while (joining := list(islice(waiting, max_rows - len(running)))) or running:
+        logits = []
+        if running:
+            logits.append(batch.advance([completion.tokens[-1] for completion in running]))
+        if joining:
+            logits.append(batch.admit([completion.prompt for completion in joining]))
+        running = running + joining
+        sampler.prepare_step([Request(each, each.params, each.prompt) for each in running])
+        result = sampler.step(sampler.from_torch(torch.cat(logits))).cpu()
+        for row, completion in enumerate(running):
+            completion.accept(result, row)
+            if completion.finish_reason:
+                sampler.release(completion)
+        yield running
+        unfinished = [row for row, completion in enumerate(running) if not completion.finish_reason]
+        batch.keep(unfinished)
+        running = [running[row] for row in unfinished]

@@ -1,0 +1,89 @@
+"""The output for a file of requests: a line of JSON for each on stdout, and progress on stderr."""
+
+import json
+import math
+import sys
+import time
+from collections import deque
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+from ._completion import Completion, TokenOdds
+from ._job import Job
+from ._model import LanguageModel
+from ._terminal import counted, note, stderr_console
+from ._text_output import report_statuses
+
+
+def write_results(
+    work: Sequence[tuple[Job, list[Completion]]], steps: Iterable[list[Completion]], model: LanguageModel
+) -> None:
+    """Write each job's result as soon as it and all before it have finished."""
+    unwritten = deque(work)
+    started, tokens = time.perf_counter(), 0
+    console = stderr_console()
+    columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"), TimeElapsedColumn()
+    with Progress(
+        *columns, console=console, transient=True, redirect_stdout=False, disable=not console.is_terminal
+    ) as progress:
+        task = progress.add_task("", total=sum(len(completions) for _, completions in work))
+        for advanced in steps:
+            tokens += sum(each.finish_reason != "empty" for each in advanced)
+            finished = sum(each.finish_reason is not None for each in advanced)
+            progress.update(task, advance=finished, description=counted(tokens, "token"))
+            while unwritten and all(each.finish_reason for each in unwritten[0][1]):
+                _print_clear_of(
+                    progress, json.dumps(_result(*unwritten.popleft(), model), ensure_ascii=False)
+                )
+    for job, completions in work:
+        for completion in completions:
+            report_statuses(completion, f"{job.order.place}: ")
+    seconds = time.perf_counter() - started
+    note(f"{counted(len(work), 'request')}, {counted(tokens, 'token')} in {seconds:.1f} s")
+
+
+def _print_clear_of(progress: Progress, line: str) -> None:
+    shares_screen = sys.stdout.isatty() and not progress.disable
+    if shares_screen:
+        progress.stop()
+    print(line, flush=True)
+    if shares_screen:
+        progress.start()
+
+
+def _result(job: Job, completions: list[Completion], model: LanguageModel) -> dict[str, Any]:
+    return {
+        "line": job.order.place and job.order.place.line,
+        "id": job.order.id,
+        "choices": [_choice(index, completion, model) for index, completion in enumerate(completions)],
+        "usage": {
+            "prompt_tokens": len(job.prompt),
+            "completion_tokens": sum(len(completion.tokens) for completion in completions),
+        },
+    }
+
+
+def _choice(index: int, completion: Completion, model: LanguageModel) -> dict[str, Any]:
+    choice: dict[str, Any] = {
+        "index": index,
+        "text": completion.text,
+        "finish_reason": completion.finish_reason,
+        "seed": completion.params.seed,
+        "token_ids": completion.tokens,
+    }
+    if completion.nan_steps:
+        choice["nan_steps"] = completion.nan_steps
+    if completion.params.logprobs is not None:
+        choice["logprobs"] = [_odds(drawn, model) for drawn in completion.odds]
+    return choice
+
+
+def _odds(drawn: TokenOdds, model: LanguageModel) -> dict[str, Any]:
+    def entry(token: int, logprob: float) -> dict[str, Any]:
+        # JSON has no infinity.
+        return {"id": token, "token": model.label(token), "logprob": logprob if logprob > -math.inf else None}
+
+    likeliest = [entry(token, logprob) for token, logprob in drawn.likeliest]
+    return entry(drawn.token, drawn.logprob) | {"rank": drawn.rank, "top_logprobs": likeliest}

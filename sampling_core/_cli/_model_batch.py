@@ -1,0 +1,105 @@
+"""Runs a model on a batch that rows join and leave, over one key-value cache."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from ._terminal import CommandError
+
+_ATTENTION_LAYERS = {"DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer"}
+
+
+class ModelBatch:
+    """Rows are padded on the left, so that all of them write their next token to the cache's last column."""
+
+    def __init__(self, network: Any, max_rows: int) -> None:
+        self._network = network
+        self._accepted = inspect.signature(network.forward).parameters.keys()
+        # transformers renamed this argument in its fifth version.
+        names = [name for name in ("cache", "past_key_values", "cache_params") if name in self._accepted]
+        if not names:
+            raise CommandError(f"{type(network).__name__} keeps no cache, which this command needs")
+        self._cache_name = names[0]
+        self._shared = max_rows > 1
+        self._cache: Any = None
+        self._lengths: list[int] = []
+        if self._shared and not self._can_share_cache():
+            raise CommandError(f"{type(network).__name__} cannot run in a padded batch: pass --batch-size 1")
+
+    def admit(self, prompts: Sequence[Sequence[int]]) -> torch.Tensor:
+        """Add a row for each prompt, and return their logits. Each runs alone, so no work goes on padding."""
+        outputs = [self._forward([prompt], [len(prompt)], self._new_cache()) for prompt in prompts]
+        caches = ([self._cache] if self._lengths else []) + [cache for _, cache in outputs]
+        self._lengths += map(len, prompts)
+        self._cache = caches[0]
+        if len(caches) > 1:
+            width = max(self._lengths)
+            _rewrite(caches, lambda parts: torch.cat([_pad_left(part, width) for part in parts]))
+        return torch.cat([logits for logits, _ in outputs])
+
+    def advance(self, tokens: Sequence[int]) -> torch.Tensor:
+        """Append a token to each row, and return the logits that follow."""
+        self._lengths = [length + 1 for length in self._lengths]
+        logits, self._cache = self._forward([[token] for token in tokens], self._lengths, self._cache)
+        return logits
+
+    def keep(self, rows: list[int]) -> None:
+        """Drop the other rows, and the columns that only they used."""
+        if len(rows) == len(self._lengths):
+            return
+        self._lengths = [self._lengths[row] for row in rows]
+        if rows:
+            width = max(self._lengths)
+            _rewrite([self._cache], lambda parts: parts[0][rows, :, -width:])
+        else:
+            self._cache = None
+
+    def _can_share_cache(self) -> bool:
+        """A recurrent state cannot be padded, and a model that counts positions itself counts the padding."""
+        _, cache = self._forward([[0]], [1], None)
+        return (
+            "position_ids" in self._accepted
+            and type(cache).__name__ == "DynamicCache"
+            and {type(layer).__name__ for layer in cache.layers} <= _ATTENTION_LAYERS
+        )
+
+    def _new_cache(self) -> Any:
+        if not self._shared:
+            return None  # The model makes its own.
+        from transformers import DynamicCache
+
+        # Made without a config, it keeps every column even under a sliding window, so rows line up.
+        return DynamicCache()
+
+    @torch.no_grad()
+    def _forward(
+        self, tokens: Sequence[Sequence[int]], lengths: list[int], cache: Any
+    ) -> tuple[torch.Tensor, Any]:
+        """`lengths` counts each row's tokens, these included."""
+        inputs = torch.tensor(tokens, device=self._network.device)
+        width = max(lengths)
+        columns = torch.arange(-width, 0, device=inputs.device)
+        positions = columns + torch.tensor(lengths, device=inputs.device)[:, None]  # Negative in the padding.
+        wanted: dict[str, Any] = {"logits_to_keep": 1}
+        if self._shared:
+            wanted["attention_mask"] = (positions >= 0).long()
+            wanted["position_ids"] = positions[:, -inputs.shape[1] :]
+        options = {name: value for name, value in wanted.items() if name in self._accepted}
+        output = self._network(input_ids=inputs, use_cache=True, **{self._cache_name: cache}, **options)
+        if output.get(self._cache_name) is None:
+            raise CommandError(f"{type(self._network).__name__} keeps no cache, which this command needs")
+        return output.logits[:, -1], output[self._cache_name]
+
+
+def _rewrite(caches: Sequence[Any], combine: Callable[[list[torch.Tensor]], torch.Tensor]) -> None:
+    """Make each `[rows, heads, columns, size]` tensor of the first cache from its peers in all of them."""
+    for layers in zip(*(cache.layers for cache in caches), strict=True):
+        if layers[0].keys is not None:  # A layer may read another's keys and have none.
+            layers[0].keys = combine([layer.keys for layer in layers])
+            layers[0].values = combine([layer.values for layer in layers])
+
+
+def _pad_left(states: torch.Tensor, width: int) -> torch.Tensor:
+    return torch.nn.functional.pad(states, (0, 0, width - states.shape[-2], 0))

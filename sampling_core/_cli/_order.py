@@ -1,0 +1,138 @@
+"""One request as the user wrote it, checked as far as it can be before the model is loaded."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from .. import _checks
+from .._errors import InvalidParams, Unsupported, invalid
+from .._params import SamplingParams
+from ._request_file import Place
+from ._request_keys import SAMPLING_KEYS, honoured_keys
+
+MAX_CHOICES = 1024
+
+_ROLES = ("system", "developer", "user", "assistant")
+
+Chat = list[dict[str, str]]
+Prompt = str | tuple[int, ...] | Chat
+
+
+@dataclass(frozen=True, kw_only=True)
+class Order:
+    place: Place | None
+    """None for a prompt on the command line."""
+    id: str | int | None
+    prompt: Prompt
+    choices: int
+    max_tokens: int
+    stop_texts: tuple[str, ...]
+    stop_ids: tuple[int, ...]
+    """The request's own, without the model's end tokens."""
+    ignore_eos: bool
+    sampling: Mapping[str, Any]
+
+    def params(
+        self, end_tokens: Sequence[int], spellings: Callable[[str], Sequence[Sequence[int]]]
+    ) -> SamplingParams:
+        """The sampling parameters, given a model's end tokens and its ways to spell a bad word."""
+        body = {**self.sampling, "stop_token_ids": [*self.stop_ids, *end_tokens]}
+        if isinstance(body.get("bad_words"), list):
+            body["bad_words"] = [
+                tokens
+                for word in body["bad_words"]
+                for tokens in (spellings(_words("bad_words", word)) if isinstance(word, str) else [word])
+            ]
+        return SamplingParams.from_dict(body)
+
+
+def read_order(request: object, defaults: Mapping[str, Any], model: str, place: Place | None) -> Order:
+    """Check `request`, with `defaults` for what it leaves out."""
+    own = honoured_keys(request)
+    keys = {**defaults, **own}
+    if "top_logprobs" in own:  # The request's own count replaces a flag's.
+        keys["logprobs"] = own.get("logprobs")
+    if keys.get("model", model) != model:
+        raise Unsupported(f"model is {keys['model']!r}, but {model!r} would run: remove it, or pass --model")
+    if type(keys.get("id", "")) not in (str, int):
+        raise invalid("id", keys["id"], "a string or an integer")
+    if not isinstance(keys.get("ignore_eos", False), bool):
+        raise invalid("ignore_eos", keys["ignore_eos"], "true or false")
+    stops = SamplingParams.from_dict({key: keys.get(key) for key in ("stop_token_ids", "eos_token_id")})
+    order = Order(
+        place=place,
+        id=keys.get("id"),
+        prompt=_prompt(keys.get("prompt"), keys.get("messages")),
+        choices=_checks.integer("n", keys.get("n", 1), 1, MAX_CHOICES),
+        max_tokens=_checks.integer("max_tokens", keys["max_tokens"], 1),
+        stop_texts=_stop_texts(keys.get("stop", [])),
+        stop_ids=tuple(stops.stop_token_ids or ()),
+        ignore_eos=keys.get("ignore_eos", False),
+        # from_dict compares best_of with n.
+        sampling={key: value for key, value in keys.items() if key in SAMPLING_KEYS or key == "n"},
+    )
+    # Token 0 stands in for the model's tokens, so that mistakes show before a long download.
+    min_tokens = order.params([0], lambda word: [[0]]).min_tokens
+    if min_tokens > order.max_tokens:
+        raise InvalidParams(f"min_tokens is {min_tokens}, which is more than max_tokens, {order.max_tokens}")
+    return order
+
+
+def checked_text(field: str, value: object) -> str:
+    """A string that a tokenizer can take."""
+    if not isinstance(value, str):
+        raise invalid(field, value, "a string")
+    try:
+        value.encode()
+    except UnicodeEncodeError as error:
+        raise InvalidParams(f"{field} is not valid Unicode at character {error.start + 1}") from None
+    return value
+
+
+def _words(field: str, value: object) -> str:
+    text = checked_text(field, value)
+    if not text.strip():
+        raise invalid(field, value, "text that is not blank")
+    return text
+
+
+def _prompt(prompt: object, messages: object) -> Prompt:
+    if (prompt is None) == (messages is None):
+        raise InvalidParams("a request needs prompt or messages" + ("" if prompt is None else ", not both"))
+    if messages is not None:
+        if not isinstance(messages, list) or not messages:
+            raise invalid("messages", messages, 'a list such as [{"role": "user", "content": "Hello"}]')
+        return [_message(f"messages[{index}]", message) for index, message in enumerate(messages)]
+    if isinstance(prompt, str):
+        return _words("prompt", prompt)
+    if not isinstance(prompt, list) or not prompt or isinstance(prompt[0], str | list | dict):
+        raise invalid("prompt", prompt, "one string, or a list of token ids")
+    return _checks.token_tuple("prompt", prompt)
+
+
+def _message(field: str, message: object) -> dict[str, str]:
+    if not isinstance(message, dict):
+        raise invalid(field, message, "an object with role and content")
+    for key, value in message.items():
+        if key not in ("role", "content") and value not in (None, []):
+            raise Unsupported(f"{field} has {key!r}, and a message can have only 'role' and 'content'")
+    role = _checks.choice(f"{field}.role", message.get("role"), _ROLES)
+    content = message.get("content")
+    if isinstance(content, list):
+        content = "\n".join(_text_part(f"{field}.content[{i}]", part) for i, part in enumerate(content))
+    # Chat templates know OpenAI's developer role by its older name.
+    role = "system" if role == "developer" else role
+    return {"role": role, "content": checked_text(f"{field}.content", content)}
+
+
+def _text_part(field: str, part: object) -> str:
+    if not isinstance(part, dict) or part.get("type") != "text":
+        raise invalid(field, part, 'a part of type "text"')
+    return checked_text(f"{field}.text", part.get("text"))
+
+
+def _stop_texts(stop: object) -> tuple[str, ...]:
+    texts = [stop] if isinstance(stop, str) else stop
+    if not isinstance(texts, list) or not all(isinstance(text, str) and text for text in texts):
+        raise invalid("stop", stop, "a non-empty string, or a list of them")
+    return tuple(texts)

@@ -1,0 +1,56 @@
+"""Everything that is not a subcommand's output: notes and errors, on stderr."""
+
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+from rich.console import Console
+
+from .._errors import SamplingError
+
+FAILURE = 1
+"""The exit status when the work could not be done."""
+MISTAKE = 2
+"""The exit status when a flag or an input is wrong."""
+
+_MOST_PROBLEMS = 20
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+
+class CommandError(Exception):
+    """Ends the command with a line for each problem, and no traceback."""
+
+    def __init__(self, *problems: str, status: int = MISTAKE) -> None:
+        super().__init__("\n".join(problems))
+        self.problems = problems
+        self.status = status
+
+
+def stderr_console() -> Console:
+    # Messages quote the user's text, in which brackets and colons are not markup.
+    return Console(stderr=True, markup=False, emoji=False, highlight=False)
+
+
+def note(message: str, style: str = "dim") -> None:
+    stderr_console().print(message, style=style, soft_wrap=True)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + ("" if count == 1 else "s")
+
+
+def check_all(items: Iterable[T], check: Callable[[T], U], place_of: Callable[[T], object]) -> list[U]:
+    """`check` of each item; or, if any is refused, one error that names them all by their places."""
+    checked, problems = [], []
+    for item in items:
+        try:
+            checked.append(check(item))
+        except SamplingError as error:
+            place = place_of(item)
+            problems.append(f"{place}: {error}" if place else str(error))
+    if len(problems) > _MOST_PROBLEMS:
+        problems[_MOST_PROBLEMS:] = [f"and {len(problems) - _MOST_PROBLEMS:,} more"]
+    if problems:
+        raise CommandError(*problems)
+    return checked

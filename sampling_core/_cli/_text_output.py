@@ -1,0 +1,52 @@
+"""The output for one prompt: its text on stdout as it comes, then remarks on stderr."""
+
+import math
+from collections.abc import Iterable
+
+from rich.table import Column, Table
+from rich.text import Text
+
+from ._completion import Completion, TokenOdds
+from ._model import LanguageModel
+from ._terminal import counted, note, stderr_console
+
+
+def stream_text(completion: Completion, steps: Iterable[object], model: LanguageModel) -> None:
+    written = 0
+    for _ in steps:
+        print(completion.text[written:], end="", flush=True)
+        written = len(completion.text)
+    print(flush=True)
+    if completion.odds:
+        stderr_console().print(_odds_table(completion.odds, model))
+    if completion.finish_reason == "length":
+        note(f"stopped at --max-tokens {len(completion.tokens)}")
+    elif completion.finish_reason == "context":
+        note(f"stopped at the model's context limit of {model.context_limit} tokens")
+    report_statuses(completion, "")
+
+
+def report_statuses(completion: Completion, prefix: str) -> None:
+    if completion.nan_steps:
+        steps = counted(completion.nan_steps, "step")
+        note(f"warning: {prefix}status NAN at {steps}: the model's NaN logits were passed over", "yellow")
+    if completion.finish_reason == "empty":
+        tokens = counted(len(completion.tokens), "token")
+        note(f"error: {prefix}status EMPTY after {tokens}: every token is banned or NaN", "red")
+
+
+def _odds_table(odds: list[TokenOdds], model: LanguageModel) -> Table:
+    numbers = [Column(name, justify="right", no_wrap=True) for name in ("id", "prob", "rank")]
+    table = Table(Column("token", overflow="fold"), *numbers, Column("likeliest", overflow="fold"), box=None)
+    for drawn in odds:
+        likeliest = Text("  ").join(
+            Text(f"{model.label(token)!r} {_percent(logprob)}", "bold" if token == drawn.token else "")
+            for token, logprob in drawn.likeliest
+        )
+        label = repr(model.label(drawn.token))
+        table.add_row(label, str(drawn.token), _percent(drawn.logprob), str(drawn.rank), likeliest)
+    return table
+
+
+def _percent(logprob: float) -> str:
+    return f"{100 * math.exp(logprob):.3g}%"

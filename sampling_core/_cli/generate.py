@@ -1,0 +1,136 @@
+"""Generate text with a Hugging Face model, for one prompt or a file of requests."""
+
+import argparse
+
+import torch
+
+from .. import _checks
+from .._errors import InvalidParams
+from .._plan import PRESETS
+from .._registry import resolve
+from .._sampler import Sampler
+from ._engine import run_steps
+from ._job import Job, make_job, try_admission
+from ._json_output import write_results
+from ._model import LanguageModel
+from ._model_batch import ModelBatch
+from ._order import Order, checked_text, read_order
+from ._request_file import Entry, read_entries, read_text
+from ._sampling_flags import add_sampling_flags, sampling_defaults
+from ._terminal import FAILURE, CommandError, check_all, note
+from ._text_output import stream_text
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+_DEFAULT = " (default: %(default)s)"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s (PROMPT | --requests FILE) [options]"
+    add = parser.add_argument_group("input").add_argument
+    add("prompt", nargs="?", metavar="PROMPT", help="the prompt, or - to read it from standard input")
+    add("--requests", metavar="FILE", help="run a JSON Lines file or a JSON array of requests as one batch")
+    add("--system", metavar="TEXT", help="a system message, for chats that have none")
+    add("--no-chat-template", action="store_true", help="continue the prompt as it is")
+    add("--max-tokens", type=int, default=256, metavar="N", help="stop after N tokens" + _DEFAULT)
+    add("--stop", action="append", metavar="TEXT", help="stop before this text; repeat for more")
+
+    add_sampling_flags(parser)
+
+    add = parser.add_argument_group("model and sampler").add_argument
+    add("--model", default=DEFAULT_MODEL, help="a Hugging Face name or a folder" + _DEFAULT)
+    dtypes = ["float32", "bfloat16", "float16"]
+    add("--dtype", choices=dtypes, default="float32", help="the model's type" + _DEFAULT)
+    add(
+        "--backend", default="auto", metavar="NAME", help="one that `sampling-core backends` lists" + _DEFAULT
+    )
+    add("--device", help="such as cpu or cuda:1 (default: the backend's own)")
+    add("--batch-size", type=int, default=16, metavar="N", help="the most rows at a time" + _DEFAULT)
+    add("--conventions", choices=list(PRESETS), default="vllm", help="whose order of operations" + _DEFAULT)
+    modes = ["raw", "processed"]
+    add("--logprobs-mode", choices=modes, default="raw", help="the model's odds, or the draw's" + _DEFAULT)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    # All that can be checked without the model comes first, since loading one may take minutes.
+    _check_flags(arguments)
+    orders = _read_orders(arguments)
+    resolve(arguments.backend, arguments.device)
+
+    model = LanguageModel(arguments.model, arguments.dtype)
+    jobs = check_all(
+        orders,
+        lambda order: make_job(order, model, arguments.system, not arguments.no_chat_template),
+        lambda order: order.place,
+    )
+    rows = min(arguments.batch_size, sum(order.choices for order in orders))
+    with _sampler_for(jobs, rows, model, arguments) as sampler:
+        check_all(jobs, lambda job: try_admission(job, sampler), lambda job: job.order.place)
+        if isinstance(sampler.device, torch.device):
+            model.network.to(sampler.device)
+        work = [(job, job.completions(model)) for job in jobs]
+        completions = [completion for _, choices in work for completion in choices]
+        steps = run_steps(completions, ModelBatch(model.network, rows), sampler, rows)
+        note(_heading(jobs, model, sampler))
+        if arguments.requests is None:
+            stream_text(completions[0], steps, model)
+        else:
+            write_results(work, steps, model)
+    return FAILURE if any(completion.finish_reason == "empty" for completion in completions) else 0
+
+
+def _check_flags(arguments: argparse.Namespace) -> None:
+    if arguments.prompt is None and arguments.requests is None:
+        raise CommandError('give a prompt, such as "Why is the sky blue?", or --requests FILE')
+    if arguments.prompt is not None and arguments.requests is not None:
+        raise CommandError("give a prompt or --requests, not both")
+    if arguments.system is not None:
+        checked_text("--system", arguments.system)
+        if arguments.no_chat_template:
+            raise CommandError("--system needs the chat template, which --no-chat-template turns off")
+    _checks.integer("--batch-size", arguments.batch_size, 1)
+
+
+def _read_orders(arguments: argparse.Namespace) -> list[Order]:
+    defaults = sampling_defaults(arguments) | {
+        "max_tokens": arguments.max_tokens,
+        "stop": arguments.stop or [],
+    }
+    if arguments.requests is None:
+        prompt = read_text("-").removesuffix("\n") if arguments.prompt == "-" else arguments.prompt
+        return [read_order({"prompt": prompt}, defaults, arguments.model, None)]
+    # A wrong flag is reported once, rather than against every line. Lines may raise max_tokens themselves.
+    enough = max(arguments.max_tokens, arguments.min_tokens or 0)
+    read_order({"prompt": [0], "max_tokens": enough}, defaults, arguments.model, None)
+    _checks.integer("--max-tokens", arguments.max_tokens, 1)
+
+    def read(entry: Entry) -> Order:
+        if entry.fault:
+            raise InvalidParams(entry.fault)
+        return read_order(entry.value, defaults, arguments.model, entry.place)
+
+    return check_all(read_entries(arguments.requests), read, lambda entry: entry.place)
+
+
+def _sampler_for(jobs: list[Job], rows: int, model: LanguageModel, arguments: argparse.Namespace) -> Sampler:
+    return Sampler(
+        arguments.backend,
+        vocab_size=model.vocab_size,
+        max_requests=rows,
+        device=arguments.device,
+        conventions=arguments.conventions,
+        logprobs_mode=arguments.logprobs_mode,
+        max_logprobs=max(job.params.logprobs or 0 for job in jobs),
+        max_biased_ids=max(len(job.params.logit_bias or ()) for job in jobs),
+    )
+
+
+def _heading(jobs: list[Job], model: LanguageModel, sampler: Sampler) -> str:
+    device = sampler.device_info
+    kind = "" if device.kind == "hardware" else f" ({device.kind})"
+    heading = f"{model.name}, sampled by {sampler.backend_name} on {device.name}{kind}"
+    if not any(job.seed_is_random for job in jobs):
+        return heading
+    if jobs[0].order.place is None:
+        return f"{heading}, with --seed {jobs[0].params.seed}"
+    return f"{heading}; a request without a seed gets a random one, which its result gives"

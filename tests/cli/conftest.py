@@ -1,0 +1,104 @@
+import json
+from dataclasses import dataclass
+
+import pytest
+import tokenizers
+import torch
+import transformers
+
+from sampling_core._cli import main
+
+TEMPLATE = (
+    "{% for message in messages %}"
+    "{% if message.role == 'system' and not loop.first %}"
+    "{{ raise_exception('system must be first') }}{% endif %}"
+    "{{ message.role }}:{{ message.content }}|{% endfor %}assistant:"
+)
+
+
+def byte_tokenizer(template):
+    """Token b is byte b, and token 256 ends a text."""
+    printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    others = [byte for byte in range(256) if byte not in printable]
+    vocabulary = {chr(byte): byte for byte in printable} | {chr(256 + i): b for i, b in enumerate(others)}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary | {"<end>": 256}, []))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, eos_token="<end>", chat_template=template
+    )
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    """Folders of tiny random models, with a context of 64 tokens and logits wider than the vocabulary."""
+    # Large weights make the logits depend strongly on the context, so that a wrong cache shows.
+    common = {"vocab_size": 272, "bos_token_id": 256, "eos_token_id": 256, "initializer_range": 0.3}
+    sizes = {"hidden_size": 32, "num_hidden_layers": 2}
+    attention = {"num_attention_heads": 4, "max_position_embeddings": 64}
+    grouped = {"intermediate_size": 32, "num_key_value_heads": 2}
+    configs = {
+        "chat": transformers.LlamaConfig(**common, **sizes, **attention, **grouped),
+        "plain": transformers.GPT2Config(**common, **sizes, **attention),
+        "sliding": transformers.MistralConfig(**common, **sizes, **attention, **grouped, sliding_window=6),
+        "recurrent": transformers.MambaConfig(**common, **sizes),
+    }
+    folders = {}
+    for name, config in configs.items():
+        folders[name] = str(tmp_path_factory.mktemp(name))
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(0)
+            transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folders[name])
+        byte_tokenizer(TEMPLATE if name == "chat" else None).save_pretrained(folders[name])
+    return folders
+
+
+@dataclass
+class Outcome:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def results(self):
+        assert self.status == 0, self.err
+        return [json.loads(line) for line in self.out.split("\n")[:-1]]
+
+    @property
+    def choices(self):
+        return [choice for result in self.results for choice in result["choices"]]
+
+
+@pytest.fixture
+def command(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "200")
+    monkeypatch.delenv("FORCE_COLOR", raising=False)
+
+    def run(*arguments):
+        capsys.readouterr()
+        status = main([str(argument) for argument in arguments])
+        return Outcome(status, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def generate(command, models):
+    def run(*arguments, model="chat"):
+        fixed = ["--model", models.get(model, model), "--device", "cpu", "--max-tokens", 12]
+        return command("generate", *fixed, *arguments)
+
+    return run
+
+
+@pytest.fixture
+def run_requests(generate, tmp_path):
+    """Runs a list of requests, or the bytes of a file."""
+
+    def run(requests, *arguments, **options):
+        if not isinstance(requests, bytes):
+            requests = "".join(json.dumps(request) + "\n" for request in requests).encode()
+        (tmp_path / "requests.jsonl").write_bytes(requests)
+        return generate("--requests", tmp_path / "requests.jsonl", *arguments, **options)
+
+    return run
