@@ -93,7 +93,8 @@ def _load(name: str, dtype: torch.dtype) -> tuple[Any, Any]:
             )
             tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except Exception as error:  # The hub, the tokenizers and each file format have errors of their own.
-        advice = "" if os.path.isdir(name) else "\nCheck the name and the network, or give --model a folder."
+        not_found = isinstance(error, OSError) and not os.path.isdir(name)
+        advice = "\nCheck the name and the network, or give --model a folder." if not_found else ""
         raise CommandError(f"cannot load {name}: {_summary(error)}{advice}", status=FAILURE) from None
     # transformers only warns of these two, and goes on with random weights or an empty vocabulary.
     if missing := sorted(report["missing_keys"]):

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 
+from rich.columns import Columns
 from rich.table import Column, Table
 from rich.text import Text
 
@@ -39,10 +40,12 @@ def _odds_table(odds: list[TokenOdds], model: LanguageModel) -> Table:
     numbers = [Column(name, justify="right", no_wrap=True) for name in ("id", "prob", "rank")]
     table = Table(Column("token", overflow="fold"), *numbers, Column("likeliest", overflow="fold"), box=None)
     for drawn in odds:
-        likeliest = Text("  ").join(
+        entries = [
             Text(f"{model.label(token)!r} {_percent(logprob)}", "bold" if token == drawn.token else "")
             for token, logprob in drawn.likeliest
-        )
+        ]
+        # Wrapped as plain text, a line could break at the space inside a token.
+        likeliest = Columns(entries, padding=(0, 2))
         label = repr(model.label(drawn.token))
         table.add_row(label, str(drawn.token), _percent(drawn.logprob), str(drawn.rank), likeliest)
     return table
