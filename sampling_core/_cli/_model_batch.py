@@ -83,6 +83,8 @@ class ModelBatch:
         columns = torch.arange(-width, 0, device=inputs.device)
         positions = columns + torch.tensor(lengths, device=inputs.device)[:, None]  # Negative in the padding.
         wanted: dict[str, Any] = {"logits_to_keep": 1}
+        if cache is not None:  # Recurrent models need this in transformers 4.
+            wanted["cache_position"] = columns[-inputs.shape[1] :] + width
         if self._shared:
             wanted["attention_mask"] = (positions >= 0).long()
             wanted["position_ids"] = positions[:, -inputs.shape[1] :]
