@@ -18,9 +18,9 @@ class ModelBatch:
         self._network = network
         self._accepted = inspect.signature(network.forward).parameters.keys()
         # transformers renamed this argument in its fifth version.
-        names = [name for name in ("cache", "past_key_values", "cache_params") if name in self._accepted]
+        names = [name for name in ("cache", "past_key_values") if name in self._accepted]
         if not names:
-            raise CommandError(f"{type(network).__name__} keeps no cache, which this command needs")
+            raise CommandError(f"{type(network).__name__} takes no standard cache; try a newer transformers")
         self._cache_name = names[0]
         self._shared = max_rows > 1
         self._cache: Any = None
@@ -83,7 +83,7 @@ class ModelBatch:
         columns = torch.arange(-width, 0, device=inputs.device)
         positions = columns + torch.tensor(lengths, device=inputs.device)[:, None]  # Negative in the padding.
         wanted: dict[str, Any] = {"logits_to_keep": 1}
-        if cache is not None:  # Recurrent models need this in transformers 4.
+        if cache is not None:  # Some models of transformers 4 do not work this out themselves.
             wanted["cache_position"] = columns[-inputs.shape[1] :] + width
         if self._shared:
             wanted["attention_mask"] = (positions >= 0).long()
