@@ -79,7 +79,7 @@ class Backend(ABC, Generic[T]):
         """The three calls in turn (7.3). `out`, if given, receives the tokens and stands in the result."""
         result = self.propose(logits, None, bitmask)
         if out is not None:
-            self.copy_tokens(result.tokens, out)
+            self.copy_into(result.tokens, out)
             result.tokens = out
         self.accumulate_counts(result.tokens, result.status)
         return result
@@ -156,9 +156,9 @@ class Backend(ABC, Generic[T]):
         """`tensor[:, position]`, for the default `verify`."""
         return cast(T, cast(Any, tensor)[:, position])
 
-    def copy_tokens(self, tokens: T, out: T) -> None:
-        """`out[:] = tokens`, for the default `step`."""
-        cast(Any, out)[:] = tokens
+    def copy_into(self, source: T, target: T) -> None:
+        """`target[:] = source`: how the default `step` fills `out`, and the suite a captured buffer."""
+        cast(Any, target)[:] = source
 
 
 # What `verify` reports at positions that were not emitted.

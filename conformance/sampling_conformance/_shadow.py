@@ -329,11 +329,11 @@ class ShadowedReplay:
             self._replay = shadow.sampler.capture(logits, bitmask, out)
 
     def __call__(self, logits: torch.Tensor | None = None, bitmask: torch.Tensor | None = None) -> HostResult:
-        """Copy in what is given, and replay. The caller refills buffers that are not torch tensors."""
+        """Copy in what is given, and replay."""
+        sampler = self._shadow.sampler
         for buffer, contents in ((self.logits, logits), (self.bitmask, bitmask)):
             if contents is not None:
-                buffer.copy_(contents)
-        sampler = self._shadow.sampler
+                sampler._backend.copy_into(sampler.from_torch(contents), buffer)
         with _unwritten(sampler, [self.logits, self.bitmask]):
             result = self._replay()
         mask = None if self.bitmask is None else sampler.to_torch(self.bitmask)
