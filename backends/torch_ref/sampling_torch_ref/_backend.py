@@ -111,7 +111,7 @@ class TorchRefBackend(Backend[Tensor]):
 
         return replay
 
-    def copy_tokens(self, tokens: Tensor, out: Tensor) -> None:
+    def copy_into(self, tokens: Tensor, out: Tensor) -> None:
         with torch.inference_mode():  # The one mode that can write any tensor, wherever it was made.
             out.copy_(tokens)
 
