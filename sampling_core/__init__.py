@@ -1,19 +1,36 @@
 """Logits to tokens, with the same seeded tokens on any hardware and in any batch."""
 
-from ._backend import INTERFACE_VERSION, Backend, Capabilities
-from ._errors import (
-    BackendUnavailable,
-    CapacityError,
-    InvalidParams,
-    SamplingError,
-    StepOrderError,
-    Unsupported,
-)
-from ._params import Request, SamplingParams
-from ._plan import BackendConfig, Conventions, History, Settings, StepPlan
-from ._registry import BackendEntry, DeviceInfo, available_backends, hookimpl
-from ._result import Status, StepResult
-from ._sampler import Sampler
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from ._backend import INTERFACE_VERSION, Backend, Capabilities
+    from ._errors import (
+        BackendUnavailable,
+        CapacityError,
+        InvalidParams,
+        SamplingError,
+        StepOrderError,
+        Unsupported,
+    )
+    from ._params import Request, SamplingParams
+    from ._plan import BackendConfig, Conventions, History, Settings, StepPlan
+    from ._registry import BackendEntry, DeviceInfo, available_backends, hookimpl
+    from ._result import Status, StepResult
+    from ._sampler import Sampler
+else:
+    # Names load on first use: torch takes seconds, and the command must be ready for Ctrl-C before that.
+    def __getattr__(name: str) -> object:
+        if name in __all__:
+            for home in ("_errors", "_params", "_plan", "_result", "_backend", "_registry", "_sampler"):
+                members = vars(importlib.import_module(f"{__name__}.{home}"))
+                if name in members:
+                    return globals().setdefault(name, members[name])
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
+
 
 __all__ = [
     "INTERFACE_VERSION",

@@ -41,6 +41,8 @@ class Trial:
     samplers: list[ShadowedSampler] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     """Lines for the report, such as a p-value or a reproducer."""
+    checks: int = 0
+    """Comparisons that the case made without a shadowed sampler. A case with none of either kind fails."""
 
     def open(self, vocab_size: int, max_requests: int = 8, **options: Any) -> ShadowedSampler:
         """A sampler whose every output is compared with the specification."""

@@ -1,5 +1,7 @@
 """The failure that a judged backend gives."""
 
+from ._incident import Incident
+
 
 class Mismatch(AssertionError):
     """An output that the specification does not accept."""
@@ -12,6 +14,8 @@ class Mismatch(AssertionError):
         self.expected = expected
         self.context: dict[str, str] = {}
         """Where it happened, filled in by whoever knows."""
+        self.incident: Incident | None = None
+        """The row, if one row was wrong."""
 
     def __str__(self) -> str:
         details = {"actual": self.actual, "expected": self.expected, **self.context}

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import reprlib
 import weakref
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ from numpy.typing import NDArray
 from sampling_core import Request, Sampler, SamplingParams, Status, StepResult
 
 from ._agreement import Agreement
+from ._incident import GivenRow, Incident, describe
 from ._mismatch import Mismatch, require_equal
 from ._specification import Ids, Logprobs, Row
 
@@ -51,16 +51,18 @@ class ShadowedSampler:
         exact: bool = False,
         **options: Any,
     ) -> None:
-        self.sampler = Sampler(
-            backend,
-            vocab_size=vocab_size,
-            conventions=conventions,
-            logprobs_mode=logprobs_mode,
-            max_logprobs=max_logprobs,
+        self._options: dict[str, Any] = {
+            "vocab_size": vocab_size,
+            "conventions": conventions,
+            "logprobs_mode": logprobs_mode,
+            "max_logprobs": max_logprobs,
             **options,
-        )
+        }
+        self.sampler = Sampler(backend, **self._options)
         self.exact = exact
         self.requests: dict[Hashable, LiveRequest] = {}
+        self.steps = 0
+        self.rows_compared = 0
         self.draws_compared = 0
         self.draws_excused = 0
         self._vocab_size = vocab_size
@@ -165,6 +167,7 @@ class ShadowedSampler:
     ) -> HostResult:
         with self._lent(logits, drafts, bitmask) as tensors:
             host = self.sampler.verify(*tensors).cpu()
+        self.steps += 1
         self._check_shapes(host, tuple(logits.shape[:2]))
         if host.lengths is None or host.lengths.shape != host.status.shape:
             raise Mismatch("8", "lengths", host.lengths, "one for each row")
@@ -218,8 +221,8 @@ class ShadowedSampler:
 
     def _row(
         self, request: LiveRequest, logits: torch.Tensor, bitmask: torch.Tensor | None, pending: list[int]
-    ) -> Row:
-        return Row(
+    ) -> GivenRow:
+        return GivenRow(
             self._real_columns(logits),
             request.params,
             request.prompt,
@@ -227,11 +230,12 @@ class ShadowedSampler:
             self._preset,
             None if bitmask is None else bitmask.cpu().numpy(),
             self._logprobs_mode,
+            tensor=logits,
         )
 
     def _rows(
         self, logits: torch.Tensor, bitmask: torch.Tensor | None, pending: torch.Tensor | None = None
-    ) -> Iterator[Row | None]:
+    ) -> Iterator[GivenRow | None]:
         """One at a time, since a row's float64 working is many times the size of its logits."""
         for index in range(len(logits)):
             request = self._request(index)
@@ -242,9 +246,10 @@ class ShadowedSampler:
                 yield self._row(request, logits[index], None if bitmask is None else bitmask[index], extra)
 
     def _check_result(
-        self, call: str, result: StepResult[Any], count: int, rows: Iterable[Row | None]
+        self, call: str, result: StepResult[Any], count: int, rows: Iterable[GivenRow | None]
     ) -> HostResult:
         host = result.cpu()
+        self.steps += 1
         self._check_shapes(host, (count,))
         for index, row in enumerate(rows):
             with self._located(call, index, row):
@@ -309,13 +314,21 @@ class ShadowedSampler:
             yield moved
 
     @contextlib.contextmanager
-    def _located(self, call: str, index: int, row: Row | None) -> Iterator[None]:
+    def _located(self, call: str, index: int, row: GivenRow | None) -> Iterator[None]:
+        self.rows_compared += 1
         try:
             yield
         except Mismatch as mismatch:
             sizes = f"vocab_size={self._vocab_size}, {self._preset}, {self._logprobs_mode} logprobs"
             mismatch.context["in"] = f"row {index} of {call} on {self.sampler.backend_name} ({sizes})"
-            mismatch.context |= _describe(self._request(index), row)
+            request = self._request(index)
+            if request is not None and row is not None:
+                mismatch.context |= describe(request.id, request.seed, row)
+                options = self._options | ({"exact": True} if self.exact else {})
+                alone = "step" if call.startswith("verify") else call  # The drafts are in the row's output.
+                mismatch.incident = Incident(self.sampler.backend_name, options, alone, request.seed, row)
+            else:
+                mismatch.context["request"] = "none" if request is None else repr(request.id)
             raise
 
 
@@ -371,26 +384,3 @@ def _logprobs(host: HostResult, where: tuple[int, ...]) -> Logprobs:
     while ids and (ids[-1], values[-1]) == (-1, -np.inf):  # 6.3
         del ids[-1], values[-1]
     return Logprobs(float(host.logprobs[where]), int(host.ranks[where]), ids, values)
-
-
-def _describe(request: LiveRequest | None, row: Row | None) -> dict[str, str]:
-    if request is None:
-        return {"request": "none"}
-    brief = reprlib.Repr()
-    brief.maxlist = brief.maxtuple = 64
-    brief.maxother = 400
-    changed = [
-        f"{field.name}={brief.repr(getattr(request.params, field.name))}"
-        for field in dataclasses.fields(request.params)
-        if getattr(request.params, field.name) != field.default
-    ]
-    output = request.output if row is None else list(row.output)
-    described = {
-        "request": f"{request.id!r}, seed {request.seed}, SamplingParams({', '.join(changed)})",
-        "prompt": f"{len(request.prompt)} tokens: {brief.repr(request.prompt.tolist())}",
-        "output": f"{len(output)} tokens: {brief.repr(output)}",
-    }
-    if row is not None:
-        arrays = {"logits": row.logits, "adjusted": row.given_adjusted, "bitmask": row.bitmask}
-        described |= {name: brief.repr(array.tolist()) for name, array in arrays.items() if array is not None}
-    return described

@@ -1,98 +1,27 @@
-"""The `sampling-core` command. A subcommand is a module with `add_arguments` and `run`."""
+"""The `sampling-core` command. Nothing slow may be imported before `main` runs."""
 
-import argparse
-import io
-import os
-import sys
-from collections.abc import Sequence
-from importlib import metadata
-
-import torch
-
-from .._errors import BackendUnavailable, SamplingError, closest
-from . import backends, generate
-from ._terminal import FAILURE, MISTAKE, CommandError, note
-
-_SUBCOMMANDS = {"generate": generate, "backends": backends}
-
-# What a shell reports for a program that SIGINT or SIGPIPE ended.
-_INTERRUPTED = 130
-_PIPE_CLOSED = 141
+import contextlib
+import signal
+import threading
+from collections.abc import Iterator, Sequence
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit status."""
+    with _ctrl_c_ends_the_process():
+        from ._main import run_command
+    return run_command(argv)
+
+
+@contextlib.contextmanager
+def _ctrl_c_ends_the_process() -> Iterator[None]:
+    """While torch loads, a KeyboardInterrupt can come out as an ImportError or an abort, or be lost."""
+    handler = signal.getsignal(signal.SIGINT)
+    if handler is not signal.default_int_handler or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
     try:
-        arguments = _parse(argv)
-    except SystemExit as stop:
-        return int(stop.code or 0)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        # A model can write any character, whatever the locale can.
-        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
-    try:
-        status: int = _SUBCOMMANDS[arguments.subcommand].run(arguments)
-        sys.stdout.flush()
-    except CommandError as error:
-        return _report(error.problems, error.status)
-    except (BackendUnavailable, torch.OutOfMemoryError) as error:
-        return _report([str(error)], FAILURE)
-    except SamplingError as error:
-        return _report([str(error)], MISTAKE)
-    except KeyboardInterrupt:
-        note("\ninterrupted")
-        return _INTERRUPTED
-    except BrokenPipeError:
-        _discard_unwritten_output()
-        return _PIPE_CLOSED
-    except OSError as error:
-        _discard_unwritten_output()
-        return _report([str(error)], FAILURE)
-    return status
-
-
-def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    # Without abbreviations, a new flag cannot break a command line that works today.
-    parser = argparse.ArgumentParser(
-        prog="sampling-core", description="Turn a language model's logits into tokens.", allow_abbrev=False
-    )
-    parser.add_argument("--version", action="version", version=f"%(prog)s {_version()}")
-    subparsers = parser.add_subparsers(dest="subcommand", metavar="COMMAND", required=True)
-    for name, module in _SUBCOMMANDS.items():
-        module.add_arguments(
-            subparsers.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
-        )
-    arguments, unknown = parser.parse_known_args(argv)
-    if unknown:
-        subparser = subparsers.choices[arguments.subcommand]
-        subparser.exit(MISTAKE, f"{subparser.prog}: error: {_explain(unknown, subparser)}\n")
-    return arguments
-
-
-def _explain(unknown: list[str], parser: argparse.ArgumentParser) -> str:
-    flag = next((word.partition("=")[0] for word in unknown if word.startswith("-")), None)
-    if flag is None:
-        return f"unexpected argument {unknown[0]!r}; text with spaces needs quotes"
-    meant = closest(flag, [name for action in parser._actions for name in action.option_strings])
-    return f"unknown flag {flag}; " + (f"did you mean {meant}?" if meant else "see --help")
-
-
-def _version() -> str:
-    try:
-        return metadata.version("sampling-core")
-    except metadata.PackageNotFoundError:
-        return "(not installed)"
-
-
-def _report(problems: Sequence[str], status: int) -> int:
-    for problem in problems:
-        note(f"error: {problem}", "red")
-    return status
-
-
-def _discard_unwritten_output() -> None:
-    """Python flushes stdout again as it exits, and would complain if that failed too."""
-    try:
-        sys.stdout.flush()
-    except OSError:
-        with open(os.devnull, "wb") as nowhere:
-            os.dup2(nowhere.fileno(), sys.stdout.fileno())
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
