@@ -62,6 +62,8 @@ class Case:
     needs: Needs = Needs()
     profile: Profile = "quick"
     """`full` runs the quick cases too."""
+    runs_on: Callable[[Any], bool] | None = None
+    """Given the open device. Where it says no, the case is left out of the list, and so of the report."""
 
 
 def all_cases() -> list[Case]:
