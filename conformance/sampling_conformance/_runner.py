@@ -26,13 +26,12 @@ _ROW_ALONE_PASSES = (
 def run_case(case: Case, backend: str, profile: Profile, seed: int, device: Any = None) -> CaseResult:
     """Open the backend and run `case`. A crash or a hang is the caller's own."""
     try:
-        anchor = open_anchor(backend, device)
+        with open_anchor(backend, device) as anchor:
+            return run_beside(anchor, case, profile, seed)
     except BackendUnavailable as error:
         return CaseResult(name=case.name, clauses=case.clauses, outcome="unavailable", message=str(error))
     except Exception as error:
         return CaseResult(name=case.name, clauses=case.clauses, outcome="failed", message=explain(error))
-    with anchor:
-        return run_beside(anchor, case, profile, seed)
 
 
 def open_anchor(backend: str, device: Any) -> Sampler:
