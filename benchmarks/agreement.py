@@ -148,7 +148,8 @@ def draw(sampler: Sampler, logits: Any, batch: Sequence[Series]) -> Ids:
 
 
 def draw_all(arguments: argparse.Namespace, plan: Sequence[Series]) -> dict[Series, Ids]:
-    logits, drawn = load(arguments.logits).logits, {}
+    logits = load(arguments.logits).logits
+    drawn: dict[Series, Ids] = {}
     with Sampler(
         arguments.backend, vocab_size=logits.shape[1], max_requests=BATCH_ROWS, device=arguments.device
     ) as sampler:
