@@ -52,10 +52,14 @@ def bell_curve(seed: int, *shape: int, spread: float = 2.0) -> Floats:
     return coarse(np.random.default_rng(seed % 2**64).normal(0.0, spread, shape))
 
 
+def guards(like: torch.Tensor, width: int) -> torch.Tensor:
+    """Columns that would win, or spoil the row, if they were read."""
+    row = torch.tensor([INF, NAN, 1024.0], dtype=like.dtype).repeat(width)[:width]
+    return row.repeat(*like.shape[:-1], 1)
+
+
 def padded(logits: torch.Tensor, width: int) -> torch.Tensor:
-    """With columns that would win, or spoil the row, if they were read."""
-    guards = torch.tensor([INF, NAN, 1024.0], dtype=logits.dtype).repeat(width)[: width - logits.shape[-1]]
-    return torch.cat([logits, guards.expand(*logits.shape[:-1], -1)], dim=-1)
+    return torch.cat([logits, guards(logits, width - logits.shape[-1])], dim=-1)
 
 
 def bitmask_of(allowed: Iterable[Iterable[int]], words: int) -> torch.Tensor:

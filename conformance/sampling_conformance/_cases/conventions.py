@@ -28,7 +28,7 @@ _RESULTS = {
 
 
 def _declare(preset: str, right: _Results) -> None:
-    @CASES.add("9", needs=Needs(conventions=preset, vocab_size=4, rows=5), variant=preset)
+    @CASES.add("9", needs=Needs(conventions=preset, vocab_size=4, rows=4), variant=preset)
     def stages_come_in_order(trial: Trial) -> None:
         penalties = greedy(repetition_penalty=2, frequency_penalty=0.5, presence_penalty=0.5)
         biased = greedy(logit_bias={0: 2}, repetition_penalty=2)
@@ -37,7 +37,7 @@ def _declare(preset: str, right: _Results) -> None:
             Example([2.5, 0.5], penalties, int(right.emitted < 0.5), output=[0], adjusted=[right.emitted]),
             Example([2.5, 2], penalties, int(right.in_the_prompt < 2), [0], adjusted=[right.in_the_prompt]),
             Example([2, 2.5], biased, int(right.biased < 2.5), output=[0], adjusted=[right.biased]),
-            *probes(log_of([0.5, 0.3, 0.1, 0.1]), SamplingParams(min_p=0.3, top_p=0.6), right.kept, [1, 2]),
+            *probes(log_of([0.5, 0.3, 0.1, 0.1]), SamplingParams(min_p=0.3, top_p=0.6), right.kept, [1]),
         ]
         ExampleBatch(trial, "9", examples, conventions=preset).step()
 

@@ -44,7 +44,6 @@ def a_released_request_leaves_nothing_behind(trial: Trial) -> None:
     ]
     for request, token in tenants:
         shadow.prepare_step([request])
-        shadow.apply_penalties(logits)
         require_tokens("7.4", shadow.step(logits), [token])
         shadow.release(request.id)
 

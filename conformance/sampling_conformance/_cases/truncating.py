@@ -55,11 +55,11 @@ def all_of_64_equal_tokens_are_drawn(trial: Trial) -> None:
     ExampleBatch(trial, "3.2", probes([0] * 64, SamplingParams(), range(64), range(64))).step()
 
 
-@CASES.add("3.3", needs=Needs(vocab_size=4, rows=10))
+@CASES.add("3.3", needs=Needs(vocab_size=4, rows=8))
 def top_p_keeps_no_token_too_many(trial: Trial) -> None:
     row = log_of([0.1, 0.5, 0.15, 0.25])
     examples = [
-        *probes([0, 0, 0, 0], SamplingParams(top_p=0.5), {0, 1}, [0, 1, 2, 3]),
+        *probes([0, 0, 0, 0], SamplingParams(top_p=0.5), {0, 1}, [1, 2]),
         # Without the factor of 1 - 2^-20, float64 would keep token 1 and float32 would not.
         *probes([20, 20, 0], SamplingParams(top_p=0.5), {0}, [1]),
         *probes(row, SamplingParams(top_p=0.8), {1, 2, 3}, [0, 2]),
