@@ -132,7 +132,8 @@ class Agreement:
         shut_out = rivals | ties.after(np.flatnonzero(rivals))
         if shut_out[token]:
             return sizes[:0]
-        return sizes[(ties.places(token)[0] <= sizes) & (sizes <= (~shut_out).sum())]
+        drawing: Ids = sizes[(ties.places(token)[0] <= sizes) & (sizes <= (~shut_out).sum())]
+        return drawing
 
     def _check_exactly_ranked(self, actual: Logprobs, expected: Logprobs, token: int) -> None:
         require_equal("6.3", "rank", actual.rank, expected.rank)
