@@ -1,0 +1,136 @@
+"""Strategies for requests. They share a few favourite tokens with the logits, so that features meet."""
+
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from hypothesis import strategies as st
+
+from sampling_core import Capabilities, Request, SamplingParams
+
+MAX_LOGPROBS = 20
+
+# Values that users ask for, and values at a parameter's limits.
+_Values = tuple[list[float], list[float]]
+_TEMPERATURES: _Values = ([0, 0, 0.3, 0.5, 0.7, 1.3, 2, 5], [1e-38, 9e-6, 1e-5, 2e-4, 0.01, 1e4, 1e30, 3e38])
+_FILTERS: dict[str, _Values] = {
+    "top_p": ([0.25, 0.5, 0.5, 0.6, 0.7, 0.75, 0.8, 0.9], [0, 1e-38, 1e-6, 0.999, 1 - 2**-24]),
+    "min_p": ([0.01, 0.05, 0.1, 0.2, 0.3, 0.5], [1e-38, 1e-9, 1 - 2**-24, 1]),
+}
+_PENALTIES: dict[str, _Values] = {
+    "repetition_penalty": ([0.5, 0.8, 1.1, 1.3, 2, 3], [1e-38, 1e-6, 1 + 2**-23, 1e6, 3e38]),
+    "frequency_penalty": ([-0.5, -0.01, 0.003, 0.1, 0.5, 1, 2], [-3e38, -1e4, 1e-40, 1e4, 1e36, 3e38]),
+    "presence_penalty": ([-2, -0.5, 0.3, 0.5, 1, 2], [-3e38, -1e4, 1e-40, 1e4, 3e38]),
+}
+_BIASES = ([-3.0, -1.0, -0.25, 0.1, 0.5, 2.0, 4.0, -math.inf], [0.0, -100.0, 100.0, 1e-40, -3e38, 3e38])
+# Short lists, so that live requests often share a seed, or one half of it.
+_SEEDS = [0, 0, 1, -2, 2**31, 2**32, 2**32 + 1, -(2**63), 2**64 - 1]
+# Around the ends of a ring of 128, and of what 8 and 11 bits count exactly.
+_LONG_RUNS = [14, 120, 127, 255, 257, 259, 301, 1001, 2049]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scope:
+    """What inputs are drawn for."""
+
+    vocab_size: int
+    width: int
+    dtype: torch.dtype
+    max_requests: int
+    max_rows: int
+    offered: Capabilities
+    favourites: tuple[int, ...] = (0,)
+
+
+def chance(draw: st.DrawFn, percent: int) -> bool:
+    return draw(st.integers(0, 99)) < percent
+
+
+def between(draw: st.DrawFn, low: int, high: int) -> int:
+    # From 0, because some versions of Hypothesis make no other range out of given bytes.
+    return low + draw(st.integers(0, high - low))
+
+
+def bulk_random(draw: st.DrawFn) -> np.random.Generator:
+    """For a vocabulary's worth of values, which is more than an example can hold."""
+    return np.random.default_rng(draw(st.integers(0, 2**32 - 1)))
+
+
+@st.composite
+def favourites(draw: st.DrawFn, vocab_size: int) -> tuple[int, ...]:
+    """Five tokens, of which some lie at the edge of a word, a tile or the vocabulary."""
+    edges = [0, vocab_size - 1, vocab_size - 1]
+    edges += [token for bits in range(4, 21) for token in (2**bits - 1, 2**bits) if token < vocab_size]
+    anywhere = st.integers(0, vocab_size - 1)
+    return tuple(draw(anywhere if index < 3 else st.sampled_from(edges)) for index in range(5))
+
+
+def token(draw: st.DrawFn, scope: Scope) -> int:
+    return draw(
+        st.sampled_from(scope.favourites) if chance(draw, 85) else st.integers(0, scope.vocab_size - 1)
+    )
+
+
+def tokens(draw: st.DrawFn, scope: Scope, fewest: int, most: int) -> list[int]:
+    return [token(draw, scope) for _ in range(between(draw, fewest, most))]
+
+
+@st.composite
+def requests(draw: st.DrawFn, scope: Scope, request_id: Hashable) -> Request:
+    prompt, output = tokens(draw, scope, 0, 4), tokens(draw, scope, 0, 4)
+    if chance(draw, 20):
+        prompt += bulk_random(draw).integers(scope.vocab_size, size=between(draw, 1, 200)).tolist()
+    if chance(draw, 20):
+        output = [token(draw, scope)] * draw(st.sampled_from(_LONG_RUNS)) + output
+    if chance(draw, 10):
+        output = bulk_random(draw).integers(scope.vocab_size, size=between(draw, 1, 200)).tolist() + output
+    seed = draw(st.sampled_from(_SEEDS) if chance(draw, 50) else st.integers(0, 2**64 - 1))
+    return Request(request_id, draw(parameters(scope, seed, output)), prompt, output)
+
+
+@st.composite
+def parameters(draw: st.DrawFn, scope: Scope, seed: int | None, output: Sequence[int]) -> SamplingParams:
+    """Parameters whose bans bear on this output, now or within a few steps."""
+    fields: dict[str, Any] = {"seed": seed}
+    hostility = draw(st.sampled_from([0, 0, 10, 50]))
+    # Each group is set with a chance of its own. Backends have shortcuts for requests that set none of a
+    # group, and the order of its stages shows only in those that set all of it.
+    filtering, penalizing = (draw(st.sampled_from([0, 50, 50, 100, 100])) for _ in range(2))
+    banning = draw(st.sampled_from([0, 30, 60]))
+
+    def number(usual: list[float], extreme: list[float]) -> float:
+        return draw(st.sampled_from(extreme if chance(draw, hostility) else usual))
+
+    if chance(draw, 65):
+        fields["temperature"] = number(*_TEMPERATURES)
+    for percent, group in ((filtering, _FILTERS), (penalizing, _PENALTIES)):
+        fields |= {name: number(*values) for name, values in group.items() if chance(draw, percent)}
+    if chance(draw, filtering // 2):
+        size = scope.vocab_size
+        fields["top_k"] = int(number([2, 3, 4, 5, 8, 20, 33, size // 2], [-1, 1, size - 1, size, 2**31]))
+    if chance(draw, penalizing * 3 // 4):
+        biased = [*tokens(draw, scope, 1, 3), *output[-1:]]
+        fields["logit_bias"] = {each: number(*_BIASES) for each in biased}
+    if chance(draw, banning // 2):
+        others = bulk_random(draw).integers(scope.vocab_size, size=draw(st.sampled_from([0, 3, 40])))
+        fields["allowed_token_ids"] = tokens(draw, scope, 1, 4) + others.tolist()
+    if chance(draw, banning):
+        fields["stop_token_ids"] = tokens(draw, scope, 1, 3)
+        fields["min_tokens"] = max(len(output) + between(draw, -1, 3), 0)
+    if chance(draw, banning) and scope.offered.bad_words:
+        fields["bad_words"] = [_bad_word(draw, scope, output) for _ in range(between(draw, 1, 4))]
+    # Logprobs show far more of a row than its token does.
+    if chance(draw, 80) and scope.offered.logprobs:
+        fields["logprobs"] = draw(st.sampled_from([0, 1, 3, 8, MAX_LOGPROBS, MAX_LOGPROBS]))
+    return SamplingParams(**fields)
+
+
+def _bad_word(draw: st.DrawFn, scope: Scope, output: Sequence[int]) -> list[int]:
+    length = draw(st.sampled_from([0, 0, 1, 1, 2, 3, 15]))
+    begun = list(output[-length:]) if length else []
+    if begun and chance(draw, 20):
+        begun[0] = token(draw, scope)  # All but matches.
+    return (begun + tokens(draw, scope, 1, 2))[:16]
