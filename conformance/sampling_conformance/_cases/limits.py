@@ -82,8 +82,10 @@ def history_of_a_million_tokens(trial: Trial) -> None:
 @CASES.add("2.5", needs=Needs(logit_dtype="float32", vocab_size=2), profile="full")
 def counts_are_exact_to_2_to_the_24(trial: Trial) -> None:
     # The results are written out, since 10.1 would let a count this large be off by 16.
-    sampler = trial.open(2, 1).sampler
+    shadow = trial.open(2, 1)
+    sampler = shadow.sampler
     sampler.prepare_step([Request("a", greedy(frequency_penalty=1), output=np.zeros(2**24 - 1, np.int32))])
     logits = sampler.from_torch(as_logits(trial, [[2**24, 0.5]], "float32"))
     tokens = [int(sampler.step(logits).cpu().tokens[0]) for _ in range(2)]
+    shadow.draws_compared += len(tokens)
     require_equal("2.5", "tokens at counts of 2^24 - 1 and 2^24", tokens, [0, 1])
