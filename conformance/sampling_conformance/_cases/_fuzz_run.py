@@ -5,6 +5,7 @@ import random
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -69,7 +70,10 @@ def _reproduce(trial: Trial, options: Mapping[str, Any], calls: list[Call], erro
     again = f"run this case again with --profile {trial.profile} --seed {trial.seed}"
     # Unshrunk calls can hold millions of logits.
     sizes = [call.arguments["logits"].numel() for call in fewest if "logits" in call.arguments]
-    source = program(trial.backend, options, fewest) if sum(sizes) < 50 * _LONGEST_PROGRAM else None
+    named = {"device": str(trial.device)} if isinstance(trial.device, torch.device) else {}
+    source = (
+        program(trial.backend, {**options, **named}, fewest) if sum(sizes) < 50 * _LONGEST_PROGRAM else None
+    )
     if source is None or len(source) > _LONGEST_PROGRAM:
         trial.notes.append(f"To reproduce, {again}: its {len(fewest)} calls are too long to print.")
     else:
