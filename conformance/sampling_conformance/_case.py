@@ -63,7 +63,7 @@ class Case:
     profile: Profile = "quick"
     """`full` runs the quick cases too."""
     runs_on: Callable[[Any], bool] | None = None
-    """Given the open device. Where it says no, the case is left out of the list, and so of the report."""
+    """Given the open device. Where it says no, the case is reported as unavailable."""
 
 
 def all_cases() -> list[Case]:

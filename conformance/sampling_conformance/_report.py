@@ -88,10 +88,10 @@ def _summary(result: BackendResult) -> list[Text]:
         return [Text(f"{result.backend} is unavailable: {reason}", "red" if result.required else "dim")]
     if result.device is None:
         return [Text(f"{result.backend} did not start", "red")]
-    totals = "  {steps:,} steps, {draws_compared:,} draws compared, {draws_excused:,} excused as near-ties"
-    refusals = Counter(case.message for case in result.cases if case.outcome == "unsupported")
+    totals = "  steps: {steps:,}; draws compared: {draws_compared:,}; excused as near-ties: {draws_excused:,}"
+    not_run = Counter((c.outcome, c.message) for c in result.cases if c.outcome not in ("passed", "failed"))
     return [
         Text(f"{result.backend} on {device_text(result)}: ") + _tally(result.counts),
         Text(totals.format(**result.totals)),
-        *(Text(f"  {count} unsupported: {refusal}", "yellow") for refusal, count in refusals.items()),
+        *(Text(f"  {count} {outcome}: {why}", _STYLES[outcome]) for (outcome, why), count in not_run.items()),
     ]

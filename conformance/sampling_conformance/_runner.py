@@ -47,6 +47,9 @@ def run_beside(
     result = CaseResult(name=case.name, clauses=case.clauses, outcome="passed", notes=trial.notes)
     started = time.monotonic()
     try:
+        if case.runs_on is not None and not case.runs_on(trial.device):
+            result.outcome, result.message = "unavailable", f"{case.name} needs another kind of device"
+            return result
         refusals = _run_and_close(case, trial)
     except (Exception, SystemExit) as error:
         result.outcome, result.message = "failed", explain(error)

@@ -57,6 +57,12 @@ def test_what_is_not_a_pass_is_a_failure(run, message):
     assert message in result.message
 
 
+@pytest.mark.parametrize(("kind", "outcome"), [("cpu", "passed"), ("cuda", "unavailable")])
+def test_a_case_is_unavailable_on_a_device_that_it_does_not_run_on(kind, outcome):
+    case = one_step("c", 8, runs_on=lambda device: device.type == kind)
+    assert run_case(case, "torch_ref", "quick", 0, "cpu").outcome == outcome
+
+
 def test_a_case_may_compare_by_its_own_means():
     assert outcome_of(lambda trial: setattr(trial, "checks", 1)).outcome == "passed"
 

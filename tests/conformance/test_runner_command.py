@@ -90,7 +90,7 @@ def test_the_terminal_has_the_table_the_counts_and_the_kind_of_device(run):
     table = lines[lines.index("clause unruly") + 1 :][:3]
     assert table == ["2.6 1 unsupported", "4.1 2 failed, 2 passed", "10.2 1 failed"]
     assert "unruly on a toy chip (simulated, not hardware): 3 failed, 2 passed, 1 unsupported" in lines
-    assert "3 steps, 3 draws compared, 0 excused as near-ties" in lines
+    assert "steps: 3; draws compared: 3; excused as near-ties: 0" in lines
     assert {"clause 4.1: wrong token", "actual: 0", "expected: 299", "a note from wrong [it's long]"} < {
         *lines
     }
