@@ -22,7 +22,8 @@ def _like_a_model(scope: Scope, random: Random) -> Floats:
 
 
 def _tied_levels(scope: Scope, random: Random) -> Floats:
-    levels = random.choice([[0.0, -0.0, -1.0], [2.0, 1.0, -1.0], [20.0, 0.0, 0.0], [-4.0, -4.5, -30.0]])
+    triples = np.array([[0.0, -0.0, -1.0], [2.0, 1.0, -1.0], [20.0, 0.0, 0.0], [-4.0, -4.5, -30.0]])
+    levels = triples[random.integers(len(triples))]
     row: Floats = random.choice(levels[1:], size=scope.vocab_size)
     row[list(scope.favourites)] = levels[0]
     return row
@@ -30,7 +31,7 @@ def _tied_levels(scope: Scope, random: Random) -> Floats:
 
 def _few_equal(scope: Scope, random: Random) -> Floats:
     """Round values of top-p fall exactly between two of these."""
-    row = np.full(scope.vocab_size, random.choice([-math.inf, -60.0]))
+    row = np.full(scope.vocab_size, random.choice([-math.inf, -60.0]), dtype=np.float64)
     row[random.permutation(scope.vocab_size)[: random.choice([2, 4, 8, 20])]] = random.choice([-3, 0, 20])
     return row
 
