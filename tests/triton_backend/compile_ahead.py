@@ -46,7 +46,7 @@ def compile_only(target):
     return compiled
 
 
-def make_launcher(logprobs_mode, overlap):
+def make_launcher(logprobs_mode, nvidia_arch):
     config = configure(
         vocab_size=VOCAB_SIZE,
         max_requests=1,
@@ -58,7 +58,7 @@ def make_launcher(logprobs_mode, overlap):
         shard_width=None,
         backend_options=None,
     )
-    return config, Launcher(config, torch.device("cpu"), overlap)
+    return config, Launcher(config, torch.device("cpu"), nvidia_arch)
 
 
 def make_result():
@@ -72,9 +72,9 @@ def make_result():
     )
 
 
-def launch_everything(overlap):
+def launch_everything(nvidia_arch):
     logits, result = torch.zeros(1, VOCAB_SIZE, dtype=torch.bfloat16), make_result()
-    config, launcher = make_launcher("raw", overlap)
+    config, launcher = make_launcher("raw", nvidia_arch)
     request = Request("a", SamplingParams(bad_words=[[1, 2]]), prompt=[1])
     history, settings = encode_history(request, 0, config), encode_settings(request.params, config)
     launcher.upload(StepPlan(slots=(0,), histories={0: history}, settings={0: settings}))
@@ -82,11 +82,11 @@ def launch_everything(overlap):
     launcher.adjust(logits, None, logits.float())
     launcher.append(result.tokens[:, None], result.status, undo=False)
     # The other side of each compile-time branch: `sample`, other logit types and processed logprobs.
-    make_launcher("processed", overlap)[1].draw(logits.float(), logits.half(), None, result, commit=False)
+    make_launcher("processed", nvidia_arch)[1].draw(logits.float(), logits.half(), None, result, commit=False)
 
 
 if __name__ == "__main__":
     backend, arch, warp_size = sys.argv[1:]
     kernels = compile_only(GPUTarget(backend, int(arch) if arch.isdigit() else arch, int(warp_size)))
-    launch_everything(overlap=arch == "90")
+    launch_everything(int(arch) if backend == "cuda" else None)
     print(json.dumps({kernel.name: len(kernel.kernel) for kernel in kernels}))

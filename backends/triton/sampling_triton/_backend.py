@@ -8,7 +8,6 @@ from sampling_core import (
     Backend,
     BackendConfig,
     Capabilities,
-    CapacityError,
     StepOrderError,
     StepPlan,
     StepResult,
@@ -16,7 +15,6 @@ from sampling_core import (
 
 from ._device import resolve_device
 from ._launch import Launcher
-from ._upload import Geometry
 
 Tensor = torch.Tensor
 
@@ -28,18 +26,11 @@ class TritonBackend(Backend[Tensor]):
         super().__init__(config)
         self.device = resolve_device(config.device)
         self._on_gpu = self.device.type == "cuda"
-        on_nvidia = self._on_gpu and torch.version.hip is None
-        overlap = on_nvidia and torch.cuda.get_device_capability(self.device) >= (9, 0)
-        try:
-            self._launcher = Launcher(config, self.device, overlap)
-        except RuntimeError as error:
-            if self._on_gpu and not isinstance(error, torch.OutOfMemoryError):
-                raise
-            gibibytes = Geometry.of(config).row_slots_start * 4 / 2**30
-            raise CapacityError(
-                f"{config.max_requests} slots take {gibibytes:.1f} GiB, more than {self.device} has free: "
-                "lower the sampler's max_requests"
-            ) from error
+        nvidia_arch = None
+        if self._on_gpu and torch.version.hip is None:
+            major, minor = torch.cuda.get_device_capability(self.device)
+            nvidia_arch = 10 * major + minor
+        self._launcher = Launcher(config, self.device, nvidia_arch)
 
     def prepare_step(self, plan: StepPlan) -> None:
         self._refuse_while_capturing("prepare_step and release")
@@ -86,9 +77,9 @@ class TritonBackend(Backend[Tensor]):
             spare = self._new_result(logits.shape[0], None if out is None else torch.empty_like(out))
             self._launcher.draw(logits, None, bitmask, spare, commit=False)
             graph = torch.cuda.CUDAGraph()
-            with torch.cuda.device(self.device):
-                with torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"):
-                    launch()
+            stream = torch.cuda.Stream(self.device)  # type: ignore[no-untyped-call]
+            with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+                launch()
 
         def replay() -> StepResult[Tensor]:
             # Holding `launch` also keeps the recorded buffers alive.

@@ -13,20 +13,26 @@ from ._kernels.finish import finish
 from ._kernels.history import UPLOAD_BLOCK, append, clear_histories, scatter_words, start_bans
 from ._kernels.layout import CHUNK
 from ._kernels.penalties import PENALTY_CHUNKS, write_adjusted
-from ._kernels.scan import scan
+from ._kernels.scan import PIECE, scan
+from ._kernels.summaries import THREADS
 from ._upload import Geometry, has_moving_bans, pack
 
-SCAN_CHUNKS = 64
-SCAN_WARPS = 4
-FINISH_WARPS = 8
+_SCAN_CHUNKS = 128
+_SCAN_WARPS = 4
+# Left alone, the scan takes 128 registers, and fewer programs run at once. A limit of 80 is slower again.
+_SCAN_REGISTERS = 96
+_FINISH_WARPS = THREADS.value // 32
 
 
 class Launcher:
-    def __init__(self, config: BackendConfig, device: torch.device, overlap: bool) -> None:
-        """`overlap` starts `finish` while `scan` still runs, which takes an NVIDIA GPU of sm_90 or later."""
+    def __init__(self, config: BackendConfig, device: torch.device, nvidia_arch: int | None) -> None:
+        """`nvidia_arch` is 90 for sm_90, and None for an AMD GPU or the interpreter."""
         self._config = config
         self._device = device
-        self._overlap = overlap
+        # From sm_90 on, `finish` can start while `scan` still runs.
+        self._overlap = nvidia_arch is not None and nvidia_arch >= 90
+        self._scan_options = {} if nvidia_arch is None else {"maxnreg": _SCAN_REGISTERS}
+        self._finish_options = {"launch_pdl": True} if self._overlap else {}
         self._geometry = geometry = Geometry.of(config)
         # Uploads write whatever a kernel reads, so the slots need no first value.
         self._memory = torch.empty(
@@ -82,27 +88,28 @@ class Launcher:
     ) -> None:
         """Fill `result`. With `raw`, the logits are adjusted already; without, the kernels adjust them."""
         rows = logits.shape[0]
+        sizes = self._config.vocab_size | logits.stride(0) | (0 if raw is None else raw.stride(0))
         inputs = (
             *(logits, *logits.stride()),
             *((None, 0, 1) if raw is None else (raw, *raw.stride())),
             *self._grammar_arguments(bitmask),
             *self._state_arguments,
-            *(SCAN_CHUNKS, self._overlap),
+            *(sizes % PIECE.value == 0, _SCAN_CHUNKS, self._overlap),
         )
         outputs = (
             *(result.tokens, result.tokens.stride(0), result.status, result.logprobs, result.ranks),
             *(result.top_ids, result.top_logprobs, self._config.max_logprobs, int(commit)),
         )
         with self._on_device():
-            blocks = self._geometry.pitch // SCAN_CHUNKS
-            scan[(rows * blocks,)](*inputs, num_warps=SCAN_WARPS, enable_fp_fusion=False)
+            blocks = self._geometry.pitch // _SCAN_CHUNKS
+            scan[rows, blocks](*inputs, num_warps=_SCAN_WARPS, **self._scan_options, enable_fp_fusion=False)
             finish[(rows,)](
                 *outputs,
                 *inputs,
                 self._config.processed_logprobs,
-                num_warps=FINISH_WARPS,
+                num_warps=_FINISH_WARPS,
                 enable_fp_fusion=False,
-                **({"launch_pdl": True} if self._overlap else {}),
+                **self._finish_options,
             )
 
     def append(self, tokens: torch.Tensor, status: torch.Tensor | None, undo: bool) -> None:
@@ -125,5 +132,5 @@ class Launcher:
         return bitmask, *bitmask.stride(), min(bitmask.shape[1], self._geometry.pitch)
 
     def _on_device(self) -> AbstractContextManager[Any]:
-        """Triton launches on the current GPU. Its interpreter's numpy would warn of overflows that we mean."""
+        """Triton launches on the current GPU. The interpreter would warn of overflows that are meant."""
         return torch.cuda.device(self._device) if self._device.type == "cuda" else np.errstate(all="ignore")

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .layout import CANDIDATES, CHUNK, MAX_CANDIDATES
+from .layout import CANDIDATES, MAX_CANDIDATES
 from .numerics import HIGHEST_KEY, INF, NO_KEY, fixed_weight, key_value, log_weight, make_key
 from .row import Row
 from .summaries import TILE, Ranking, list_chunks, read_listed
@@ -38,15 +38,15 @@ def gather(ranking: Ranking, low: tl.tensor, high: tl.tensor) -> tl.tensor:
 def measure(ranking: Ranking, floor: tl.tensor, log_min_p: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The number and the weight of the tokens that reach `floor` and min-p."""
     listed = list_chunks(ranking, floor, log_min_p)
-    counts = tl.zeros((TILE, CHUNK), tl.int32)
-    weights = tl.zeros((TILE, CHUNK), tl.int64)
+    counts = tl.zeros((TILE,), tl.int32)
+    weights = tl.zeros((TILE,), tl.int64)
     start = 0
     while start < listed:
         values, tokens = read_listed(ranking.row, start, listed)
         leads = log_weight(values, ranking.best, ranking.scale)
         inside = (make_key(values, tokens) >= floor) & ~(leads < log_min_p)  # +inf leads by NaN, and counts
-        counts += inside.to(tl.int32)
-        weights += fixed_weight(tl.where(inside, leads, -INF))
+        counts += tl.sum(inside.to(tl.int32), 1)
+        weights += tl.sum(fixed_weight(tl.where(inside, leads, -INF)), 1)
         start += TILE
     return tl.sum(counts), tl.sum(weights)
 

@@ -26,11 +26,13 @@ from .numerics import (
 from .row import array
 from .summaries import (
     SEGMENT,
+    THREADS,
     TILE,
     Ranking,
     extend_list,
     read_listed,
     score_ceilings,
+    segment_chunks,
     top_k_floor,
     total_weight,
 )
@@ -92,12 +94,11 @@ def _draw_among_few(
 
 @triton.jit
 def _highest_ceiling(ranking: Ranking, floor: tl.tensor, log_min_p: tl.tensor) -> tl.tensor:
-    highest = tl.full((SEGMENT,), -INF, tl.float32)
+    highest = tl.full((THREADS,), -INF, tl.float32)
     start = 0
     while start < ranking.row.pitch:
-        highest = tl.maximum(
-            highest, score_ceilings(ranking, start + tl.arange(0, SEGMENT), floor, log_min_p)
-        )
+        ceilings = score_ceilings(ranking, segment_chunks(start), floor, log_min_p)
+        highest = tl.maximum(highest, tl.max(ceilings, 1))
         start += SEGMENT
     return tl.max(highest)
 
@@ -109,7 +110,7 @@ def _list_contenders(ranking: Ranking, floor: tl.tensor, log_min_p: tl.tensor, r
     listed = 0
     start = 0
     while start < ranking.row.pitch:
-        chunks = start + tl.arange(0, SEGMENT)
+        chunks = segment_chunks(start)
         wanted = score_ceilings(ranking, chunks, floor, log_min_p) >= reach
         listed = extend_list(ranking.row, listed, chunks, wanted)
         start += SEGMENT

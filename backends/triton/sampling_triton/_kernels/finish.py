@@ -27,6 +27,7 @@ from .layout import (
 from .logprobs import Report, clear_report, report_processed, report_raw
 from .numerics import INF, LOWEST_KEY, as_float, key_token
 from .row import array, noise_stream, open_row, slot_of, unadjusted
+from .scan import UNSPECIALISED_INPUTS, show_alignment
 from .summaries import Ranking, group_bests, leading_chunk, read_keys
 
 OK = tl.constexpr(int(Status.OK))
@@ -35,12 +36,7 @@ EMPTY = tl.constexpr(int(Status.EMPTY))
 IDLE = tl.constexpr(int(Status.IDLE))
 
 
-@triton.jit(
-    do_not_specialize=[
-        *("tokens", "token_stride", "max_logprobs", "commit", "max_rows"),
-        *("grammar", "grammar_row_stride", "grammar_stride", "grammar_words"),
-    ]
-)
+@triton.jit(do_not_specialize=["tokens", "token_stride", "max_logprobs", "commit", *UNSPECIALISED_INPUTS])
 def finish(
     tokens: tl.tensor,  # [rows]
     token_stride: tl.int64,
@@ -53,10 +49,10 @@ def finish(
     commit: tl.int32,
     logits: tl.tensor,  # from here on, as for `scan`
     row_stride: tl.int64,
-    column_stride: int,
+    column_stride: tl.tensor,
     raw: tl.tensor,
     raw_row_stride: tl.int64,
-    raw_column_stride: int,
+    raw_column_stride: tl.tensor,
     grammar: tl.tensor,
     grammar_row_stride: tl.int64,
     grammar_stride: tl.int64,
@@ -67,10 +63,12 @@ def finish(
     slot_size: tl.int32,
     pitch: tl.int32,
     vocab_size: tl.int32,
+    ALIGNED: tl.constexpr,
     BLOCK_CHUNKS: tl.constexpr,
     OVERLAP: tl.constexpr,
     PROCESSED: tl.constexpr,
 ) -> None:
+    row_stride, raw_row_stride, vocab_size = show_alignment(row_stride, raw_row_stride, vocab_size, ALIGNED)
     index = tl.program_id(0).to(tl.int64)
     first_top = index * max_logprobs
     report = Report(logprobs + index, ranks + index, top_ids + first_top, top_logprobs + first_top)

@@ -49,7 +49,7 @@ TAIL_LENGTH = tl.constexpr(BackendConfig.tail_length)
 MAX_STOP_IDS = tl.constexpr(BackendConfig.max_stop_ids)
 MAX_BAD_WORDS = tl.constexpr(BackendConfig.max_bad_words)
 BAD_WORD_LENGTH = tl.constexpr(BackendConfig.max_bad_word_length)
-MAX_SCAN_BLOCKS = tl.constexpr(512)
+MAX_SCAN_BLOCKS = tl.constexpr(256)
 MAX_CANDIDATES = tl.constexpr(2048)
 
 TAIL = tl.constexpr(32)  # a ring: output token i lies at i % TAIL_LENGTH

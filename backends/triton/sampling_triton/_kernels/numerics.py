@@ -3,6 +3,9 @@
 import triton
 import triton.language as tl
 
+from .._device import is_interpreted
+
+INTERPRETED = tl.constexpr(is_interpreted())
 INF = tl.constexpr(float("inf"))
 FLOAT_MAX = tl.constexpr(3.4028234663852886e38)
 
@@ -19,6 +22,12 @@ CHUNK_WEIGHT_ONE = tl.constexpr(2.0**23)
 @triton.jit
 def as_float(bits: tl.tensor) -> tl.tensor:
     return bits.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def without_nans(values: tl.tensor) -> tl.tensor:
+    """2.2. The interpreter's maximum would keep a NaN."""
+    return tl.where(values == values, values, -INF) if INTERPRETED else tl.maximum(values, -INF)
 
 
 @triton.jit

@@ -17,7 +17,7 @@ def write_adjusted(
     adjusted: tl.tensor,  # float32 [rows, vocab_size], contiguous
     logits: tl.tensor,  # [rows, width]
     row_stride: tl.int64,
-    column_stride: int,
+    column_stride: tl.tensor,
     grammar: tl.tensor,  # int32 [rows, grammar_words]
     grammar_row_stride: tl.int64,
     grammar_stride: tl.int64,

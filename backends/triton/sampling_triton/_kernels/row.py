@@ -34,7 +34,7 @@ from .layout import (
     SEED_LOW,
     SEEN,
 )
-from .numerics import FLOAT_MAX, INF, absorb, as_float, count_bits
+from .numerics import FLOAT_MAX, INF, INTERPRETED, absorb, as_float, count_bits, without_nans
 
 
 class Row(NamedTuple):
@@ -106,7 +106,7 @@ def noise_stream(row: Row) -> tl.tensor:
 def read_logits(logits: tl.tensor, column_stride: tl.tensor, tokens: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """As float32, with -inf where `mask` is off. NaNs stay."""
     pointers = logits + tokens.to(tl.int64) * column_stride
-    if logits.dtype.element_ty == tl.bfloat16:
+    if INTERPRETED and logits.dtype.element_ty == tl.bfloat16:
         # By their bits, since the interpreter's own conversion loses denormals.
         bits = tl.load(pointers.to(tl.pointer_type(tl.int16)), mask=mask, other=-0x80)
         values = (bits.to(tl.int32) << 16).to(tl.float32, bitcast=True)
@@ -145,11 +145,16 @@ def _saturate(before: tl.tensor, after: tl.tensor, applies: tl.tensor) -> tl.ten
 def _add_bias(
     row: Row, values: tl.tensor, chunks: tl.tensor, lanes: tl.tensor, biased: tl.tensor
 ) -> tl.tensor:
-    applies = ((biased >> lanes) & 1) != 0
-    start = tl.load(array(row, BIAS_START) + chunks, mask=biased != 0, other=0)
-    place = start + count_bits(biased & ~(-1 << lanes))
-    bias = as_float(tl.load(array(row, BIAS_VALUES) + place, mask=applies, other=0))
-    return _saturate(values, values + bias, applies)
+    # One load for each chunk at a time. A load for each token would bring a slow layout to the whole kernel.
+    counts = count_bits(biased)
+    table = array(row, BIAS_VALUES) + tl.load(array(row, BIAS_START) + chunks, mask=biased != 0, other=0)
+    places = tl.where((biased & (1 << lanes)) != 0, count_bits(biased & ~(-1 << lanes)), -1)
+    place = tl.max(counts)
+    while place > 0:
+        place -= 1
+        bias = as_float(tl.load(table + place, mask=place < counts, other=0))
+        values = _saturate(values, values + bias, places == place)
+    return values
 
 
 @triton.jit
@@ -166,11 +171,10 @@ def adjust(
     values: tl.tensor,  # [n, m], without NaNs
     chunks: tl.tensor,  # [n, 1]
     lanes: tl.tensor,  # [n or 1, m]: each value's place in its chunk
-    seen: tl.tensor,  # [n, 1]
+    history: tl.tensor,  # [n, m]: their words of COUNTS
     biased: tl.tensor,  # [n, 1]
 ) -> tl.tensor:
     """2.3 to 2.5, in the order of the sampler's conventions."""
-    history = tl.load(array(row, COUNTS) + chunks * CHUNK + lanes, mask=seen != 0, other=0)
     if (row.flags & (BIASED | BIAS_AFTER_PENALTIES)) == BIASED:
         values = _add_bias(row, values, chunks, lanes, biased)
     if (row.flags & REPETITION_AFTER_COUNTS) != 0:
@@ -191,12 +195,11 @@ def read_chunks(row: Row, chunks: tl.tensor, mask: tl.tensor) -> tuple[tl.tensor
     lanes = tl.arange(0, CHUNK)[None, :]
     tokens = chunks * CHUNK + lanes
     values = read_logits(row.logits, row.column_stride, tokens, mask & (tokens < row.vocab_size))
-    if (row.flags & ADJUSTMENTS) != 0:
-        allowed = allowed_words(row, chunks, mask)
-        seen, biased = marked_words(row, chunks, mask)
-        values = tl.where((((allowed >> lanes) & 1) != 0) & (values == values), values, -INF)
-        if (row.flags & (PENALISED | BIASED)) != 0:
-            values = adjust(row, values, chunks, lanes, seen, biased)
-    else:
-        values = tl.where(values == values, values, -INF)
+    # Outside any branch: all these loads then travel together, and the compiler gives them one layout.
+    allowed = allowed_words(row, chunks, mask)
+    seen, biased = marked_words(row, chunks, mask)
+    history = tl.load(array(row, COUNTS) + tokens, mask=seen != 0, other=0)
+    values = tl.where((allowed & (1 << lanes)) != 0, without_nans(values), -INF)
+    if (row.flags & (PENALISED | BIASED)) != 0:
+        values = adjust(row, values, chunks, lanes, history, biased)
     return values, tokens

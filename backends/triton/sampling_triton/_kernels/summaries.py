@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .layout import CHUNK, CHUNK_HASH, CHUNK_LIST, PITCH_STEP, SCAN_HASHES
+from .layout import CHUNK, CHUNK_HASH, CHUNK_LIST, SCAN_HASHES
 from .numerics import (
     CHUNK_WEIGHT_ONE,
     INF,
@@ -22,9 +22,10 @@ from .numerics import (
 )
 from .row import Row, array, read_chunks
 
-# Summaries are read SEGMENT at a time: all of them at once, up to a vocabulary of 131,072.
+# Summaries are read SEGMENT at a time, shared among THREADS: all at once, up to a vocabulary of 131,072.
 SEGMENT = tl.constexpr(4096)
-GROUPS = tl.constexpr(PITCH_STEP.value)
+THREADS = tl.constexpr(256)
+GROUPS = tl.constexpr(128)
 # Listed chunks are read again TILE at a time.
 TILE = tl.constexpr(64)
 
@@ -39,6 +40,13 @@ class Ranking(NamedTuple):
 
 
 @triton.jit
+def segment_chunks(start: tl.tensor) -> tl.tensor:
+    """The hint keeps loads narrow, so that each thread has a row of these to itself and sums it alone."""
+    firsts = tl.multiple_of(start + tl.arange(0, THREADS), 1)
+    return firsts[:, None] + tl.arange(0, SEGMENT // THREADS)[None, :] * THREADS
+
+
+@triton.jit
 def read_bests(row: Row, bests: tl.tensor, chunks: tl.tensor) -> tl.tensor:
     return as_float(tl.load(bests + chunks, mask=chunks < row.pitch, other=-0x800000))
 
@@ -47,15 +55,14 @@ def read_bests(row: Row, bests: tl.tensor, chunks: tl.tensor) -> tl.tensor:
 def group_bests(row: Row, bests: tl.tensor) -> tl.tensor:
     """The best logit of each of GROUPS disjoint sets of chunks.
 
-    Neighbouring chunks go to different groups, since a model's likely tokens crowd at low ids.
+    A group takes chunks from all over the row, since a model's likely tokens crowd at low ids.
     """
-    places = tl.arange(0, SEGMENT // GROUPS)[:, None] * GROUPS + tl.arange(0, GROUPS)[None, :]
-    found = tl.full(places.shape, -INF, tl.float32)
+    found = tl.full((THREADS,), -INF, tl.float32)
     start = 0
     while start < row.pitch:
-        found = tl.maximum(found, read_bests(row, bests, start + places))
+        found = tl.maximum(found, tl.max(read_bests(row, bests, segment_chunks(start)), 1))
         start += SEGMENT
-    return tl.max(found, 0)
+    return tl.max(tl.reshape(found, (GROUPS, THREADS // GROUPS)), 1)
 
 
 @triton.jit
@@ -72,11 +79,11 @@ def top_k_floor(ranking: Ranking, groups: tl.tensor, k: tl.tensor) -> tl.tensor:
         floor = tl.full((), -(2**31), tl.int64)
         step = tl.full((), 2**31, tl.int64)
         while (step >= 2**16) & (k <= ranking.row.pitch):
-            hits = tl.zeros((SEGMENT,), tl.int32)
+            hits = tl.zeros((THREADS,), tl.int32)
             start = 0
             while start < ranking.row.pitch:
-                bests = read_bests(ranking.row, ranking.bests, start + tl.arange(0, SEGMENT))
-                hits += (ordered(bests) >= (floor + step).to(tl.int32)).to(tl.int32)
+                bests = read_bests(ranking.row, ranking.bests, segment_chunks(start))
+                hits += tl.sum((ordered(bests) >= (floor + step).to(tl.int32)).to(tl.int32), 1)
                 start += SEGMENT
             floor += tl.where(tl.sum(hits) >= k, step, 0)
             step >>= 1
@@ -86,13 +93,13 @@ def top_k_floor(ranking: Ranking, groups: tl.tensor, k: tl.tensor) -> tl.tensor:
 @triton.jit
 def total_weight(ranking: Ranking, weights: tl.tensor) -> tl.tensor:
     """The weight of the whole row, from the scan's weight of each chunk."""
-    sums = tl.zeros((SEGMENT,), tl.int64)
+    sums = tl.zeros((THREADS,), tl.int64)
     start = 0
     while start < ranking.row.pitch:
-        chunks = start + tl.arange(0, SEGMENT)
+        chunks = segment_chunks(start)
         own = tl.load(weights + chunks, mask=chunks < ranking.row.pitch, other=0).to(tl.float32)
         lead = log_weight(read_bests(ranking.row, ranking.bests, chunks), ranking.best, ranking.scale)
-        sums += (own * (WEIGHT_ONE / CHUNK_WEIGHT_ONE) * tl.exp(lead)).to(tl.int64)
+        sums += tl.sum((own * (WEIGHT_ONE / CHUNK_WEIGHT_ONE) * tl.exp(lead)).to(tl.int64), 1)
         start += SEGMENT
     return tl.sum(sums)
 
@@ -113,8 +120,10 @@ def score_ceilings(ranking: Ranking, chunks: tl.tensor, floor: tl.tensor, log_mi
 def extend_list(row: Row, listed: tl.tensor, chunks: tl.tensor, wanted: tl.tensor) -> tl.tensor:
     """Add the wanted chunks to a list of length `listed`, and return its new length."""
     ones = wanted.to(tl.int32)
-    tl.store(array(row, CHUNK_LIST) + listed + tl.cumsum(ones, 0) - 1, chunks, mask=wanted)
-    return listed + tl.sum(ones)
+    per_thread = tl.sum(ones, 1)
+    places = (listed + tl.cumsum(per_thread, 0) - per_thread - 1)[:, None] + tl.cumsum(ones, 1)
+    tl.store(array(row, CHUNK_LIST) + places, chunks, mask=wanted)
+    return listed + tl.sum(per_thread)
 
 
 @triton.jit
@@ -124,7 +133,7 @@ def list_chunks(ranking: Ranking, floor: tl.tensor, log_min_p: tl.tensor) -> tl.
     listed = 0
     start = 0
     while start < ranking.row.pitch:
-        chunks = start + tl.arange(0, SEGMENT)
+        chunks = segment_chunks(start)
         bests = read_bests(ranking.row, ranking.bests, chunks)
         wanted = make_key(bests, chunks * CHUNK) >= floor
         if log_min_p > -INF:
@@ -140,7 +149,8 @@ def read_listed(row: Row, start: tl.tensor, listed: tl.tensor) -> tuple[tl.tenso
     """The logits and ids of TILE listed chunks."""
     places = start + tl.arange(0, TILE)[:, None]
     chunks = tl.load(array(row, CHUNK_LIST) + places, mask=places < listed, other=0)
-    return read_chunks(row, chunks, places < listed)
+    values, tokens = read_chunks(row, chunks, places < listed)
+    return values, tokens
 
 
 @triton.jit
@@ -154,11 +164,11 @@ def read_keys(row: Row, chunk: tl.tensor) -> tl.tensor:
 @triton.jit
 def leading_chunk(row: Row, bests: tl.tensor) -> tl.tensor:
     """The first chunk that has the highest entry in `bests`."""
-    found = tl.full((SEGMENT,), NO_KEY, tl.int64)
+    found = tl.full((THREADS,), NO_KEY, tl.int64)
     start = 0
     while start < row.pitch:
-        chunks = start + tl.arange(0, SEGMENT)
-        found = tl.maximum(found, make_key(read_bests(row, bests, chunks), chunks))
+        chunks = segment_chunks(start)
+        found = tl.maximum(found, tl.max(make_key(read_bests(row, bests, chunks), chunks), 1))
         start += SEGMENT
     leader = tl.max(found)
     return tl.where(key_value(leader) > -INF, key_token(leader), 0)

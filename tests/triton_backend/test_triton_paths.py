@@ -1,0 +1,91 @@
+"""Rows that leave the kernels' shortcuts, or sit on the edge of one."""
+
+import math
+
+import pytest
+import torch
+
+from sampling_conformance._shadow import ShadowedSampler
+from sampling_core import Request, Sampler, SamplingParams
+from sampling_triton._upload import Geometry
+
+VOCAB_SIZE = 9000
+
+
+def noise(size=VOCAB_SIZE):
+    return torch.randn(size, generator=torch.Generator().manual_seed(1))
+
+
+ROWS = {
+    "equal": lambda: torch.zeros(VOCAB_SIZE),
+    "signed zeros": lambda: noise().sign() * 0.0,
+    "two values": lambda: (noise() > 0.5).float(),
+    "ascending": lambda: torch.arange(VOCAB_SIZE) / 4096,
+    "likely tokens in a few chunks": lambda: noise() + 9 * (torch.arange(VOCAB_SIZE) < 400),
+    "ten tokens left": lambda: noise().where(torch.arange(VOCAB_SIZE) % 900 == 7, -math.inf),
+    "denormal": lambda: noise() * 1e-42,
+    "huge": lambda: (noise() * 1e38).clamp(-3e38, 3e38),
+    "nan and infinities": lambda: noise().index_put(
+        (torch.tensor([5, 4100, 8000, 8999]),), torch.tensor([math.nan, math.inf, -math.inf, math.inf])
+    ),
+}
+DRAWS = [
+    {"top_k": 50, "top_p": 0.9},
+    {"top_k": 129},
+    {"top_k": 2049, "top_p": 0.7, "temperature": 3e38},
+    {"top_p": 0.001},
+    {"top_p": 0.6, "min_p": 0.3},
+    {"temperature": 0},
+]
+
+
+def check_step(rows, requests, **options):
+    with ShadowedSampler("triton", vocab_size=rows.shape[1], max_requests=len(rows), **options) as shadow:
+        shadow.prepare_step(requests)
+        result = shadow.step(rows)
+    assert shadow.draws_compared == len(requests)
+    return result
+
+
+@pytest.mark.parametrize("logprobs_mode", ["raw", "processed"])
+@pytest.mark.parametrize("row", ROWS)
+def test_every_filter_is_exact(row, logprobs_mode):
+    requests = [Request(i, SamplingParams(**draw, seed=i, logprobs=2)) for i, draw in enumerate(DRAWS)]
+    check_step(ROWS[row]().expand(len(DRAWS), -1), requests, logprobs_mode=logprobs_mode)
+
+
+@pytest.mark.parametrize("marked", [1, 4, 5, 32])
+def test_picked_and_crowded_chunks_give_what_the_three_calls_give(marked):
+    tokens = [4127 - lane for lane in range(marked)]
+    params = SamplingParams(
+        top_p=0.9, repetition_penalty=1.3, logit_bias=dict.fromkeys(tokens[::2], 7.5), logprobs=3, seed=1
+    )
+    logits = noise()[None].bfloat16()
+    with ShadowedSampler("triton", vocab_size=VOCAB_SIZE, logprobs_mode="processed") as shadow:
+        shadow.prepare_step([Request("a", params, prompt=tokens)])
+        in_parts, fused = shadow.sample(shadow.apply_penalties(logits)), shadow.step(logits)
+    assert fused.top_ids[0, 0] in tokens
+    assert torch.equal(fused.tokens, in_parts.tokens)
+    assert torch.equal(fused.top_logprobs, in_parts.top_logprobs)
+
+
+def test_a_row_of_several_segments():
+    logits = noise(140_000)
+    logits[-1] = 20
+    draws = [{"top_k": 3, "logprobs": 2}, {"top_p": 0.9}]
+    requests = [Request(i, SamplingParams(**draw, seed=i)) for i, draw in enumerate(draws)]
+    assert check_step(logits.expand(2, -1), requests).tokens.tolist() == [139_999, 139_999]
+
+
+def test_appending_more_than_the_ring_holds_keeps_the_newest_tokens():
+    with ShadowedSampler("triton", vocab_size=8) as shadow:
+        shadow.prepare_step([Request("a", SamplingParams(temperature=0, bad_words=[[3, 4, 0]]))])
+        shadow.accumulate_counts(torch.tensor([[1] * 254 + [-1, 3, 8, 2**32 + 5, 4]]))
+        logits = torch.tensor([[9.0, 0, 5, 0, 0, 0, 0, 0]])
+        assert shadow.propose(logits, pending=torch.full((1, 112), 6)).tokens.item() == 0
+        assert shadow.step(logits).tokens.item() == 2
+
+
+def test_a_slot_takes_at_most_0_7_mib():
+    with Sampler("triton", vocab_size=131_072, max_requests=1) as sampler:
+        assert Geometry.of(sampler._config).slot_size * 4 <= 0.7 * 2**20
