@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, TypeVar, cast
+from typing import Any, Generic, TypeVar, cast
 
 import torch
 
@@ -44,7 +44,8 @@ class Backend(ABC, Generic[T]):
     plan the batch has no rows, and a step or a capture may come before it.
     """
 
-    capabilities: ClassVar[Capabilities] = Capabilities()
+    capabilities: Capabilities = Capabilities()
+    """Set it on the class. An instance may turn `capture` off, if its device cannot record."""
 
     def __init__(self, config: BackendConfig) -> None:
         self.config = config
@@ -117,7 +118,7 @@ class Backend(ABC, Generic[T]):
                 running = running & (tokens == guesses[:, position])
         stacked = {name: torch.stack(column, dim=1) for name, column in columns.items()}
         stacked |= {"status": status, "lengths": (stacked["tokens"] >= 0).sum(1, dtype=torch.int32)}
-        return StepResult(**{name: self.from_torch(values) for name, values in stacked.items()})
+        return StepResult(**{name: self.result_from_torch(values) for name, values in stacked.items()})
 
     def capture(self, logits: T, bitmask: T | None, out: T | None) -> Callable[[], StepResult[T]]:
         """Record a step on these buffers, changing no state. Each replay refills one and the same result.
@@ -151,6 +152,10 @@ class Backend(ABC, Generic[T]):
         if name == "out" and tensor.numel() > 1 and 0 in tensor.stride():
             raise InvalidParams("out must have a place for each row, got an expanded tensor")
         return tuple(tensor.shape), str(tensor.dtype).removeprefix("torch.")
+
+    def result_from_torch(self, tensor: torch.Tensor) -> T:
+        """A field of the default `verify`'s result. Its logprobs are floats, but are no logits."""
+        return self.from_torch(tensor)
 
     def select_position(self, tensor: T, position: int) -> T:
         """`tensor[:, position]`, for the default `verify`."""

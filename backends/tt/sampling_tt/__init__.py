@@ -1,16 +1,20 @@
-"""The `tt` backend's registration. It has no kernels yet, so it always reports itself unavailable."""
+"""The `tt` backend's registration. ttnn itself is imported only when a sampler is built."""
 
-from typing import NoReturn
+from typing import Any
 
-from sampling_core import BackendEntry, BackendUnavailable, hookimpl
+from sampling_core import Backend, BackendEntry, hookimpl
+
+from ._setup import probe
 
 __all__: list[str] = []
 
 
-def _refuse(device: object = None) -> NoReturn:
-    raise BackendUnavailable("this version of sampling-core has no Tenstorrent kernels; use another backend")
+def _load() -> type[Backend[Any]]:
+    from ._backend import TTBackend
+
+    return TTBackend
 
 
 @hookimpl
 def sampling_core_backend() -> BackendEntry:
-    return BackendEntry(name="tt", interface_version=1, probe=_refuse, load=_refuse, priority=20)
+    return BackendEntry(name="tt", interface_version=1, probe=probe, load=_load, priority=20)

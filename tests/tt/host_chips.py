@@ -1,0 +1,182 @@
+"""The tt backend with its kernels built for the host, under sanitizers. It needs no ttnn.
+
+All but `_mesh.py` and `device.cpp` is the real backend. Each shard has buffers of its own.
+"""
+
+import hashlib
+import itertools
+import math
+import os
+import struct
+import subprocess
+import tempfile
+from pathlib import Path
+
+import torch
+
+import sampling_tt
+from sampling_core import BackendEntry, DeviceInfo, InvalidParams
+from sampling_tt._backend import TTBackend
+from sampling_tt._chips import Layout
+from sampling_tt._layout import Buffer, round_up
+
+KERNELS = Path(sampling_tt.__file__).with_name("kernels")
+SOURCE = Path(__file__).with_name("host_kernels.cpp")
+FLAGS = ["-std=c++17", "-O1", "-g", "-Wall", "-Wextra", "-Werror", "-fsanitize=address,undefined"]
+ALLOCATE, FREE, STORE, FETCH, LAUNCH = range(5)
+KERNEL_NAMES = ["scan", "penalties", "finish", "update"]
+
+
+def build(folder):
+    """The program, compiled into `folder` unless these very sources have been."""
+    sources = b"".join(path.read_bytes() for path in [SOURCE, *sorted(KERNELS.iterdir())])
+    program = Path(folder, "host-kernels-" + hashlib.sha256(sources).hexdigest()[:16])
+    if not program.exists():
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            command = [os.environ.get("CXX", "g++"), *FLAGS, "-fno-sanitize-recover=all", f"-I{KERNELS}"]
+            subprocess.run([*command, SOURCE, "-o", f"{scratch}/program"], check=True)
+            os.replace(f"{scratch}/program", program)
+    return program
+
+
+class Chip:
+    """One process, which holds one shard's buffers."""
+
+    def __init__(self, program):
+        # Leak checks need ptrace, which containers often forbid, and no kernel allocates.
+        environment = os.environ | {"ASAN_OPTIONS": "detect_leaks=0"}
+        self.process = subprocess.Popen(
+            [program], stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment
+        )
+
+    def command(self, kind, name, size=0, data=b""):
+        if not self.process.stdin.closed:
+            self.process.stdin.write(struct.pack("<3I", kind, name, size) + data)
+
+    def fetch(self, name, size):
+        self.command(FETCH, name, size)
+        self.process.stdin.flush()
+        data = self.process.stdout.read(size)
+        assert len(data) == size, "the kernels' process has ended; its stderr says why"
+        return data
+
+
+class HostMesh:
+    """A device for the `tt_host` backend. `exchanged` lists the layout of all that its shards exchange."""
+
+    def __init__(self, program, shards, cores=5):
+        self.chips, self.cores = [Chip(program) for _ in range(shards)], cores
+        self.addresses = itertools.count(1)
+        self.exchanged = []
+
+    def close(self):
+        for chip in self.chips:
+            chip.process.communicate()
+            assert chip.process.returncode == 0
+
+
+class HostTensor:
+    def __init__(self, mesh, layout):
+        self.mesh, self.layout, self.address = mesh, layout, next(mesh.addresses)
+        self.dtype = getattr(torch, layout.dtype)
+        *leading, lines, width = (1, *layout.shape)
+        self.padded = (*leading, round_up(lines, 32), round_up(width, 32)) if layout.tiled else layout.shape
+        self.size = math.prod(self.padded) * self.dtype.itemsize
+        self.page_size = (1024 if layout.tiled else width) * self.dtype.itemsize
+        for chip in mesh.chips:
+            chip.command(ALLOCATE, self.address, self.size)
+
+    def __del__(self):
+        for chip in self.mesh.chips:
+            chip.command(FREE, self.address)
+
+    def store(self, chip, values):
+        if self.layout.tiled:
+            # Tiles of 32 x 32, each four faces of 16 x 16. NaNs in the padding show if it is ever used.
+            *_, lines, width = self.padded
+            padding = (0, width - values.shape[-1], 0, lines - values.shape[-2])
+            padded = torch.nn.functional.pad(values, padding, value=math.nan)
+            values = padded.reshape(-1, 2, 16, width // 32, 2, 16).permute(0, 3, 1, 4, 2, 5)
+        if self.size:
+            data = values.flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8)
+            chip.command(STORE, self.address, self.size, data.numpy().tobytes())
+
+    def load(self, chip):
+        if not self.size:
+            return torch.empty(self.layout.shape, dtype=self.dtype)
+        values = torch.frombuffer(bytearray(chip.fetch(self.address, self.size)), dtype=self.dtype)
+        if self.layout.tiled:
+            lines, width = self.layout.shape[-2:]
+            faces = values.reshape(-1, self.padded[-1] // 32, 2, 2, 16, 16).permute(0, 2, 4, 1, 3, 5)
+            values = faces.reshape(self.padded)[..., :lines, :width]
+        return values.reshape(self.layout.shape)
+
+
+class HostChips:
+    can_capture = True
+
+    def __init__(self, mesh):
+        self.device, self.shards, self.cores = mesh, len(mesh.chips), mesh.cores
+
+    def empty(self, layout):
+        return HostTensor(self.device, layout)
+
+    def send(self, parts, tiled=False):
+        tensor = self.empty(Layout(tuple(parts[0].shape), str(parts[0].dtype).removeprefix("torch."), tiled))
+        self.overwrite(tensor, parts)
+        return tensor
+
+    def overwrite(self, target, parts):
+        for chip, part in zip(self.device.chips, itertools.cycle(parts)):
+            target.store(chip, part)
+
+    def fetch(self, tensor):
+        parts = [tensor.load(chip) for chip in self.device.chips]
+        if not tensor.layout.tiled:
+            same = all(part.numpy().tobytes() == parts[0].numpy().tobytes() for part in parts)
+            assert same, f"the chips hold different results: {parts}"
+        return parts
+
+    def layout_of(self, name, tensor):
+        if not isinstance(tensor, HostTensor):
+            raise InvalidParams(f"{name} must be the backend's tensor")
+        return tensor.layout
+
+    def readable(self, logits):
+        return logits
+
+    def buffer(self, tensor):
+        return Buffer(tensor.address, tensor.page_size) if tensor.size else Buffer()
+
+    def launch(self, kernel, cores, arguments, state):
+        data = struct.pack(f"<{len(arguments)}I", *arguments)
+        for chip in self.device.chips:
+            chip.command(LAUNCH, KERNEL_NAMES.index(kernel.name), len(data), data)
+
+    def gather(self, tensor, axis):
+        self.device.exchanged.append(tensor.layout)
+        return self.send(
+            [torch.cat([tensor.load(chip) for chip in self.device.chips], axis)], tensor.layout.tiled
+        )
+
+    def is_recording(self):
+        return False
+
+    def record(self, work):
+        return work
+
+    def close(self, owned):
+        pass
+
+
+class HostBackend(TTBackend):
+    def _open_chips(self):
+        return HostChips(self.config.device)
+
+
+ENTRY = BackendEntry(
+    name="tt_host",
+    interface_version=1,
+    probe=lambda device: DeviceInfo("the tt kernels, built for the host", "interpreter"),
+    load=lambda: HostBackend,
+)

@@ -1,0 +1,108 @@
+// Runs the tt backend's kernels on the host, for host_chips.py. It stands where device.cpp does: it provides
+// io.hpp's four functions over plain memory, and stops at anything that the NoC would not do as the kernel expects.
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <map>
+#include <memory>
+#include <vector>
+
+#include "finish.hpp"
+#include "penalties.hpp"
+#include "scan.hpp"
+#include "update.hpp"
+
+namespace {
+
+std::map<uint32_t, std::vector<uint8_t>> buffers;
+
+struct Transfer {
+    void* to;
+    const void* from;
+    uint32_t size;
+    std::vector<uint8_t> sent;
+};
+std::vector<Transfer> reads, writes;
+
+void require(bool holds, const char* rule) {
+    if (holds) return;
+    std::fprintf(stderr, "a kernel broke this rule: %s\n", rule);
+    std::abort();
+}
+
+uint8_t* locate(const sampling::Buffer& buffer, uint32_t page, uint32_t offset, uint32_t size) {
+    std::vector<uint8_t>& bytes = buffers.at(buffer.address);
+    require(size && uint64_t{offset} + size <= buffer.page_size, "a transfer lies within one page");
+    require((page + uint64_t{1}) * buffer.page_size <= bytes.size(), "a page lies within its buffer");
+    return bytes.data() + uint64_t{page} * buffer.page_size + offset;
+}
+
+void receive(void* to, size_t size) {
+    if (size && std::fread(to, size, 1, stdin) != 1) std::exit(0);
+}
+
+template <typename Kernel>
+void launch(const sampling::Arguments& arguments) {
+    const std::unique_ptr<Kernel> kernel(new Kernel);
+    // Backwards, since no worker may count on another's having run.
+    for (uint32_t worker = arguments.workers; worker-- > 0;) {
+        std::memset(static_cast<void*>(kernel.get()), 0xA5, sizeof(Kernel));  // L1 holds whatever ran before
+        kernel->run(arguments, worker);
+        require(reads.empty() && writes.empty(), "a kernel waits for its transfers before it ends");
+    }
+}
+
+}  // namespace
+
+namespace sampling {
+
+// Transfers land only when they are waited for, so a missing wait gives a wrong result.
+void read(const Buffer& from, uint32_t page, uint32_t offset, void* to, uint32_t size) {
+    require(offset % 64 == 0 && reinterpret_cast<uintptr_t>(to) % 64 == 0, "reads are aligned to 64 bytes");
+    reads.push_back({to, locate(from, page, offset, size), size, {}});
+    std::memset(to, 0x5A, size);
+}
+
+inline void wait_for_reads() {
+    for (const Transfer& transfer : reads) std::memcpy(transfer.to, transfer.from, transfer.size);
+    reads.clear();
+}
+
+void write(const Buffer& to, uint32_t page, uint32_t offset, const void* from, uint32_t size) {
+    require(offset % 16 == reinterpret_cast<uintptr_t>(from) % 16, "a write's two ends are equal modulo 16");
+    const auto* bytes = static_cast<const uint8_t*>(from);
+    writes.push_back({locate(to, page, offset, size), from, size, {bytes, bytes + size}});
+}
+
+inline void wait_for_writes() {
+    for (const Transfer& transfer : writes) {
+        require(!std::memcmp(transfer.from, transfer.sent.data(), transfer.size), "bytes stay until they are written");
+        std::memcpy(transfer.to, transfer.from, transfer.size);
+    }
+    writes.clear();
+}
+
+}  // namespace sampling
+
+// A command is three words: its kind, a buffer or a kernel, and a size in bytes.
+int main() {
+    enum : uint32_t { kAllocate, kFree, kStore, kFetch, kLaunch };
+    using namespace sampling;
+    constexpr void (*kKernels[])(const Arguments&) = {
+        launch<scan::Kernel>, launch<penalties::Kernel>, launch<finish::Kernel>, launch<update::Kernel>};
+    for (uint32_t command[3];;) {
+        receive(command, sizeof(command));
+        const auto [kind, name, size] = command;
+        if (kind == kAllocate) buffers[name].assign(size, 0xC3);
+        if (kind == kFree) buffers.erase(name);
+        if (kind == kStore) receive(buffers.at(name).data(), size);
+        if (kind == kFetch && size) std::fwrite(buffers.at(name).data(), size, 1, stdout);
+        if (kind == kLaunch) {
+            Arguments arguments;
+            require(size == sizeof(arguments), "the host's arguments are the kernels'");
+            receive(&arguments, size);
+            kKernels[name](arguments);
+        }
+        std::fflush(stdout);
+    }
+}
