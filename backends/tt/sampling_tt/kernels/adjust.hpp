@@ -111,7 +111,7 @@ private:
     const Settings* settings_;
     Span span_;
     uint32_t flags_, grammar_words_;
-    Window<uint32_t, Size> allowed_, seen_, has_bias_, bias_start_, bias_values_, grammar_;
+    Window<uint32_t, Size> seen_, allowed_, has_bias_, bias_start_, bias_values_, grammar_;
     Window<uint32_t, kChunk> counts_;
 };
 

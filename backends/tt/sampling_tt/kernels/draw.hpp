@@ -74,10 +74,10 @@ inline uint32_t list_length(const Settings& settings) {
 
 inline Drawn draw(Ranking& ranking, const Header& header, bool has_weights, bool needs_floor) {
     const uint32_t count = ranking.sort_first(list_length(header.settings));
-    if (!count || draws_from_a_list(header.settings) || key_order(ranking.sorted[0]) == kInfinite) {
-        return draw_among(ranking.sorted, count, header);
+    if (!count || draws_from_a_list(header.settings) || key_order(ranking.sorted()[0]) == kInfinite) {
+        return draw_among(ranking.sorted(), count, header);
     }
-    return draw_widely(ranking, ranking.sorted[0], header, has_weights, needs_floor);
+    return draw_widely(ranking, ranking.sorted()[0], header, has_weights, needs_floor);
 }
 
 }  // namespace sampling

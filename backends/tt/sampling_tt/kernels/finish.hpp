@@ -71,7 +71,7 @@ private:
         } else if (drawn.best && reports) {
             open_ranking(true);
             // `sample` may be given raw logits that have nothing to do with the adjusted ones.
-            const Key best = ranking_.sort_first(1) ? ranking_.sorted[0] : 0;
+            const Key best = ranking_.sort_first(1) ? ranking_.sorted()[0] : 0;
             const Distribution odds{best, kLowestKey, {kLog2EQ31, -31}, make_real(1, 0), true};
             report_.add_logprobs(ranking_, odds, ranking_.key_of(key_token(drawn.chosen)), settings.logprobs);
         }
@@ -83,19 +83,19 @@ private:
         const Settings& settings = header_.settings;
         // Min-p needs the best logit of all shards, which a first round of candidates brings.
         const bool knows_best = arguments_->all_candidates.page_size && gather_candidates();
-        const Order best_of_all = knows_best ? key_order(ranking_.sorted[0]) : kNothing;
+        const Order best_of_all = knows_best ? key_order(ranking_.sorted()[0]) : kNothing;
         const bool has_nan = find_nans();
         uint32_t count = ranking_.sort_first(list_length(settings));
-        const Key best = ranking_.sorted[0];
+        const Key best = ranking_.sorted()[0];
         if (count && !draws_from_a_list(settings) && (knows_best || settings.min_p == kNone)) {
             const Order reference = std::max(best_of_all, key_order(best));
             if (reference != kInfinite) {
                 const Leads leads(settings.lead_scale, reference);
                 const Key floor = leads.min_p_floor(settings.min_p);
-                if (best >= floor) ranking_.sorted[count++] = winner_from(ranking_, floor, best, leads, header_.progress);
+                if (best >= floor) ranking_.sorted()[count++] = winner_from(ranking_, floor, best, leads, header_.progress);
             }
         }
-        std::copy_n(ranking_.sorted, count, candidates_.keys);
+        std::copy_n(ranking_.sorted(), count, candidates_.keys);
         candidates_.count = count, candidates_.has_nan = has_nan;
         write(arguments_->own_candidates, row_, 0, &candidates_, sizeof(Candidates));
         wait_for_writes();
@@ -103,12 +103,12 @@ private:
 
     void merge_shards() {
         const uint32_t count = gather_candidates();
-        conclude(draw_among(ranking_.sorted, count, header_), shards_have_nan_);
+        conclude(draw_among(ranking_.sorted(), count, header_), shards_have_nan_);
     }
 
     // Sorts the first of all shards' candidates into the ranking's list, and returns how many.
     [[gnu::noinline]] uint32_t gather_candidates() {
-        Key* keys = ranking_.sorted;
+        Key* keys = ranking_.sorted();
         uint32_t count = 0;
         shards_have_nan_ = false;
         for (uint32_t shard = 0; shard < arguments_->shards; shard++) {

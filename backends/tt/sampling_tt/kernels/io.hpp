@@ -53,9 +53,9 @@ private:
         part_ = part;
     }
 
-    alignas(64) Item items_[Size];
     const Buffer* buffer_;
     uint32_t page_, offset_, length_, part_;
+    alignas(64) Item items_[Size];
 };
 
 }  // namespace sampling

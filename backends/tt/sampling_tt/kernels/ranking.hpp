@@ -14,9 +14,13 @@ struct Race {
     const Leads& leads;
     Stream stream;
     Key winner = 0;
-    int32_t score = INT32_MIN;
+    int32_t score = kHopeless;
 
-    bool may_win(Order bound, uint32_t least_hash) const { return leads(bound) + noise_ceiling(least_hash) >= score; }
+    // No token with a higher coarse hash can win, if its logit is at most `bound`.
+    [[gnu::noinline]] uint32_t hash_limit(Order bound) const {
+        const int32_t zeros = (score - leads(bound) - 257) >> 24;  // the inverse of noise_ceiling
+        return ~0u >> std::clamp<int32_t>(zeros, 0, 16);
+    }
 
     [[gnu::noinline]] void enter(Key key) {
         const uint32_t hash = stream.coarse_hash(scramble(key_token(key)));
@@ -26,6 +30,25 @@ struct Race {
         const int32_t own = lead + noise_of(hash);
         if (own > score || (own == score && key_token(key) < key_token(winner))) winner = key, score = own;
     }
+};
+
+// Remembers recent weights: a long row of bfloat16 logits has only a few hundred distinct ones.
+class WeightMemo {
+public:
+    void clear() {
+        for (Order& order : orders_) order = kNone;
+    }
+
+    Weight of(Order order, const Leads& leads) {
+        const uint32_t place = (order >> 16) % kSize;
+        if (orders_[place] != order) orders_[place] = order, weights_[place] = weight_of(leads(order));
+        return weights_[place];
+    }
+
+private:
+    static constexpr uint32_t kSize = 512;
+    Order orders_[kSize];
+    Weight weights_[kSize];
 };
 
 struct Source {
@@ -43,13 +66,15 @@ public:
     static constexpr uint32_t kMostSorted = 1024;
 
     void open(const Arguments& arguments, const Settings& settings, const Source& source) {
-        tiles_ = &source.tiles, row_ = source.row, span_ = source.span;
+        const uint32_t offset = Line::offset(source.tiles.line(source.row), source.tiles.is_float32());
+        logits_ = source.tiles.buffer, first_page_ = source.tiles.page(source.row, 0), span_ = source.span;
+        is_float32_ = source.tiles.is_float32(), fetch_offset_ = offset & ~63u, line_offset_ = offset % 64;
         has_hashes_ = source.has_hashes, bounds_only_ = source.bounds_only, group_count_ = span_.groups();
         const uint32_t chunks = group_count_ * kGroupChunks;
         groups_.open(arguments.state, source.slot, arguments.groups_offset(source.of_raw), group_count_);
         bests_.open(arguments.state, source.slot, arguments.bests_offset(source.of_raw), chunks);
         hashes_.open(arguments.state, source.slot, arguments.hashes_offset(), chunks);
-        adjuster_.open(arguments, settings, source.slot, row_, span_, source.adjust);
+        adjuster_.open(arguments, settings, source.slot, source.row, span_, source.adjust);
     }
 
     bool has_nan() {
@@ -60,12 +85,13 @@ public:
 
     // Of a token that nothing adjusts.
     Key key_of(uint32_t token) {
-        fetch((token - span_.first) / kChunk, 0);
+        start(kLowestKey, nullptr);
+        queue((token - span_.first) / kChunk, kInfinite);
         wait_for_reads();
         return make_key(order_of(fetched_line(0)[token % kChunk]), token);
     }
 
-    // Sorts the first `count` <= kMostSorted tokens below `ceiling` into `sorted`, and returns how many there are.
+    // Sorts the first `count` <= kMostSorted tokens below `ceiling` into `sorted()`, and returns how many there are.
     [[gnu::noinline]] uint32_t sort_first(uint32_t count, Key ceiling = kHighestKey) {
         // If k groups each hold a logit of at least x, so does the k-th token. Bounds promise less.
         uint32_t groups = bounds_only_ && adjuster_.changes_logits() ? count + count / 2 : count;
@@ -73,7 +99,7 @@ public:
             const Key floor = group_floor(groups);
             const uint32_t found = collect(floor, ceiling, count);
             if (found < count && floor > kLowestKey) continue;
-            std::sort(sorted, sorted + found, std::greater<Key>());
+            std::sort(sorted_, sorted_ + found, std::greater<Key>());
             return std::min(found, count);
         }
     }
@@ -87,8 +113,9 @@ public:
     // Stops early once it has reached `enough`.
     [[gnu::noinline]] Weight weight_from(Key floor, const Leads& leads, Weight enough = ~Weight{0}) {
         Weight total = 0;
+        weights_.clear();
         for (start(floor, nullptr); const uint32_t count = total < enough ? next() : 0;) {
-            for (uint32_t i = 0; i < count; i++) total += weight_of(leads(key_order(keys_[i])));
+            for (uint32_t i = 0; i < count; i++) total += weights_.of(key_order(keys_[i]), leads);
         }
         return total;
     }
@@ -106,6 +133,7 @@ public:
     // The lowest key, from `low` up, with less than `target` before it: by weight, or without `leads` by count.
     // Each pass narrows the keys to one of kBins ranges, from its lowest real key to its highest.
     [[gnu::noinline]] Key cutoff(Key low, Key high, uint64_t target, const Leads* leads) {
+        weights_.clear();
         while (low < high) {
             const int shift = std::max(0, 64 - __builtin_clzll(high - low) - kBinBits);
             for (Bin& bin : bins_) bin = {0, kHighestKey, 0};
@@ -114,7 +142,7 @@ public:
                     const Key key = keys_[i];
                     if (key > high) continue;
                     Bin& bin = bins_[(high - key) >> shift];
-                    bin.amount += leads ? weight_of((*leads)(key_order(key))) : 1;
+                    bin.amount += leads ? weights_.of(key_order(key), *leads) : 1;
                     bin.low = std::min(bin.low, key), bin.high = std::max(bin.high, key);
                 }
             }
@@ -141,9 +169,11 @@ public:
         uint32_t likeliest = 0;
         int32_t highest = INT32_MIN;
         for_each_group([&](uint32_t index, const GroupSummary& group) {
-            const int32_t ceiling = race.leads(group.best) + noise_ceiling(group.least_hash);
-            ceilings_[index] = ceiling;
-            if (ceiling > highest && group.best >= key_order(floor)) highest = ceiling, likeliest = index;
+            const int32_t lead = race.leads(group.best), noise = noise_ceiling(group.least_hash);
+            ceilings_[index] = lead + noise;
+            // A coarse hash of 0 bounds the noise only loosely.
+            const int32_t likely = lead + std::min<int32_t>(noise, 17 << 24);
+            if (likely > highest && group.best >= key_order(floor)) highest = likely, likeliest = index;
         });
         start(floor, &race);
         next_group_ = likeliest, end_group_ = likeliest + 1;
@@ -153,7 +183,7 @@ public:
         enter_all();
     }
 
-    Key sorted[2 * kMostSorted + kChunk];
+    Key* sorted() { return sorted_; }
 
 private:
     static constexpr uint32_t kQueue = 2 * kGroupChunks, kSummaryWindow = 256, kMostGroups = (1 << 20) / kGroup;
@@ -182,16 +212,16 @@ private:
         return std::max(Key{group_bests_[rank - 1]} << 32, kLowestKey);
     }
 
-    // Gathers keys in `sorted`. Whenever there are twice as many as wanted, the better half raises the floor.
+    // Gathers keys in `sorted()`. Whenever there are twice as many as wanted, the better half raises the floor.
     uint32_t collect(Key floor, Key ceiling, uint32_t wanted) {
         uint32_t found = 0;
         for (start(floor, nullptr); const uint32_t count = next();) {
             for (uint32_t i = 0; i < count; i++) {
-                if (keys_[i] < ceiling) sorted[found++] = keys_[i];
+                if (keys_[i] < ceiling) sorted_[found++] = keys_[i];
             }
             if (found >= 2 * wanted) {
-                std::nth_element(sorted, sorted + wanted - 1, sorted + found, std::greater<Key>());
-                found = wanted, floor_ = sorted[wanted - 1];
+                std::nth_element(sorted_, sorted_ + wanted - 1, sorted_ + found, std::greater<Key>());
+                found = wanted, floor_ = sorted_[wanted - 1];
             }
         }
         return found;
@@ -202,60 +232,92 @@ private:
         next_group_ = taken_ = queued_ = 0, end_group_ = group_count_;
     }
 
-    // Puts the next chunk's keys from the floor up into keys_, and returns how many; 0 at the end.
+    // Puts the keys from the floor up of the next few chunks into keys_, and returns how many; 0 at the end.
     [[gnu::noinline]] uint32_t next() {
-        while (taken_ < queued_ || refill()) {
-            const uint32_t chunk = queue_[taken_], first = span_.first + chunk * kChunk;
-            const Line line = fetched_line(taken_++);
-            const Marks marks = adjuster_.marks(chunk);
-            const uint32_t may_rise = bounds_only_ ? 0 : marks.seen | marks.biased;
-            uint32_t count = 0;
-            for (uint32_t lanes = (reaching_lanes(line) | may_rise) & marks.allowed; lanes; lanes &= lanes - 1) {
-                const uint32_t lane = __builtin_ctz(lanes);
-                const Key key = make_key(adjuster_.adjusted(line[lane], chunk, lane, marks), first + lane);
-                if (key >= floor_) keys_[count++] = key;
-            }
-            if (count) return count;
+        Key* out = keys_;
+        while (out == keys_ && (taken_ < queued_ || refill())) {
+            // A race takes one chunk at a time, so that each score rules out more of the next.
+            do out = add_keys(taken_++, out);
+            while (taken_ < queued_ && out < keys_ + kChunk && !race_);
         }
-        return 0;
+        return out - keys_;
+    }
+
+    [[gnu::always_inline]] Key* add_keys(uint32_t place, Key* out) {
+        const uint32_t chunk = queue_[place], first = span_.first + chunk * kChunk;
+        const Line line = fetched_line(place);
+        const Marks marks = adjuster_.marks(chunk);
+        const uint32_t may_rise = bounds_only_ ? 0 : marks.seen | marks.biased;
+        uint32_t lanes = (reaching_lanes(line) | may_rise) & marks.allowed;
+        if (race_) lanes = contending_lanes(lanes, chunk);
+        for (const Key floor = floor_; lanes; lanes &= lanes - 1) {
+            const uint32_t lane = __builtin_ctz(lanes);
+            const Key key = make_key(adjuster_.adjusted(line[lane], chunk, lane, marks), first + lane);
+            if (key >= floor) *out++ = key;
+        }
+        return out;
+    }
+
+    [[gnu::noinline]] uint32_t contending_lanes(uint32_t lanes, uint32_t chunk) {
+        const uint32_t limit = race_->hash_limit(bests_[chunk]), first = span_.first + chunk * kChunk;
+        if (hashes_[chunk] > limit) return 0;
+        const Stream stream = race_->stream;
+        for (uint32_t rest = lanes; rest; rest &= rest - 1) {
+            if (stream.coarse_hash(scramble(first + __builtin_ctz(rest))) > limit) lanes ^= rest & -rest;
+        }
+        return lanes;
     }
 
     // Reads many chunks at once, so that the wait for DRAM is shared.
     [[gnu::noinline]] bool refill() {
         const Order least = key_order(floor_);
-        uint32_t queued = 0, group = next_group_;
-        for (; group < end_group_ && queued <= kQueue - kGroupChunks; group++) {
-            if (groups_[group].best < least || (race_ && ceilings_[group] < race_->score)) continue;
-            const Order* bests = &bests_[group * kGroupChunks];
-#pragma GCC unroll 16
-            for (uint32_t i = 0; i < kGroupChunks; i++) {
-                if (__builtin_expect(bests[i] >= least, 0)) queued += offer(group * kGroupChunks + i, bests[i], queued);
-            }
+        taken_ = queued_ = 0;
+        while (next_group_ < end_group_ && queued_ <= kQueue - kGroupChunks) {
+            const uint32_t end = std::min(end_group_, (next_group_ / kSummaryWindow + 1) * kSummaryWindow);
+            const GroupSummary *first = &groups_[next_group_], *last = first + (end - next_group_), *group = first;
+            while (group != last && group->best < least) group++;
+            next_group_ += group - first;
+            if (group == last) continue;
+            if (race_) queue_contenders(next_group_++, group->best);
+            else queue_reaching(next_group_++, least);
         }
         wait_for_reads();
-        next_group_ = group, taken_ = 0, queued_ = queued;
-        return queued;
+        return queued_;
     }
 
-    [[gnu::noinline]] bool offer(uint32_t chunk, Order best, uint32_t place) {
-        if (make_key(best, span_.first + chunk * kChunk) < floor_) return false;
-        if (race_ && !race_->may_win(best, hashes_[chunk])) return false;
-        fetch(chunk, place);
-        return true;
+    [[gnu::always_inline]] void queue_reaching(uint32_t group, Order least) {
+        const Order* bests = &bests_[group * kGroupChunks];
+#pragma GCC unroll 16
+        for (uint32_t i = 0; i < kGroupChunks; i++) {
+            if (__builtin_expect(bests[i] >= least, 0)) queue(group * kGroupChunks + i, bests[i]);
+        }
+    }
+
+    [[gnu::noinline]] void queue_contenders(uint32_t group, Order group_best) {
+        if (ceilings_[group] < race_->score) return;
+        const uint32_t first = group * kGroupChunks, limit = race_->hash_limit(group_best);
+        const Order* bests = &bests_[first];
+        const uint32_t* hashes = &hashes_[first];
+        // A lower logit never has a higher limit, so one refusal spares working out the limits below it.
+        Order refused = kNothing;
+        uint32_t refused_limit = 0;
+        for (uint32_t i = 0; i < kGroupChunks; i++) {
+            if (bests[i] < key_order(floor_) || hashes[i] > (bests[i] <= refused ? refused_limit : limit)) continue;
+            const uint32_t own_limit = race_->hash_limit(bests[i]);
+            if (hashes[i] <= own_limit) queue(first + i, bests[i]);
+            else if (bests[i] > refused) refused = bests[i], refused_limit = own_limit;
+        }
     }
 
     // One read takes both halves of the line, and the lines between them.
-    void fetch(uint32_t chunk, uint32_t place) {
-        const bool wide = tiles_->is_float32();
-        const uint32_t offset = Line::offset(tiles_->line(row_), wide) & ~63u;
-        read(tiles_->buffer, tiles_->page(row_, chunk), offset, fetched_[place], Line::face_size(wide) + 64);
+    [[gnu::noinline]] void queue(uint32_t chunk, Order best) {
+        if (make_key(best, span_.first + chunk * kChunk) < floor_) return;
+        const uint32_t place = queued_++;
         queue_[place] = chunk;
+        read(logits_, first_page_ + chunk, fetch_offset_, fetched_[place], Line::face_size(is_float32_) + 64);
     }
 
-    Line fetched_line(uint32_t place) const {
-        const bool wide = tiles_->is_float32();
-        return {fetched_[place] + Line::offset(tiles_->line(row_), wide) % 64, wide};
-    }
+    Line fetched_line(uint32_t place) const { return {fetched_[place] + line_offset_, is_float32_}; }
 
     // At least the lanes whose raw logit reaches the floor.
     uint32_t reaching_lanes(Line line) const {
@@ -282,17 +344,20 @@ private:
         return lanes;
     }
 
-    const Tiles* tiles_;
+    // Small members come first, where a load reaches them in one instruction.
+    Buffer logits_;
     const Race* race_;
     Span span_;
     Key floor_;
-    uint32_t row_, group_count_, next_group_, end_group_, taken_, queued_;
-    bool has_hashes_, bounds_only_;
+    uint32_t first_page_, fetch_offset_, line_offset_, group_count_, next_group_, end_group_, taken_, queued_;
+    bool is_float32_, has_hashes_, bounds_only_;
     uint32_t queue_[kQueue];
-    Key keys_[kChunk];
+    Key keys_[2 * kChunk];
+    Adjuster<1024> adjuster_;
     Window<GroupSummary, kSummaryWindow> groups_;
     Window<Order, 1024> bests_, hashes_;
-    Adjuster<1024> adjuster_;
+    WeightMemo weights_;
+    Key sorted_[2 * kMostSorted + 2 * kChunk];
     union {
         Order group_bests_[kMostGroups];
         int32_t ceilings_[kMostGroups];

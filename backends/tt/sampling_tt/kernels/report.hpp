@@ -34,10 +34,10 @@ public:
         const Key floor = certain ? odds.best : odds.floor;
         for (Key last = kHighestKey; listed_ < wanted;) {
             const uint32_t count = ranking.sort_first(std::min(wanted - listed_, Ranking::kMostSorted), last);
-            for (uint32_t i = 0; i < count && ranking.sorted[i] >= floor; i++) {
-                list(key_token(ranking.sorted[i]), logprob_of(ranking.sorted[i]));
+            for (uint32_t i = 0; i < count && ranking.sorted()[i] >= floor; i++) {
+                list(key_token(ranking.sorted()[i]), logprob_of(ranking.sorted()[i]));
             }
-            if (!count || (last = ranking.sorted[count - 1]) < floor) break;
+            if (!count || (last = ranking.sorted()[count - 1]) < floor) break;
         }
     }
 

@@ -20,25 +20,37 @@ template <bool IsFloat32, typename See>
     }
 }
 
-// The best of a whole chunk, or kNone if it holds a NaN. Positive floats order as signed integers do, and
-// negative ones as the reverse of unsigned ones.
+// Writes the best of each of `count` chunks, and returns the best of all; kNone everywhere if there is a NaN.
+// Positive floats order as signed integers do, and negative ones as the reverse of unsigned ones.
+// The empty asm statements keep the compiler from reordering the comparisons, which spills every word to the stack.
 template <bool IsFloat32>
-[[gnu::always_inline]] inline Order quick_best(Line line) {
+[[gnu::noinline]] Order quick_bests(Line line, uint32_t count, Order* bests) {
     constexpr uint32_t kOwnBits = IsFloat32 ? ~0u : 0xFFFF0000;
-    int32_t highest = INT32_MIN;
-    uint32_t most_negative = 0;
-    for_each_word<IsFloat32>(line, [&](uint32_t word) {
-        highest = std::max(highest, static_cast<int32_t>(word));
-        most_negative = std::max(most_negative, word);
-    });
-    if (most_negative > (kMinusInfinityBits | ~kOwnBits)) return kNone;
-    const uint32_t bits = highest & kOwnBits;
-    if (bits <= kInfinityBits) return bits | kSignBit;
-    if (bits < kSignBit) return kNone;
-    uint32_t least_negative = ~0u;
-    asm("" : "+r"(line.start));  // Reading again is quicker than keeping every word on the stack.
-    for_each_word<IsFloat32>(line, [&](uint32_t word) { least_negative = std::min(least_negative, word); });
-    return order_of(least_negative & kOwnBits);
+    uint32_t tile_size = IsFloat32 ? 4096 : 2048, most_negative = 0;
+    asm("" : "+r"(tile_size));
+    Order best = kNothing;
+    for (Order *out = bests, *end = out + count; out != end; out++, line.start += tile_size) {
+        int32_t highest = INT32_MIN;
+        for_each_word<IsFloat32>(line, [&](uint32_t word) {
+            highest = std::max(highest, static_cast<int32_t>(word));
+            most_negative = std::max(most_negative, word);
+            asm("" : "+r"(highest), "+r"(most_negative));
+        });
+        *out = (highest & kOwnBits) | kSignBit;
+        if (__builtin_expect(highest < 0, 0)) {
+            uint32_t least_negative = ~0u;
+            asm("" : "+r"(line.start));
+            for_each_word<IsFloat32>(line, [&](uint32_t word) {
+                least_negative = std::min(least_negative, word);
+                asm("" : "+r"(least_negative));
+            });
+            *out = order_of(least_negative & kOwnBits);
+        }
+        best = std::max(best, *out);
+    }
+    if (best <= kInfinite && (most_negative & kOwnBits) <= kMinusInfinityBits) return best;
+    for (uint32_t i = 0; i < count; i++) bests[i] = kNone;
+    return kNone;
 }
 
 class Kernel {
@@ -90,7 +102,8 @@ private:
         if (adjusts || weighs || hashes) read_header(arguments, slot, header_);
 
         const Line line = item_.line(row, 0);
-        const bool has_nan = line.is_float32 ? quick_bests<true>(line, summary) : quick_bests<false>(line, summary);
+        summary.group.best = (line.is_float32 ? quick_bests<true> : quick_bests<false>)(line, item_.chunks, summary.bests);
+        const bool has_nan = summary.group.best == kNone;
         summary.group.has_nan = false;
         if (adjusts || weighs || has_nan || table_.columns.count < (item_.group + 1) * kGroup) {
             adjuster_.open(arguments, header_.settings, slot, row, table_.columns, adjusts);
@@ -104,18 +117,6 @@ private:
         write(arguments.state, slot, place, &summary.group, sizeof(GroupSummary));
         write(arguments.state, slot, arguments.bests_offset(of_raw) + details, summary.bests, sizeof(summary.bests));
         if (hashes) write(arguments.state, slot, arguments.hashes_offset() + details, summary.hashes, 64);
-    }
-
-    // Takes the logits as they are. Returns whether a chunk holds a NaN.
-    template <bool IsFloat32>
-    [[gnu::noinline]] bool quick_bests(Line line, Summary& summary) {
-        Order best = kNothing;
-        for (Order *out = summary.bests, *end = out + item_.chunks; out != end; out++) {
-            best = std::max(best, *out = quick_best<IsFloat32>(line));
-            line.start += IsFloat32 ? 4096 : 2048;
-        }
-        summary.group.best = best;
-        return best == kNone;
     }
 
     // Goes over the chunks that have a NaN, padding or adjustments again, token by token.
