@@ -118,7 +118,7 @@ class Backend(ABC, Generic[T]):
                 running = running & (tokens == guesses[:, position])
         stacked = {name: torch.stack(column, dim=1) for name, column in columns.items()}
         stacked |= {"status": status, "lengths": (stacked["tokens"] >= 0).sum(1, dtype=torch.int32)}
-        return StepResult(**{name: self.result_from_torch(values) for name, values in stacked.items()})
+        return StepResult(**{name: self.from_torch(values) for name, values in stacked.items()})
 
     def capture(self, logits: T, bitmask: T | None, out: T | None) -> Callable[[], StepResult[T]]:
         """Record a step on these buffers, changing no state. Each replay refills one and the same result.
@@ -152,10 +152,6 @@ class Backend(ABC, Generic[T]):
         if name == "out" and tensor.numel() > 1 and 0 in tensor.stride():
             raise InvalidParams("out must have a place for each row, got an expanded tensor")
         return tuple(tensor.shape), str(tensor.dtype).removeprefix("torch.")
-
-    def result_from_torch(self, tensor: torch.Tensor) -> T:
-        """A field of the default `verify`'s result. Its logprobs are floats, but are no logits."""
-        return self.from_torch(tensor)
 
     def select_position(self, tensor: T, position: int) -> T:
         """`tensor[:, position]`, for the default `verify`."""

@@ -19,7 +19,7 @@ from sampling_core import (
 
 from ._chips import Chips, Tensor
 from ._layout import CHUNK, round_up
-from ._steps import Draw, Position, Route, Steps
+from ._steps import Draw, Route, Steps
 
 _LOGITS = ("logits", "adjusted", "raw")
 
@@ -32,11 +32,12 @@ class TTBackend(Backend[Tensor]):
     def __init__(self, config: BackendConfig) -> None:
         super().__init__(config)
         self._chips = chips = self._open_chips()
+        owned: list[Tensor] = []
         try:
             self._shard_width = _shard_width(config, chips.shards)
-            self._steps = Steps(chips, config, self._shard_width)
+            self._steps = Steps(chips, config, self._shard_width, owned)
         except BaseException:
-            chips.close([])
+            chips.close(owned)
             raise
         self.device = chips.device
         self.capabilities = dataclasses.replace(self.capabilities, capture=chips.can_capture)
@@ -64,12 +65,12 @@ class TTBackend(Backend[Tensor]):
 
     def propose(self, logits: Tensor, pending: Tensor | None, bitmask: Tensor | None) -> StepResult[Tensor]:
         if pending is not None:
+            self._route()  # Refuses before anything is appended.
             return super().propose(logits, pending, bitmask)
         return self._draw(Draw(logits, adjust=True, bitmask=bitmask))
 
     def verify(self, logits: Tensor, drafts: Tensor, bitmask: Tensor | None) -> StepResult[Tensor]:
-        self._refuse_while_recording("verify, which reads tokens on the host,")
-        return super().verify(logits, drafts, bitmask)
+        return self._steps.verify(logits, drafts, bitmask, self._route())
 
     def capture(
         self, logits: Tensor, bitmask: Tensor | None, out: Tensor | None
@@ -102,7 +103,7 @@ class TTBackend(Backend[Tensor]):
     def from_torch(self, tensor: torch.Tensor) -> Tensor:
         tensor = tensor.detach().cpu()
         if not tensor.is_floating_point():
-            return self.result_from_torch(tensor)
+            return self._send_integers(tensor)
         if tensor.dtype == torch.float16:  # ttnn has no such type, and float32 holds every value.
             tensor = tensor.float()
         if tensor.dtype not in (torch.bfloat16, torch.float32) or tensor.ndim < 2:
@@ -111,14 +112,6 @@ class TTBackend(Backend[Tensor]):
                 f"got {tensor.dtype} of shape {list(tensor.shape)}"
             )
         return self._chips.send(self._split(tensor[None, None] if tensor.ndim == 2 else tensor), tiled=True)
-
-    def result_from_torch(self, tensor: torch.Tensor) -> Tensor:
-        if tensor.dtype in (torch.int64, torch.uint32):
-            # An id outside the vocabulary must stay outside it (7.2).
-            tensor = tensor.long().clamp(-1, 2**31 - 1).int()
-        if tensor.dtype not in (torch.int32, torch.float32):
-            raise InvalidParams(f"from_torch takes bitmasks and ids in int32 or int64, got {tensor.dtype}")
-        return self._chips.send([tensor])
 
     def to_torch(self, tensor: Tensor) -> torch.Tensor:
         parts, layout = self._chips.fetch(tensor), self._chips.layout_of("to_torch's argument", tensor)
@@ -142,21 +135,31 @@ class TTBackend(Backend[Tensor]):
         dtype = "bfloat16" if dtype == "bfloat8_b" else dtype
         return _without_leading_ones(shape, is_list=name in ("out", "tokens", "pending")), dtype
 
-    def select_position(self, tensor: Tensor, position: int) -> Tensor:
-        return Position(tensor, position)
-
     def copy_into(self, source: Tensor, target: Tensor) -> None:
         self._chips.overwrite(target, self._chips.fetch(source))
 
     def _draw(self, draw: Draw, out: Tensor | None = None) -> StepResult[Tensor]:
-        route = self._steps.route
-        if self._chips.is_recording():
-            if not self._chips.can_capture:
-                raise Unsupported("a step on a mesh can be recorded in a trace only when the fabric is on")
-            route = self._steps.widest_route
+        route = self._route()
         result = self._steps.new_result(self._steps.rows_of(draw.logits), out)
         self._steps.draw(draw, result, route)
         return result
+
+    def _route(self) -> Route:
+        if not self._chips.is_recording():
+            return self._steps.route
+        if not self._chips.can_capture:
+            raise Unsupported(
+                "a step cannot be recorded in a trace on a mock cluster, or on a mesh whose fabric is off"
+            )
+        return self._steps.widest_route
+
+    def _send_integers(self, tensor: torch.Tensor) -> Tensor:
+        if tensor.dtype in (torch.int64, torch.uint32):
+            # An id outside the vocabulary must stay outside it (7.2).
+            tensor = tensor.long().clamp(-1, 2**31 - 1).int()
+        if tensor.dtype != torch.int32:
+            raise InvalidParams(f"from_torch takes bitmasks and ids in int32 or int64, got {tensor.dtype}")
+        return self._chips.send([tensor])
 
     def _split(self, logits: torch.Tensor) -> list[torch.Tensor]:
         if self._chips.shards == 1:
@@ -167,7 +170,7 @@ class TTBackend(Backend[Tensor]):
             )
         # This cuts off padding that no chip has room for, or adds what is missing.
         padding = self._chips.shards * self._shard_width - logits.shape[-1]
-        return list(torch.nn.functional.pad(logits, (0, padding)).split(self._shard_width, dim=-1))
+        return list(torch.split(torch.nn.functional.pad(logits, (0, padding)), self._shard_width, dim=-1))
 
     def _refuse_while_recording(self, call: str) -> None:
         if self._chips.is_recording():

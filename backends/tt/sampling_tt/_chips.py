@@ -17,6 +17,8 @@ class Kernel(NamedTuple):
     """How many of each core's two data-movement processors run it."""
     workspace_bytes: int
     """Of L1, for each processor."""
+    helped: bool = False
+    """Whether the core's three compute processors run `helper.cpp` beside it."""
 
 
 SCAN = Kernel("scan", 2, 88 * 1024)

@@ -133,6 +133,7 @@ class Arguments(NamedTuple):
     rows: int = 0
     rows_per_item: int = 0
     item_groups: int = 0
+    helped: bool = False
     stage: Stage = Stage.WHOLE
     adjust: bool = False
     commit: bool = False
@@ -148,6 +149,10 @@ class Arguments(NamedTuple):
     ranks: Buffer = Buffer()
     top_ids: Buffer = Buffer()
     top_logprobs: Buffer = Buffer()
+    positions: int = 0
+    position: int = 0
+    drafts: Buffer = Buffer()
+    lengths: Buffer = Buffer()
     own_candidates: Buffer = Buffer()
     all_candidates: Buffer = Buffer()
     appended: Words = Words()

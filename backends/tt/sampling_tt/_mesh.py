@@ -11,7 +11,7 @@ from sampling_core import BackendUnavailable, InvalidParams, StepOrderError
 
 from ._chips import Kernel, Layout, Tensor
 from ._layout import Buffer
-from ._setup import set_defaults
+from ._setup import is_mock, set_defaults
 
 set_defaults()
 
@@ -66,7 +66,8 @@ class Mesh:
         self._has_fabric = ttnn.get_fabric_config() != ttnn.FabricConfig.DISABLED
         # Traces are replayed by the dispatch cores, which slow dispatch leaves off.
         fast_dispatch = "TT_METAL_SLOW_DISPATCH_MODE" not in os.environ
-        self.can_capture = fast_dispatch and (self.shards == 1 or self._has_fabric)
+        # On a mock cluster, ttnn ends the process when it records any launch.
+        self.can_capture = fast_dispatch and not is_mock() and (self.shards == 1 or self._has_fabric)
 
     def empty(self, layout: Layout) -> Tensor:
         try:
@@ -149,6 +150,13 @@ class Mesh:
             )
             for processor, config in enumerate(configs)
         ]
+        if kernel.helped:
+            helper = ttnn.KernelDescriptor(
+                kernel_source=str(_KERNELS / "helper.cpp"),
+                core_ranges=core_set,
+                config=ttnn.ComputeConfigDescriptor(),
+            )
+            kernels.append(helper)
         workspaces = [
             ttnn.CBDescriptor(
                 total_size=kernel.workspace_bytes,
@@ -178,7 +186,8 @@ class Mesh:
         return bool(ttnn.is_trace_capture_active(self.device))
 
     def record(self, work: Callable[[], None]) -> Callable[[], None]:
-        self._recorded = used = []
+        used: list[Any] = []
+        self._recorded = used
         trace = ttnn.begin_trace_capture(self.device)
         try:
             try:

@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 from sampling_core import BackendUnavailable, DeviceInfo
@@ -31,36 +32,37 @@ def is_simulated() -> bool:
     return bool(os.environ.get("TT_METAL_SIMULATOR"))
 
 
+def is_mock() -> bool:
+    return not is_simulated() and bool(os.environ.get("TT_METAL_MOCK_CLUSTER_DESC_PATH"))
+
+
 def set_defaults() -> None:
     """Settings that ttnn reads as it loads. A program that has loaded it already has made its own."""
     if "ttnn" not in sys.modules:
         os.environ.setdefault("LOGURU_LEVEL", "WARNING")
         os.environ.setdefault("TT_LOGGER_LEVEL", "error")
-        # It would write a folder of logs into the working directory.
         os.environ.setdefault("TT_METAL_INSPECTOR", "0")
+        # It would write a folder of logs into the working directory.
+        cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+        os.environ.setdefault("TT_METAL_LOGS_PATH", os.path.join(cache, "sampling-core", "tt-logs"))
         if is_simulated():
             os.environ.setdefault("TT_METAL_DISABLE_SFPLOADMACRO", "1")
 
 
-def _missing_software() -> list[str]:
+def _ttnn_folder() -> str | None:
     spec = importlib.util.find_spec("ttnn")
-    if spec is None or not spec.submodule_search_locations:
-        install = (
-            f"ttnn {_TTNN_VERSION} is missing: install the extra, with pip install '.[tt]' in a checkout"
-        )
-        if sys.version_info[:2] in ((3, 10), (3, 12)):
-            return [install]
-        return [
-            f"ttnn needs Python 3.10 or 3.12, not {sys.version_info.major}.{sys.version_info.minor}",
-            install,
-        ]
-    roots = [
-        spec.submodule_search_locations[0],
-        *map(os.environ.get, ["TT_METAL_RUNTIME_ROOT", "TT_METAL_HOME"]),
-    ]
+    return spec.submodule_search_locations[0] if spec and spec.submodule_search_locations else None
+
+
+def _missing_software() -> Iterator[str]:
+    folder = _ttnn_folder()
+    if folder is None:
+        if sys.version_info[:2] not in ((3, 10), (3, 12)):
+            yield f"ttnn needs Python 3.10 or 3.12, not {sys.version_info.major}.{sys.version_info.minor}"
+        yield f"ttnn {_TTNN_VERSION} is missing: install the extra, with pip install '.[tt]' in a checkout"
+    roots = [folder, *map(os.environ.get, ["TT_METAL_RUNTIME_ROOT", "TT_METAL_HOME"])]
     if not _SYSTEM_SFPI.exists() and not any(Path(root, "runtime/sfpi").exists() for root in roots if root):
-        return [f"SFPI, ttnn's kernel compiler, is missing: install it in {_SYSTEM_SFPI}, from {_SFPI_FROM}"]
-    return []
+        yield f"SFPI, ttnn's kernel compiler, is missing: install it in {_SYSTEM_SFPI}, from {_SFPI_FROM}"
 
 
 def _device() -> DeviceInfo | str:

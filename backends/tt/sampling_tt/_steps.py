@@ -15,6 +15,7 @@ from ._layout import NONE, Arguments, Buffer, Geometry, Stage, Tiles, Words
 from ._upload import has_moving_bans, pack, scan_mode
 
 _BLOCKS_PER_CORE = 16
+_LEAST_HELPED_ROWS = 4
 
 
 class Position(NamedTuple):
@@ -43,7 +44,8 @@ class Draw(NamedTuple):
 
 
 class Steps:
-    def __init__(self, chips: Chips, config: BackendConfig, shard_width: int) -> None:
+    def __init__(self, chips: Chips, config: BackendConfig, shard_width: int, owned: list[Tensor]) -> None:
+        """`owned` takes the state as it is allocated, so that the caller can free it even if this fails."""
         self._chips, self._config = chips, config
         self._geometry = geometry = Geometry.of(config, shard_width)
         self._shards = [range(i * shard_width, (i + 1) * shard_width) for i in range(chips.shards)]
@@ -52,7 +54,8 @@ class Steps:
         self.widest_route = Route.ADJUSTED_LOGITS if config.processed_logprobs else Route.ALL_LOGITS
         self.route = self.widest_route
         # Uploads write whatever a kernel reads, so the slots need no first value.
-        self.owned = [chips.empty(Layout((config.max_requests, geometry.slot_size), "int32", False))]
+        self.owned = owned
+        self.owned.append(chips.empty(Layout((config.max_requests, geometry.slot_size), "int32", False)))
         self.owned.append(chips.send(self._row_tables([])))
         self._common = Arguments(
             vocab_size=config.vocab_size,
@@ -82,17 +85,19 @@ class Steps:
         if any(map(has_moving_bans, plan.settings.values())):
             self._launch(UPDATE, len(entries), self._common._replace(rows=len(entries)))
 
-    def new_result(self, rows: int, out: Tensor) -> StepResult[Tensor]:
+    def new_result(self, rows: int, out: Tensor, positions: int = 0) -> StepResult[Tensor]:
         def empty(dtype: str, *shape: int) -> Tensor:
             return self._chips.empty(Layout((rows, *shape), dtype, False))
 
+        run = (positions,) if positions else ()
         return StepResult(
-            tokens=empty("uint32") if out is None else out,
+            tokens=empty("int32" if run else "uint32", *run) if out is None else out,
             status=empty("int32"),
-            logprobs=empty("float32"),
-            ranks=empty("int32"),
-            top_ids=empty("int32", self._config.max_logprobs),
-            top_logprobs=empty("float32", self._config.max_logprobs),
+            logprobs=empty("float32", *run),
+            ranks=empty("int32", *run),
+            top_ids=empty("int32", *run, self._config.max_logprobs),
+            top_logprobs=empty("float32", *run, self._config.max_logprobs),
+            lengths=empty("int32") if run else None,
         )
 
     def rows_of(self, logits: Tensor) -> int:
@@ -109,7 +114,19 @@ class Steps:
         self._launch_over_tiles(PENALTIES, width, arguments)
         return adjusted
 
-    def draw(self, draw: Draw, result: StepResult[Tensor], route: Route) -> None:
+    def verify(self, logits: Tensor, drafts: Tensor, bitmask: Tensor, route: Route) -> StepResult[Tensor]:
+        """A step for each position. The finish kernel passes over the rows whose run has ended."""
+        logits = self._readable(logits)
+        rows, positions, _ = self._shape(logits)
+        result = self.new_result(rows, None, positions)
+        for place in range(positions):
+            mask = None if bitmask is None else Position(bitmask, place)
+            self.draw(Draw(Position(logits, place), True, True, mask), result, route, Position(drafts, place))
+        return result
+
+    def draw(
+        self, draw: Draw, result: StepResult[Tensor], route: Route, drafts: Position | None = None
+    ) -> None:
         draw = draw._replace(logits=self._readable(draw.logits), raw=self._readable(draw.raw))
         if not self.rows_of(draw.logits):
             return
@@ -136,6 +153,13 @@ class Steps:
             top_ids=buffer(result.top_ids),
             top_logprobs=buffer(result.top_logprobs),
         )
+        if drafts is not None:
+            arguments = arguments._replace(
+                positions=self._shape(result.tokens)[1],
+                position=drafts.place,
+                drafts=buffer(drafts.tensor),
+                lengths=buffer(result.lengths),
+            )
         self._launch(FINISH, arguments.rows, arguments)
 
     def append(self, tokens: Tensor, shape: tuple[int, ...], status: Tensor, undo: bool) -> None:
@@ -200,9 +224,7 @@ class Steps:
         )
 
     def _readable(self, logits: Tensor) -> Tensor:
-        if isinstance(logits, Position):
-            return logits._replace(tensor=self._chips.readable(logits.tensor))
-        return None if logits is None else self._chips.readable(logits)
+        return logits if logits is None or isinstance(logits, Position) else self._chips.readable(logits)
 
     def _tiles(self, logits: Tensor) -> Tiles:
         tensor, place = logits if isinstance(logits, Position) else (logits, 0)
@@ -226,7 +248,9 @@ class Steps:
         while rows_share_tiles and together < 32 and groups * math.ceil(arguments.rows / together) > workers:
             together *= 2
         items = groups * math.ceil(arguments.rows / together)
-        self._launch(kernel, items, arguments._replace(rows_per_item=together, item_groups=groups))
+        helped = kernel is SCAN and together >= _LEAST_HELPED_ROWS
+        arguments = arguments._replace(rows_per_item=together, item_groups=groups, helped=helped)
+        self._launch(kernel._replace(helped=helped), items, arguments)
 
     def _launch(self, kernel: Kernel, items: int, arguments: Arguments) -> None:
         if items:

@@ -1,6 +1,8 @@
 // The entry point of every kernel on a Tensix core. SAMPLING_KERNEL names the logic that it runs.
 #include "api/dataflow/dataflow_api.h"
 
+#include "fence.hpp"
+
 #if SAMPLING_KERNEL_scan
 #include "scan.hpp"
 #elif SAMPLING_KERNEL_finish
@@ -23,7 +25,7 @@ inline uint64_t noc_address(const Buffer& buffer, uint32_t page, uint32_t offset
 }
 
 // The empty asm statements tell the compiler that the NoC, too, reads and writes this core's memory.
-inline void wait_for_reads() {
+void wait_for_reads() {
     noc_async_read_barrier();
     asm volatile("" ::: "memory");
 }
@@ -36,9 +38,18 @@ inline void wait_for_reads() {
     noc_async_write(reinterpret_cast<uintptr_t>(from), noc_address(to, page, offset), size);
 }
 
-inline void wait_for_writes() {
+void wait_for_writes() {
     noc_async_write_barrier();
     asm volatile("" ::: "memory");
+}
+
+// Through the first word of the workspace. Memory holds what ran before, so only a push can say that it is set.
+void invite_helpers(void* board) {
+    auto* word = reinterpret_cast<volatile uintptr_t*>(get_write_ptr(PROCESSOR));
+    *word = reinterpret_cast<uintptr_t>(board);
+    static_cast<void>(*word);
+    order_memory();
+    cb_push_back(PROCESSOR, 1);
 }
 
 }  // namespace sampling
@@ -47,7 +58,7 @@ void kernel_main() {
     using Kernel = sampling::SAMPLING_KERNEL::Kernel;
     static_assert(sizeof(Kernel) + alignof(Kernel) <= WORKSPACE_BYTES);
     // A RISC-V core has a few KiB of stack, so a kernel's state lies in a circular buffer of its own.
-    const uintptr_t workspace = (get_write_ptr(PROCESSOR) + alignof(Kernel) - 1) & ~(alignof(Kernel) - 1);
+    const uintptr_t workspace = (get_write_ptr(PROCESSOR) + alignof(Kernel)) & ~(alignof(Kernel) - 1);
     const auto& arguments = *reinterpret_cast<const sampling::Arguments*>(get_common_arg_addr(0));
     const uint32_t worker = get_arg_val<uint32_t>(0) + PROCESSOR * arguments.cores;
     reinterpret_cast<Kernel*>(workspace)->run(arguments, worker);

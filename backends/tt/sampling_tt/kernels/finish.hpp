@@ -24,7 +24,11 @@ public:
             entry_ = table_.entry(row_);
             report_.open(arguments, row_);
             if (entry_ == kNone) {
-                if (arguments.stage != kSummarise) report_.close(0, kIdle);
+                if (arguments.stage != kSummarise) report_.close(kNone, kIdle);
+                continue;
+            }
+            if (arguments.position && report_.run_has_ended()) {
+                report_.close(kNone, kOk);
                 continue;
             }
             read_header(arguments, slot(), header_);
@@ -124,7 +128,7 @@ private:
     }
 
     void conclude(const Drawn& drawn, bool has_nan) {
-        if (!drawn.best) return report_.close(0, kEmpty);
+        if (!drawn.best) return report_.close(kNone, kEmpty);
         report_.close(key_token(drawn.chosen), has_nan ? kNan : kOk);
         if (!arguments_->commit) return;
         history_.open(*arguments_, slot(), table_.shard, header_);

@@ -1,4 +1,4 @@
-// The only way in which the sampling logic reaches memory outside its core.
+// The only way in which the sampling logic reaches memory outside its core, and the core's other processors.
 // device.cpp implements it on the NoC. Nothing else needs a Tenstorrent header, so any C++17 compiler builds it.
 #pragma once
 
@@ -15,11 +15,17 @@ struct Buffer {
 
 // `offset` and `to` are multiples of 64. The bytes are there after wait_for_reads.
 void read(const Buffer& from, uint32_t page, uint32_t offset, void* to, uint32_t size);
-inline void wait_for_reads();
+void wait_for_reads();
 
 // `offset` and `from` are equal modulo 16. The bytes at `from` must stay until wait_for_writes.
 void write(const Buffer& to, uint32_t page, uint32_t offset, const void* from, uint32_t size);
-inline void wait_for_writes();
+void wait_for_writes();
+
+// Hands the address of something in this core's memory to its compute processors, once in a launch.
+void invite_helpers(void* board);
+// What this processor stored before this call, the others see before anything that it stores after it.
+inline void order_memory();
+inline void let_helpers_work();
 
 // Keeps the part of an array that was last asked for, `Size` items at a time.
 template <typename Item, uint32_t Size>

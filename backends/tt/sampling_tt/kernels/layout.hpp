@@ -113,12 +113,14 @@ struct Arguments {
     uint32_t array_pitch, max_biased_ids, summaries_offset, summary_groups;
     Buffer state, row_table;
 
-    uint32_t rows, rows_per_item, item_groups, stage, adjust, commit, keep_nans;
+    uint32_t rows, rows_per_item, item_groups, helped, stage, adjust, commit, keep_nans;
     Tiles logits, raw, adjusted;
     uint32_t masked;
     Words grammar;
 
     Buffer tokens, status, logprobs, ranks, top_ids, top_logprobs;
+    uint32_t positions, position;  // of `verify`; 0 for a step, and while a shard is summarised
+    Buffer drafts, lengths;
     Buffer own_candidates, all_candidates;
 
     Words appended;  // a page stride of 0: one page with a token for each row

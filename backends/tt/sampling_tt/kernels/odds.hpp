@@ -129,7 +129,8 @@ inline uint32_t scramble(uint32_t word) { return rotate(rotate(word * 0xCC9E2D51
 
 class Stream {
 public:
-    explicit Stream(const Progress& progress) {
+    Stream() = default;
+    explicit Stream(const Progress& progress) : state_(0) {
         const uint32_t position = progress.prompt_length + progress.output_length - 1;  // 4.4
         const uint32_t words[] = {progress.seed_low, progress.seed_high, position};
         for (uint32_t word : words) state_ = rotate(absorb(scramble(word)), 13);
@@ -145,7 +146,7 @@ public:
 private:
     uint32_t absorb(uint32_t scrambled) const { return (state_ ^ scrambled) * 5 + 0xE6546B64; }
 
-    uint32_t state_ = 0;
+    uint32_t state_;
 };
 
 // 4.3, in a lead's units.

@@ -1,4 +1,4 @@
-// Writes a row's results, with its logprobs (specification, sections 5 and 6).
+// Writes a row's results, with its logprobs (specification, sections 5, 6 and 8).
 #pragma once
 
 #include "ranking.hpp"
@@ -18,6 +18,15 @@ public:
     void open(const Arguments& arguments, uint32_t row) {
         arguments_ = &arguments, row_ = row;
         logprob_ = kMinusInfinityBits, rank_ = listed_ = 0;
+        run_status_ = kOk, run_length_ = 0;
+    }
+
+    // At a later position of `verify`: whether the row's run stopped before it.
+    [[gnu::noinline]] bool run_has_ended() {
+        const Arguments& arguments = *arguments_;
+        const uint32_t last = arguments.position - 1;
+        run_status_ = word_at(arguments.status, 0, row_), run_length_ = word_at(arguments.lengths, 0, row_);
+        return run_length_ <= last || word_at(arguments.tokens, row_, last) != word_at(arguments.drafts, row_, last);
     }
 
     [[gnu::noinline]] void add_logprobs(Ranking& ranking, const Distribution& odds, Key chosen, uint32_t wanted) {
@@ -41,20 +50,32 @@ public:
         }
     }
 
+    // A token of kNone is none.
     [[gnu::noinline]] void close(uint32_t token, Status status) {
         const Arguments& arguments = *arguments_;
         while (listed_ < arguments.max_logprobs) list(kNone, kMinusInfinityBits);
-        const Buffer* buffers[] = {&arguments.tokens, &arguments.status, &arguments.logprobs, &arguments.ranks};
-        const uint32_t values[] = {token, status, logprob_, rank_};
-        for (uint32_t i = 0; i < 4; i++) {
-            words_[i][row_ % 4] = values[i];
-            write(*buffers[i], 0, 4 * row_, &words_[i][row_ % 4], 4);
-        }
+        const bool in_run = arguments.positions;
+        const uint32_t page = in_run ? row_ : 0, place = in_run ? arguments.position : row_;
+        put(0, arguments.tokens, page, place, token == kNone && !in_run ? 0 : token);
+        put(1, arguments.logprobs, page, place, logprob_);
+        put(2, arguments.ranks, page, place, rank_);
+        put(3, arguments.status, 0, row_, std::max<uint32_t>(status, run_status_));
+        if (in_run) put(4, arguments.lengths, 0, row_, run_length_ + (token != kNone));
         wait_for_writes();
     }
 
 private:
     static constexpr uint32_t kListPart = 64;
+
+    uint32_t word_at(const Buffer& buffer, uint32_t page, uint32_t place) {
+        earlier_.open(buffer, page, 0, place + 1);
+        return earlier_[place];
+    }
+
+    void put(uint32_t field, const Buffer& buffer, uint32_t page, uint32_t place, uint32_t value) {
+        words_[field][place % 4] = value;
+        write(buffer, page, 4 * place, &words_[field][place % 4], 4);
+    }
 
     static Real log_total_weight(Ranking& ranking, const Distribution& odds) {
         const Leads leads(odds.lead_scale, key_order(odds.best));
@@ -68,14 +89,16 @@ private:
         const uint32_t place = listed_++ % kListPart, offset = 4 * (listed_ - 1 - place);
         ids_[place] = token, logprobs_[place] = logprob;
         if (place + 1 < kListPart && listed_ < arguments_->max_logprobs) return;
-        write(arguments_->top_ids, row_, offset, ids_, 4 * (place + 1));
-        write(arguments_->top_logprobs, row_, offset, logprobs_, 4 * (place + 1));
+        const uint32_t page = arguments_->positions ? row_ * arguments_->positions + arguments_->position : row_;
+        write(arguments_->top_ids, page, offset, ids_, 4 * (place + 1));
+        write(arguments_->top_logprobs, page, offset, logprobs_, 4 * (place + 1));
         wait_for_writes();
     }
 
     const Arguments* arguments_;
-    uint32_t row_, logprob_, rank_, listed_;
-    alignas(16) uint32_t words_[4][4], ids_[kListPart], logprobs_[kListPart];
+    uint32_t row_, logprob_, rank_, listed_, run_status_, run_length_;
+    Window<uint32_t, 16> earlier_;
+    alignas(16) uint32_t words_[5][4], ids_[kListPart], logprobs_[kListPart];
 };
 
 }  // namespace sampling
