@@ -1,5 +1,7 @@
 """Everything that is not a subcommand's output: notes and errors, on stderr."""
 
+import os
+import sys
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
@@ -34,6 +36,20 @@ def stderr_console() -> Console:
 
 def note(message: str, style: str = "dim") -> None:
     stderr_console().print(message, style=style, soft_wrap=True)
+
+
+def divert_native_output() -> None:
+    """Keep stdout for `sys.stdout` alone, and send what native libraries print there to stderr.
+
+    It is never undone, since a simulator prints as the process exits.
+    """
+    original = sys.__stdout__
+    if original is None or sys.stdout is not original or sys.stderr is None:
+        return  # A caller has replaced the stream, and the process's descriptors are its own affair.
+    original.flush()
+    descriptor = original.fileno()
+    sys.stdout = os.fdopen(os.dup(descriptor), "w", encoding=original.encoding, errors=original.errors)
+    os.dup2(sys.stderr.fileno(), descriptor)
 
 
 def counted(count: int, noun: str) -> str:

@@ -17,7 +17,7 @@ from ._model_batch import ModelBatch
 from ._order import Order, checked_text, read_order
 from ._request_file import Entry, read_entries, read_text
 from ._sampling_flags import add_sampling_flags, sampling_defaults
-from ._terminal import FAILURE, CommandError, check_all, note
+from ._terminal import FAILURE, CommandError, check_all, divert_native_output, note
 from ._text_output import stream_text
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -55,6 +55,7 @@ def run(arguments: argparse.Namespace) -> int:
     # All that can be checked without the model comes first, since loading one may take minutes.
     _check_flags(arguments)
     orders = _read_orders(arguments)
+    divert_native_output()
     resolve(arguments.backend, arguments.device)
 
     model = LanguageModel(arguments.model, arguments.dtype)
