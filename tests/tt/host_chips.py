@@ -10,6 +10,7 @@ import os
 import struct
 import subprocess
 import tempfile
+import weakref
 from pathlib import Path
 
 import torch
@@ -68,6 +69,7 @@ class HostMesh:
         self.chips, self.cores = [Chip(program) for _ in range(shards)], cores
         self.addresses = itertools.count(1)
         self.exchanged = []
+        self.tensors = weakref.WeakSet()
 
     def close(self):
         for chip in self.chips:
@@ -83,6 +85,7 @@ class HostTensor:
         self.padded = (*leading, round_up(lines, 32), round_up(width, 32)) if layout.tiled else layout.shape
         self.size = math.prod(self.padded) * self.dtype.itemsize
         self.page_size = (1024 if layout.tiled else width) * self.dtype.itemsize
+        mesh.tensors.add(self)
         for chip in mesh.chips:
             chip.command(ALLOCATE, self.address, self.size)
 

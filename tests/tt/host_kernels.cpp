@@ -1,5 +1,5 @@
 // Runs the tt backend's kernels on the host, for host_chips.py. It stands where device.cpp does: it provides
-// io.hpp's four functions over plain memory, and stops at anything that the NoC would not do as the kernel expects.
+// io.hpp's functions over plain memory, and stops at anything that the NoC would not do as the kernel expects.
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -23,6 +23,7 @@ struct Transfer {
     std::vector<uint8_t> sent;
 };
 std::vector<Transfer> reads, writes;
+sampling::scan::Board* invited;
 
 void require(bool holds, const char* rule) {
     if (holds) return;
@@ -49,6 +50,9 @@ void launch(const sampling::Arguments& arguments) {
         std::memset(static_cast<void*>(kernel.get()), 0xA5, sizeof(Kernel));  // L1 holds whatever ran before
         kernel->run(arguments, worker);
         require(reads.empty() && writes.empty(), "a kernel waits for its transfers before it ends");
+        require(!invited == !arguments.helped, "helpers that were launched are invited");
+        require(!invited || !invited->help(0), "a kernel dismisses its helpers");
+        invited = nullptr;
     }
 }
 
@@ -63,7 +67,7 @@ void read(const Buffer& from, uint32_t page, uint32_t offset, void* to, uint32_t
     std::memset(to, 0x5A, size);
 }
 
-inline void wait_for_reads() {
+void wait_for_reads() {
     for (const Transfer& transfer : reads) std::memcpy(transfer.to, transfer.from, transfer.size);
     reads.clear();
 }
@@ -74,12 +78,20 @@ void write(const Buffer& to, uint32_t page, uint32_t offset, const void* from, u
     writes.push_back({locate(to, page, offset, size), from, size, {bytes, bytes + size}});
 }
 
-inline void wait_for_writes() {
+void wait_for_writes() {
     for (const Transfer& transfer : writes) {
         require(!std::memcmp(transfer.from, transfer.sent.data(), transfer.size), "bytes stay until they are written");
         std::memcpy(transfer.to, transfer.from, transfer.size);
     }
     writes.clear();
+}
+
+void invite_helpers(void* board) { invited = static_cast<scan::Board*>(board); }
+inline void order_memory() {}
+
+// Helpers, too, work only when they are waited for.
+inline void let_helpers_work() {
+    for (uint32_t helper = scan::Board::kHelpers; helper-- > 0;) invited->help(helper);
 }
 
 }  // namespace sampling

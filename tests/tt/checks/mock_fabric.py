@@ -1,0 +1,105 @@
+"""Mock meshes with the fabric on: ttnn checks and compiles each collective, and moves nothing."""
+
+import math
+
+import pytest
+from tt_setting import bytes_in_use, cores, opened, random_logits, requests, ttnn
+
+from sampling_core import InvalidParams, Sampler
+from sampling_tt._layout import CANDIDATE_WORDS
+from sampling_tt._mesh import Mesh
+
+VOCAB, ROWS = 250, 32
+# The shape of each mesh, and its vocab_axis, by the number of chips.
+MESHES = {2: [(1, 2, None), (2, 1, None)], 8: [(1, 8, None), (2, 4, 0), (2, 4, 1)]}
+
+
+@pytest.fixture(scope="module", params=MESHES[ttnn.get_num_devices()], ids=str)
+def mesh_and_axis(request):
+    *shape, axis = request.param
+    ttnn.set_fabric_config(ttnn.FabricConfig.FABRIC_1D)
+    with opened(*shape) as mesh:
+        yield mesh, axis
+    ttnn.set_fabric_config(ttnn.FabricConfig.DISABLED)
+
+
+@pytest.fixture
+def build(mesh_and_axis):
+    mesh, axis = mesh_and_axis
+
+    def build(options=None, **arguments):
+        options = (options or {}) | ({} if axis is None else {"vocab_axis": axis})
+        return Sampler(
+            "tt", vocab_size=VOCAB, max_requests=8, device=mesh, backend_options=options, **arguments
+        )
+
+    return build
+
+
+@pytest.fixture
+def shards(mesh_and_axis):
+    mesh, axis = mesh_and_axis
+    return mesh.get_num_devices() if axis is None else mesh.shape[axis]
+
+
+@pytest.fixture
+def gathered(monkeypatch):
+    """The last two axes of each all_gather's result. Nothing may go through the host instead."""
+    shapes, all_gather = [], ttnn.all_gather
+
+    def spy(*arguments, **options):
+        result = all_gather(*arguments, **options)
+        shapes.append(tuple(result.shape)[-2:])
+        return result
+
+    monkeypatch.setattr(ttnn, "all_gather", spy)
+    monkeypatch.setattr(Mesh, "fetch", lambda *_: pytest.fail("a tensor went to the host"))
+    return shapes
+
+
+def test_every_route_gathers_through_the_fabric(build, shards, gathered):
+    candidates = (shards * ROWS, CANDIDATE_WORDS)
+    whole = (ROWS, shards * 32 * math.ceil(VOCAB / shards / 32))
+    routes = {"top_k": [candidates], "min_p": [candidates] * 2, "top_p": [whole], "logprobs": [whole] * 2}
+    with build() as sampler:
+        logits = sampler.from_torch(random_logits(ROWS, VOCAB))
+        for kind, expected in routes.items():
+            gathered.clear()
+            sampler.prepare_step(requests("greedy", kind))
+            assert list(sampler.step(logits).tokens.shape) == [ROWS]
+            assert gathered == expected, kind
+
+
+def test_close_frees_what_every_route_took(mesh_and_axis, build):
+    def step_and_close():
+        with build() as sampler:
+            for kind in ("greedy", "min_p", "top_p", "logprobs"):
+                sampler.prepare_step(requests(kind))
+                sampler.step(sampler.from_torch(random_logits(ROWS, VOCAB)))
+        return sampler
+
+    step_and_close()  # ttnn keeps the programs that it caches, and their semaphores.
+    before = bytes_in_use(mesh_and_axis[0])
+    _closed_but_not_collected = step_and_close()
+    assert bytes_in_use(mesh_and_axis[0]) == before
+
+
+def test_collectives_take_sub_core_grids(build, gathered):
+    with build({"sub_core_grids": cores((1, 0, 3, 3))}) as sampler:
+        for kind in ("greedy", "top_p"):
+            sampler.prepare_step(requests(kind))
+            sampler.step(sampler.from_torch(random_logits(ROWS, VOCAB)))
+    assert len(gathered) == 2
+
+
+def test_widths_and_axes_that_do_not_fit_are_refused(mesh_and_axis, build):
+    mesh, axis = mesh_and_axis
+    with pytest.raises(InvalidParams, match="multiple of 32"):
+        build(shard_width=VOCAB)
+    with build() as narrow, build(shard_width=512) as wide:
+        narrow.prepare_step([])
+        with pytest.raises(InvalidParams, match="512 columns on each chip"):
+            narrow.step(wide.from_torch(random_logits(ROWS, VOCAB)))
+    if axis is not None:
+        with pytest.raises(InvalidParams, match="vocab_axis"):
+            Sampler("tt", vocab_size=VOCAB, device=mesh)

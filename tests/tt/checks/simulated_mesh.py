@@ -1,0 +1,38 @@
+"""Two simulated chips. The simulator has no fabric, so they exchange through the host."""
+
+import pytest
+from tt_setting import opened, random_logits, requests, ttnn
+
+from sampling_core import Sampler, Unsupported
+
+VOCAB = 100
+
+
+@pytest.fixture(scope="module", params=[(1, 2), (2, 1)], ids=str)
+def mesh(request):
+    with opened(*request.param) as mesh:
+        yield mesh
+
+
+@pytest.mark.parametrize("shard_width", [None, 128], ids=["even", "one_shard_of_padding"])
+def test_every_chip_holds_the_tokens_that_one_would_give(mesh, shard_width):
+    values = random_logits(3, VOCAB)
+    with (
+        Sampler("tt", vocab_size=VOCAB, max_requests=6, device=mesh, shard_width=shard_width) as sampler,
+        Sampler("torch_ref", vocab_size=VOCAB, device="cpu") as reference,
+    ):
+        logits = sampler.from_torch(values)
+        for kind in ("unfiltered", "min_p", "top_p", "logprobs"):
+            for each in (sampler, reference):
+                each.prepare_step(requests("greedy", "top_k", kind))
+            chips = ttnn.get_device_tensors(sampler.step(logits).tokens.cpu())
+            assert [chip.to_torch().tolist() for chip in chips] == [
+                reference.step(values).tokens.tolist()
+            ] * 2
+
+
+def test_capture_is_refused_without_the_fabric(mesh):
+    with Sampler("tt", vocab_size=VOCAB, max_requests=1, device=mesh) as sampler:
+        assert not sampler.capabilities.capture
+        with pytest.raises(Unsupported, match="capture"):
+            sampler.capture(sampler.from_torch(random_logits(1, VOCAB)))

@@ -1,0 +1,31 @@
+"""The kernels' own C++, built for the host under sanitizers, against the specification."""
+
+import pytest
+
+from sampling_conformance._case import all_cases
+from sampling_conformance._report import failure_text
+from sampling_conformance._runner import run_case
+from sampling_conformance._selection import select
+
+CASES = {case.name: case for case in all_cases()}
+QUICK = [case.name for case in select(all_cases(), "quick", [])]
+# Cases of the full profile, with their shards: long rows, ragged last tiles, and a shard of padding.
+FUZZ = [
+    ("fuzz/steps-vllm-processed-1031", 1),
+    ("fuzz/steps-tt-metal-raw-4099", 3),
+    ("fuzz/engine-tokenspeed-raw-33", 3),
+    ("fuzz/engine-tt-metal-processed-515", 2),
+]
+
+
+@pytest.mark.parametrize("shards", [1, 2, 3])
+@pytest.mark.parametrize("name", QUICK)
+def test_a_quick_case_passes(host_mesh, name, shards):
+    result = run_case(CASES[name], "tt_host", "quick", shards - 1, host_mesh(shards))
+    assert result.outcome == "passed", failure_text(result)
+
+
+@pytest.mark.parametrize(("name", "shards"), FUZZ)
+def test_a_long_fuzz_passes(host_mesh, name, shards):
+    result = run_case(CASES[name], "tt_host", "full", 0, host_mesh(shards))
+    assert result.outcome == "passed", failure_text(result)

@@ -1,0 +1,35 @@
+"""The mock tier: the real backend, through real ttnn and SFPI, on clusters that compute nothing."""
+
+import os
+from pathlib import Path
+
+import pytest
+from tt_children import require, run_checks
+
+require("mock", "SAMPLING_TT_ASSETS")
+
+CLUSTERS = {
+    "P150": "blackhole_P150.yaml",
+    "N150": "wormhole_N150.yaml",
+    "N300": "wormhole_N300.yaml",
+    "T3K": "t3k_cluster_desc.yaml",
+}
+
+
+@pytest.mark.parametrize(
+    ("cluster", "checks"),
+    [
+        ("P150", "mock_one_chip.py"),
+        ("P150", "mock_own_mesh.py"),
+        ("N150", "mock_one_chip.py"),
+        ("N300", "mock_fabric.py"),
+        ("T3K", "mock_fabric.py"),
+    ],
+)
+def test_on_a_mock_cluster(cluster, checks, tmp_path):
+    description = Path(os.environ["SAMPLING_TT_ASSETS"], CLUSTERS[cluster]).resolve(strict=True)
+    simulators = ("TT_METAL_SIMULATOR", "TT_METAL_SLOW_DISPATCH_MODE", "TT_METAL_DISABLE_SFPLOADMACRO")
+    environment = {name: value for name, value in os.environ.items() if name not in simulators}
+    environment["TT_METAL_MOCK_CLUSTER_DESC_PATH"] = str(description)
+    assert " passed" in run_checks(checks, environment, tmp_path, 900)
+    assert list(tmp_path.iterdir()) == []

@@ -1,0 +1,44 @@
+"""The simulator tier, on the simulator that the environment names: one chip, or two with their cluster."""
+
+import json
+import os
+
+import pytest
+from tt_children import require, run_checks, run_python
+
+require("simulator", "TT_METAL_SIMULATOR")
+
+IS_MESH = bool(os.environ.get("TT_METAL_MOCK_CLUSTER_DESC_PATH"))
+FAST_DISPATCH = {name: value for name, value in os.environ.items() if name != "TT_METAL_SLOW_DISPATCH_MODE"}
+# The quicker way on a simulator, but it has no traces.
+SLOW_DISPATCH = FAST_DISPATCH | {"TT_METAL_SLOW_DISPATCH_MODE": "1"}
+CHECKS = (
+    {"simulated_mesh.py": SLOW_DISPATCH}
+    if IS_MESH
+    else {"simulated_one_chip.py": SLOW_DISPATCH, "simulated_traces.py": FAST_DISPATCH}
+)
+
+
+@pytest.mark.parametrize("checks", CHECKS)
+def test_on_the_simulator(checks, tmp_path):
+    assert " passed" in run_checks(checks, CHECKS[checks], tmp_path, 900)
+
+
+def conformance(environment, folder, *arguments):
+    """The outcome of each case. The command must leave nothing but its report, on stdout or in its folder."""
+    command = ["-m", "sampling_core", "conformance", "--backend", "tt", "--json", "report.json", *arguments]
+    printed = run_python(command, environment, folder, 7200).splitlines()
+    assert printed[0].split() == ["clause", "tt"] and printed[-1].startswith("PASSED")
+    assert [path.name for path in folder.iterdir()] == ["report.json"]
+    (backend,) = json.loads((folder / "report.json").read_text())["backends"]
+    return {case["name"]: case["outcome"] for case in backend["cases"]}
+
+
+def test_quick_conformance(tmp_path):
+    outcomes = conformance(SLOW_DISPATCH, tmp_path)
+    assert {outcome for name, outcome in outcomes.items() if not name.startswith("capture.")} == {"passed"}
+
+
+@pytest.mark.skipif(IS_MESH, reason="capture on a mesh needs the fabric, which the simulator lacks")
+def test_trace_conformance(tmp_path):
+    assert set(conformance(FAST_DISPATCH, tmp_path, "--case", "capture.*").values()) == {"passed"}
