@@ -14,9 +14,9 @@ import sys
 from typing import Any
 
 import torch
-from workloads import MODES, peaked_logits, requests_for
 
 from sampling_conformance import ShadowedSampler
+from sampling_core._bench.workloads import COMMON_MODES, Mode, make_batch
 
 BASELINE = "one pass"
 
@@ -68,17 +68,16 @@ def run_one_pass(mesh: Any, logits: Any) -> None:
 
 
 def run_steps(mode: str, steps: int, vocab_size: int) -> None:
-    torch.manual_seed(0)
-    logits, head = peaked_logits(32, vocab_size, "cpu")
+    batch = make_batch(COMMON_MODES.get(mode, Mode()), 32, vocab_size, torch.device("cpu"))
     with ShadowedSampler("tt", vocab_size=vocab_size, max_requests=32) as shadow:
         sampler = shadow.sampler
-        on_device = sampler.from_torch(logits)
-        shadow.prepare_step(requests_for(head, vocab_size, MODES.get(mode, {})))
+        on_device = sampler.from_torch(batch.logits)
+        shadow.prepare_step(batch.requests)
         for _ in range(steps):
             if mode == BASELINE:
                 run_one_pass(sampler.device, on_device)
             else:
-                shadow.check_step(sampler.step(on_device), logits)
+                shadow.check_step(sampler.step(on_device), batch.logits)
 
 
 def run_script(path: str, launches: int, vocab_size: int) -> None:
@@ -101,7 +100,7 @@ def clocks_of_run(mode: str, steps: int) -> int:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     modes = ["full", "temperature", "greedy"]
-    parser.add_argument("--modes", nargs="+", choices=[BASELINE, *MODES], default=modes)
+    parser.add_argument("--modes", nargs="+", choices=[BASELINE, *COMMON_MODES], default=modes)
     parser.add_argument(
         "--baseline", metavar="SCRIPT", help="another one pass: it takes the vocabulary, and calls generic_op"
     )

@@ -10,10 +10,10 @@ from importlib import metadata
 import torch
 
 from .._errors import BackendUnavailable, SamplingError, closest
-from . import backends, conformance, generate
+from . import backends, bench, conformance, generate
 from ._terminal import FAILURE, MISTAKE, CommandError, note
 
-_SUBCOMMANDS = {"generate": generate, "backends": backends, "conformance": conformance}
+_SUBCOMMANDS = {"generate": generate, "backends": backends, "conformance": conformance, "bench": bench}
 
 # What a shell reports for a program that SIGINT or SIGPIPE ended.
 _INTERRUPTED = 130

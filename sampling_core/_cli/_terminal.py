@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import TypeVar
 
 from rich.console import Console
@@ -50,6 +51,17 @@ def divert_native_output() -> None:
     descriptor = original.fileno()
     sys.stdout = os.fdopen(os.dup(descriptor), "w", encoding=original.encoding, errors=original.errors)
     os.dup2(sys.stderr.fileno(), descriptor)
+
+
+def check_writable(flag: str, path: Path) -> None:
+    """Leaves the file as it was, so that a run that is cut short spoils no earlier report."""
+    existed = os.path.lexists(path)
+    try:
+        path.open("a").close()
+    except OSError as error:
+        raise CommandError(f"{flag}: cannot write {path}: {error.strerror}") from None
+    if not existed:
+        path.unlink()
 
 
 def counted(count: int, noun: str) -> str:

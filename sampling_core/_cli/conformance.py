@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import contextlib
 import importlib.util
-import os
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -16,7 +15,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from .. import _checks
 from .._registry import _offers
-from ._terminal import FAILURE, CommandError, note, stderr_console
+from ._terminal import FAILURE, CommandError, check_writable, note, stderr_console
 
 if TYPE_CHECKING:
     from sampling_conformance._outcome import CaseResult
@@ -88,20 +87,9 @@ def _check_flags(arguments: argparse.Namespace) -> None:
         )
     for flag, path in (("--json", arguments.json), ("--junit", arguments.junit)):
         if path is not None:
-            _check_writable(flag, path)
+            check_writable(flag, path)
     if arguments.json and arguments.junit and arguments.json.resolve() == arguments.junit.resolve():
         raise CommandError("--json and --junit name the same file")
-
-
-def _check_writable(flag: str, path: Path) -> None:
-    """Leaves the file as it was, so that a run that is cut short spoils no earlier report."""
-    existed = os.path.lexists(path)
-    try:
-        path.open("a").close()
-    except OSError as error:
-        raise CommandError(f"{flag}: cannot write {path}: {error.strerror}") from None
-    if not existed:
-        path.unlink()
 
 
 def _require_extra() -> None:

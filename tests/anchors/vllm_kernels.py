@@ -1,16 +1,13 @@
 """vLLM's sampling kernels, read unmodified from its wheel, with stand-ins for the rest of vLLM."""
 
-import contextlib
 import importlib.util
-import inspect
 import sys
 import types
 import zipfile
 from unittest import mock
 
-import torch
-import triton
 import triton.language as tl
+from peers.stand_ins import for_vllm
 
 VERSION = "0.35.0"
 METADATA = f"vllm-{VERSION}.dist-info/METADATA"
@@ -21,14 +18,6 @@ MEMBERS = {
     "gumbel": "vllm/v1/worker/gpu/sample/gumbel.py",
     "top_k_top_p": "vllm/v1/sample/ops/topk_topp_triton.py",
 }
-# Imported by the members, for work that the comparison never reaches.
-_UNUSED = [
-    "model_executor.warmup.jit_warmup",
-    "sampling_params",
-    "utils.torch_utils",
-    "v1.worker.gpu.buffer_utils",
-    "v1.worker.gpu.sample.logits_processor.interface",
-]
 
 
 def load_kernels(wheel, folder, device):
@@ -37,7 +26,7 @@ def load_kernels(wheel, folder, device):
         if METADATA not in archive.namelist():
             raise ValueError(f"{wheel} is not the wheel of vLLM {VERSION}")
         paths = {name: archive.extract(member, folder) for name, member in MEMBERS.items()}
-    stand_ins = {f"vllm.{name}": _StandIn(name, members) for name, members in _stand_ins(device).items()}
+    stand_ins = for_vllm(device)
     try:
         sys.modules.update(stand_ins)
         return types.SimpleNamespace(**{name: _run_module(name, path) for name, path in paths.items()})
@@ -68,53 +57,3 @@ def _run_module(name, path):
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
-
-
-class _StandIn(types.ModuleType):
-    """Any name that it was not given is an empty class, which will do for a base or an annotation."""
-
-    def __init__(self, name, members):
-        super().__init__(name)
-        vars(self).update(members)
-
-    def __getattr__(self, name):
-        if name.startswith("__"):
-            raise AttributeError(name)
-        return type(name, (), {})
-
-
-def _stand_ins(device):
-    on_gpu = device.type == "cuda"
-    processors = torch.cuda.get_device_properties(device).multi_processor_count if on_gpu else 1
-    return {name: {} for name in _UNUSED} | {
-        "triton_utils": {"triton": triton, "tl": tl},
-        "platforms": {"current_platform": types.SimpleNamespace(is_cuda_alike=lambda: on_gpu)},
-        "utils.gpu_sync_debug": {"gpu_sync_allowed": contextlib.nullcontext},
-        "utils.math_utils": {"cdiv": triton.cdiv, "next_power_of_2": triton.next_power_of_2},
-        "utils.platform_utils": {"num_compute_units": lambda index=0: processors},
-        "v1.worker.gpu.spec_decode.draft_logits": {"draft_logits_row": _no_draft_row},
-        "model_executor.warmup.jit_warmup_triton_helper": {
-            "triton_kernel_dispatcher_with_warmup": lambda kernel, warmup_inputs: _launcher(kernel)
-        },
-    }
-
-
-@triton.jit
-def _no_draft_row(request, mapping):
-    return -1
-
-
-def _launcher(kernel):
-    """vLLM's planning functions give a grid and some arguments. The others are their own, in capitals."""
-
-    def decorate(plan):
-        def launch(*arguments):
-            grid, planned = plan(*arguments)
-            own = inspect.signature(plan).bind(*arguments).arguments
-            own["logits_stride_0"] = own["logits"].stride(0)
-            passed = {name: own[name.lower()] for name in kernel.arg_names if name.lower() in own}
-            kernel[grid](**passed | planned)
-
-        return launch
-
-    return decorate

@@ -14,7 +14,7 @@ from triton.backends.compiler import GPUTarget
 from sampling_core import Request, SamplingParams, StepPlan, StepResult
 from sampling_core._configure import configure
 from sampling_core._encode import encode_history, encode_settings
-from sampling_triton._launch import Launcher
+from sampling_triton._launch import Draw, Launcher
 
 VOCAB_SIZE = 128_256
 
@@ -78,11 +78,12 @@ def launch_everything(nvidia_arch):
     request = Request("a", SamplingParams(bad_words=[[1, 2]]), prompt=[1])
     history, settings = encode_history(request, 0, config), encode_settings(request.params, config)
     launcher.upload(StepPlan(slots=(0,), histories={0: history}, settings={0: settings}))
-    launcher.draw(logits, None, None, result, commit=True)
+    launcher.draw(Draw(logits, commit=True), result)
     launcher.adjust(logits, None, logits.float())
     launcher.append(result.tokens[:, None], result.status, undo=False)
-    # The other side of each compile-time branch: `sample`, other logit types and processed logprobs.
-    make_launcher("processed", nvidia_arch)[1].draw(logits.float(), logits.half(), None, result, commit=False)
+    # The other side of each compile-time branch: `sample`, speculation, other logits, processed logprobs.
+    other = Draw(logits.float(), commit=False, raw=logits.half(), pending=result.tokens[:, None])
+    make_launcher("processed", nvidia_arch)[1].draw(other, result)
 
 
 if __name__ == "__main__":

@@ -88,4 +88,5 @@ def test_appending_more_than_the_ring_holds_keeps_the_newest_tokens():
 
 def test_a_slot_takes_at_most_0_7_mib():
     with Sampler("triton", vocab_size=131_072, max_requests=1) as sampler:
-        assert Geometry.of(sampler._config).slot_size * 4 <= 0.7 * 2**20
+        geometry = Geometry.of(sampler._config)
+    assert (geometry.slot_size + geometry.scratch_size) * 4 <= 0.7 * 2**20

@@ -14,7 +14,7 @@ from sampling_core import (
 )
 
 from ._device import resolve_device
-from ._launch import Launcher
+from ._launch import Draw, Launcher
 
 Tensor = torch.Tensor
 
@@ -42,40 +42,36 @@ class TritonBackend(Backend[Tensor]):
         return adjusted
 
     def sample(self, adjusted: Tensor, raw: Tensor | None) -> StepResult[Tensor]:
-        result = self._new_result(adjusted.shape[0], None)
-        self._launcher.draw(adjusted, adjusted if raw is None else raw, None, result, commit=False)
-        return result
+        return self._draw(Draw(adjusted, commit=False, raw=adjusted if raw is None else raw))
 
     def accumulate_counts(self, tokens: Tensor, status: Tensor | None = None, undo: bool = False) -> None:
         self._launcher.append(tokens[:, None] if tokens.ndim == 1 else tokens, status, undo)
 
     def step(self, logits: Tensor, bitmask: Tensor | None, out: Tensor | None) -> StepResult[Tensor]:
-        result = self._new_result(logits.shape[0], out)
-        self._launcher.draw(logits, None, bitmask, result, commit=True)
-        return result
+        return self._draw(Draw(logits, True, bitmask), out)
 
     def propose(self, logits: Tensor, pending: Tensor | None, bitmask: Tensor | None) -> StepResult[Tensor]:
-        if pending is not None:
-            return super().propose(logits, pending, bitmask)
-        result = self._new_result(logits.shape[0], None)
-        self._launcher.draw(logits, None, bitmask, result, commit=False)
-        return result
+        if pending is not None and pending.ndim == 1:
+            pending = pending[:, None]
+        return self._draw(Draw(logits, False, bitmask, pending=pending))
+
+    def verify(self, logits: Tensor, drafts: Tensor, bitmask: Tensor | None) -> StepResult[Tensor]:
+        return self._draw(Draw(logits, True, bitmask, pending=drafts))
 
     def capture(
         self, logits: Tensor, bitmask: Tensor | None, out: Tensor | None
     ) -> Callable[[], StepResult[Tensor]]:
         self._refuse_while_capturing("capture")
-        result = self._new_result(logits.shape[0], out)
+        result = self._new_result(logits, out)
 
         def launch() -> None:
-            self._launcher.draw(logits, None, bitmask, result, commit=True)
+            self._launcher.draw(Draw(logits, True, bitmask), result)
 
         # The interpreter has no graphs, so there a replay launches the kernels again.
         graph = None
         if self._on_gpu and len(logits):
             # Compile before recording, and leave the caller's `out` alone while doing so.
-            spare = self._new_result(logits.shape[0], None if out is None else torch.empty_like(out))
-            self._launcher.draw(logits, None, bitmask, spare, commit=False)
+            self._draw(Draw(logits, False, bitmask), None if out is None else torch.empty_like(out))
             graph = torch.cuda.CUDAGraph()
             stream = torch.cuda.Stream(self.device)  # type: ignore[no-untyped-call]
             with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
@@ -94,14 +90,21 @@ class TritonBackend(Backend[Tensor]):
             torch.cuda.synchronize(self.device)
         del self._launcher
 
-    def _new_result(self, rows: int, out: Tensor | None) -> StepResult[Tensor]:
+    def _draw(self, draw: Draw, out: Tensor | None = None) -> StepResult[Tensor]:
+        result = self._new_result(draw.logits, out)
+        self._launcher.draw(draw, result)
+        return result
+
+    def _new_result(self, logits: Tensor, out: Tensor | None) -> StepResult[Tensor]:
+        *shape, _ = logits.shape
         return StepResult(
-            tokens=self._empty(torch.int64, rows) if out is None else out,
-            status=self._empty(torch.int32, rows),
-            logprobs=self._empty(torch.float32, rows),
-            ranks=self._empty(torch.int32, rows),
-            top_ids=self._empty(torch.int64, rows, self.config.max_logprobs),
-            top_logprobs=self._empty(torch.float32, rows, self.config.max_logprobs),
+            tokens=self._empty(torch.int64, *shape) if out is None else out,
+            status=self._empty(torch.int32, shape[0]),
+            logprobs=self._empty(torch.float32, *shape),
+            ranks=self._empty(torch.int32, *shape),
+            top_ids=self._empty(torch.int64, *shape, self.config.max_logprobs),
+            top_logprobs=self._empty(torch.float32, *shape, self.config.max_logprobs),
+            lengths=self._empty(torch.int32, shape[0]) if len(shape) == 2 else None,
         )
 
     def _empty(self, dtype: torch.dtype, *shape: int) -> Tensor:

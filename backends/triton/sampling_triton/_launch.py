@@ -1,8 +1,9 @@
 """The device's memory, and the launches that work on it. Nothing here waits for the device."""
 
+import contextlib
 import math
-from contextlib import AbstractContextManager
-from typing import Any
+from collections.abc import Hashable
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,17 +12,45 @@ from sampling_core import BackendConfig, StepPlan, StepResult
 
 from ._kernels.finish import finish
 from ._kernels.history import UPLOAD_BLOCK, append, clear_histories, scatter_words, start_bans
-from ._kernels.layout import CHUNK
+from ._kernels.layout import CHUNK, PIECE
 from ._kernels.penalties import PENALTY_CHUNKS, write_adjusted
-from ._kernels.scan import PIECE, scan
+from ._kernels.scan import scan
 from ._kernels.summaries import THREADS
 from ._upload import Geometry, has_moving_bans, pack
 
 _SCAN_CHUNKS = 128
 _SCAN_WARPS = 4
-# Left alone, the scan takes 128 registers, and fewer programs run at once. A limit of 80 is slower again.
-_SCAN_REGISTERS = 96
 _FINISH_WARPS = THREADS.value // 32
+# Left alone, the rare branches decide the registers, and fewer programs run at once.
+_SCAN_REGISTERS = 64
+_FINISH_REGISTERS = 128
+
+
+class Draw(NamedTuple):
+    logits: torch.Tensor
+    """`[rows, width]`, or for `verify` `[rows, positions, width]`, as the bitmask is then too."""
+    commit: bool
+    bitmask: torch.Tensor | None = None
+    raw: torch.Tensor | None = None
+    """If given, the logits are adjusted already."""
+    pending: torch.Tensor | None = None
+    """`[rows, m]`. With `commit`, they are drafts."""
+
+
+class _Kernel:
+    """Launches a kernel's binary directly once it is known: Triton's own look-up takes twice as long."""
+
+    def __init__(self, function: Any, **options: Any) -> None:
+        self._function, self._options = function, options | {"enable_fp_fusion": False}
+        self._binaries: dict[Hashable, Any] = {}
+
+    def launch(self, variant: Hashable, grid: tuple[int, int, int], *arguments: Any) -> None:
+        """`variant` must differ wherever Triton would compile again."""
+        binary = self._binaries.get(variant)
+        if binary is None:  # Always, under the interpreter.
+            self._binaries[variant] = self._function[grid](*arguments, **self._options)
+        else:
+            binary[grid](*arguments)
 
 
 class Launcher:
@@ -29,16 +58,22 @@ class Launcher:
         """`nvidia_arch` is 90 for sm_90, and None for an AMD GPU or the interpreter."""
         self._config = config
         self._device = device
-        # From sm_90 on, `finish` can start while `scan` still runs.
+        # From sm_90 on, a launch can start while the one before it still runs.
         self._overlap = nvidia_arch is not None and nvidia_arch >= 90
-        self._scan_options = {} if nvidia_arch is None else {"maxnreg": _SCAN_REGISTERS}
-        self._finish_options = {"launch_pdl": True} if self._overlap else {}
+
+        def kernel(function: Any, warps: int, registers: int) -> _Kernel:
+            options = {} if nvidia_arch is None else {"maxnreg": registers, "launch_pdl": self._overlap}
+            return _Kernel(function, num_warps=warps, **options)
+
+        self._scan = kernel(scan, _SCAN_WARPS, _SCAN_REGISTERS)
+        self._finish = kernel(finish, _FINISH_WARPS, _FINISH_REGISTERS)
         self._geometry = geometry = Geometry.of(config)
-        # Uploads write whatever a kernel reads, so the slots need no first value.
-        self._memory = torch.empty(
-            geometry.row_slots_start + config.max_rows, dtype=torch.int32, device=device
-        )
-        row_slots = self._memory[geometry.row_slots_start :].fill_(-1)
+        # Uploads and scans write whatever a kernel reads, so the slots need no first value.
+        words = geometry.scratch_start + config.max_requests * geometry.scratch_size
+        self._memory = torch.empty(words, dtype=torch.int32, device=device)
+        row_slots = self._memory[geometry.row_slots_start : geometry.scratch_start].fill_(-1)
+        scratch = self._memory[geometry.scratch_start :]
+        self._nothing_pending = (self._memory, 0, 0, 0, 1, scratch, geometry.scratch_size)
         self._slot_arguments = (self._memory, geometry.slot_size, geometry.pitch)
         self._state_arguments = (
             *(self._memory, row_slots, config.max_rows),
@@ -68,48 +103,44 @@ class Launcher:
 
     def adjust(self, logits: torch.Tensor, bitmask: torch.Tensor | None, adjusted: torch.Tensor) -> None:
         blocks = math.ceil(self._config.vocab_size / (PENALTY_CHUNKS.value * CHUNK.value))
+        mask, mask_row_stride, _, *mask_words = self._grammar_arguments(bitmask)
         with self._on_device():
             write_adjusted[(logits.shape[0] * blocks,)](
                 adjusted,
                 logits,
                 *logits.stride(),
-                *self._grammar_arguments(bitmask),
+                *(mask, mask_row_stride, *mask_words),
                 *self._state_arguments,
                 enable_fp_fusion=False,
             )
 
-    def draw(
-        self,
-        logits: torch.Tensor,
-        raw: torch.Tensor | None,
-        bitmask: torch.Tensor | None,
-        result: StepResult[torch.Tensor],
-        commit: bool,
-    ) -> None:
-        """Fill `result`. With `raw`, the logits are adjusted already; without, the kernels adjust them."""
-        rows = logits.shape[0]
-        sizes = self._config.vocab_size | logits.stride(0) | (0 if raw is None else raw.stride(0))
+    def draw(self, draw: Draw, result: StepResult[torch.Tensor]) -> None:
+        logits, raw, pending = draw.logits, draw.raw, draw.pending
+        positions = logits.shape[1] if logits.ndim == 3 else 1
+        programs = logits.shape[0] * positions
+        if not programs:
+            return
+        row_stride, position_stride, column_stride = _strides(logits)
+        raw_row_stride, _, raw_column_stride = (0, 0, 1) if raw is None else _strides(raw)
+        aligned = (self._config.vocab_size | row_stride | position_stride | raw_row_stride) % PIECE.value == 0
         inputs = (
-            *(logits, *logits.stride()),
-            *((None, 0, 1) if raw is None else (raw, *raw.stride())),
-            *self._grammar_arguments(bitmask),
+            *(logits, row_stride, position_stride, None if column_stride == 1 else column_stride),
+            *(raw, raw_row_stride, None if raw_column_stride == 1 else raw_column_stride),
+            *self._grammar_arguments(draw.bitmask),
+            *(self._nothing_pending if pending is None else self._pending_arguments(pending, positions)),
             *self._state_arguments,
-            *(sizes % PIECE.value == 0, _SCAN_CHUNKS, self._overlap),
+            *(aligned, pending is not None, _SCAN_CHUNKS, self._overlap),
         )
+        tokens, lengths = result.tokens, result.status if result.lengths is None else result.lengths
         outputs = (
-            *(result.tokens, result.tokens.stride(0), result.status, result.logprobs, result.ranks),
-            *(result.top_ids, result.top_logprobs, self._config.max_logprobs, int(commit)),
+            *(tokens, tokens.stride(-1), result.status, lengths, result.logprobs, result.ranks),
+            *(result.top_ids, result.top_logprobs, self._config.max_logprobs, int(draw.commit)),
         )
+        variant = aligned, _form(logits), _form(raw), None if pending is None else pending.dtype
         with self._on_device():
-            blocks = self._geometry.pitch // _SCAN_CHUNKS
-            scan[rows, blocks](*inputs, num_warps=_SCAN_WARPS, **self._scan_options, enable_fp_fusion=False)
-            finish[(rows,)](
-                *outputs,
-                *inputs,
-                self._config.processed_logprobs,
-                num_warps=_FINISH_WARPS,
-                enable_fp_fusion=False,
-                **self._finish_options,
+            self._scan.launch(variant, (programs, self._geometry.pitch // _SCAN_CHUNKS, 1), *inputs)
+            self._finish.launch(
+                (variant, tokens.dtype), (programs, 1, 1), *outputs, *inputs, self._config.processed_logprobs
             )
 
     def append(self, tokens: torch.Tensor, status: torch.Tensor | None, undo: bool) -> None:
@@ -128,9 +159,32 @@ class Launcher:
     def _grammar_arguments(self, bitmask: torch.Tensor | None) -> tuple[Any, ...]:
         # A stand-in pointer rather than None, so that a bitmask needs no compilation of its own.
         if bitmask is None:
-            return self._memory, 0, 0, -1
-        return bitmask, *bitmask.stride(), min(bitmask.shape[1], self._geometry.pitch)
+            return self._memory, 0, 0, 0, -1
+        return bitmask, *_strides(bitmask), min(bitmask.shape[-1], self._geometry.pitch)
 
-    def _on_device(self) -> AbstractContextManager[Any]:
+    def _pending_arguments(self, pending: torch.Tensor, positions: int) -> tuple[Any, ...]:
+        rows, count = pending.shape
+        size = self._geometry.scratch_size + self._geometry.pitch
+        scratch = torch.empty(rows * positions * size, dtype=torch.int32, device=self._device)
+        return pending, *pending.stride(), count, positions, scratch, size
+
+    def _on_device(self) -> contextlib.AbstractContextManager[Any]:
         """Triton launches on the current GPU. The interpreter would warn of overflows that are meant."""
-        return torch.cuda.device(self._device) if self._device.type == "cuda" else np.errstate(all="ignore")
+        if self._device.type != "cuda":
+            return np.errstate(all="ignore")
+        is_current = torch.cuda.current_device() == self._device.index
+        return contextlib.nullcontext() if is_current else torch.cuda.device(self._device)
+
+
+def _strides(tensor: torch.Tensor) -> tuple[int, ...]:
+    """Of rows, positions and columns."""
+    strides = tensor.stride()
+    return strides if len(strides) == 3 else (strides[0], 0, strides[1])
+
+
+def _form(logits: torch.Tensor | None) -> Hashable:
+    """All that Triton tells apart in them."""
+    if logits is None:
+        return None
+    column_stride = logits.stride(-1)
+    return logits.dtype, logits.data_ptr() % 16 == 0, column_stride == 1, column_stride >= 2**31

@@ -15,23 +15,25 @@ from ._kernels import layout
 Writes = Iterator[tuple[NDArray[np.int64], ArrayLike]]
 """Pairs of places in a slot, and the words for them."""
 
-# A top-k up to this leaves so few tokens to score that hashing the whole row would not pay.
-_UNHASHED_TOP_K = 2048
-
 
 @dataclass(frozen=True)
 class Geometry:
-    """Sizes in int32 words. The backend's memory is all slots, then each row's slot number."""
+    """Sizes in int32 words. The backend's memory is all slots, each row's slot number, then scratch space."""
 
     pitch: int
     slot_size: int
     row_slots_start: int
+    scratch_start: int
+    scratch_size: int
+    """Of a step's row. A position in speculation takes `pitch` more."""
 
     @classmethod
     def of(cls, config: BackendConfig) -> "Geometry":
         pitch = _round_up(math.ceil(config.vocab_size / layout.CHUNK.value), layout.PITCH_STEP.value)
         size = layout.ARRAYS.value + pitch * layout.BIAS_VALUES.value + _round_up(config.max_biased_ids, 32)
-        return cls(pitch, size, size * config.max_requests)
+        slots_end = size * config.max_requests
+        scratch_size = layout.SUMMARIES.value + pitch * layout.PENDING_ALLOWED.value
+        return cls(pitch, size, slots_end, slots_end + _round_up(config.max_rows, 32), scratch_size)
 
     def start(self, array: int) -> int:
         return int(layout.ARRAYS.value + self.pitch * array)
@@ -119,7 +121,9 @@ def _flags(settings: Settings, config: BackendConfig) -> int:
         needs_row_weight = not settings.min_p or conventions.min_p_after_top_p
     else:
         needs_row_weight = reports and config.processed_logprobs and not settings.min_p
-    keeps_many = not settings.min_p and not 0 < settings.top_k <= _UNHASHED_TOP_K
+    is_listed = settings.greedy or 0 < settings.top_k <= layout.MOST_LISTED.value
+    rises = penalties[0] < 1 or min(penalties[1:]) < 0 or bool((settings.bias_values > 0).any())
+    lowers = not rises and (penalties != (1, 0, 0) or len(settings.bias_ids) > 0)
     switches = (
         (layout.PENALISED, penalties != (1, 0, 0)),
         (layout.COUNTS_PENALISED, penalties[1:] != (0, 0)),
@@ -127,7 +131,9 @@ def _flags(settings: Settings, config: BackendConfig) -> int:
         (layout.BANS, settings.allowed is not None or has_moving_bans(settings)),
         (layout.MOVING_BANS, has_moving_bans(settings)),
         (layout.GREEDY, settings.greedy),
-        (layout.SCAN_HASHES, keeps_many and not settings.greedy),
+        (layout.RISES, rises),
+        (layout.BOUNDS, lowers and is_listed and not (reports and config.processed_logprobs)),
+        (layout.SCAN_NOISE, not is_listed),
         (layout.SCAN_WEIGHTS, needs_row_weight and not settings.top_k),
         (layout.SCAN_RAW, reports and not config.processed_logprobs),
         (layout.REPETITION_AFTER_COUNTS, conventions.repetition_after_counts),

@@ -3,62 +3,33 @@
 import triton
 import triton.language as tl
 
-from .layout import CANDIDATES, MAX_CANDIDATES
-from .numerics import HIGHEST_KEY, INF, NO_KEY, fixed_weight, key_value, log_weight, make_key
-from .row import Row
-from .summaries import TILE, Ranking, list_chunks, read_listed
+from .layout import MAX_CANDIDATES
+from .numerics import HIGHEST_KEY, INF, LOWEST_KEY, NO_KEY, fixed_weight, key_value, log_weight, make_key
+from .passes import SPARE_PLACES, candidates, gather, measure
+from .row import Row, read_keys
+from .summaries import THREADS, Ranking
+
+# Up to this many candidates are ranked by comparing every pair, RIVALS at a time.
+FEW = tl.constexpr(THREADS.value)
+RIVALS = tl.constexpr(16)
 
 
 @triton.jit
-def candidates(row: Row) -> tl.tensor:
-    return (row.slot + CANDIDATES).to(tl.pointer_type(tl.int64))
+def read_candidates(row: Row, held: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    places = tl.arange(0, SIZE)
+    return tl.load(candidates(row) + places, mask=places < held, other=NO_KEY)
 
 
 @triton.jit
-def gather(ranking: Ranking, low: tl.tensor, high: tl.tensor) -> tl.tensor:
-    """Count the keys from `low` to `high`, and store as many as fit among the candidates."""
-    listed = list_chunks(ranking, low, -INF)
-    found = 0
+def rank_few(row: Row, held: tl.tensor, keys: tl.tensor) -> tl.tensor:
+    """How many candidates come before each of `keys`. `gather` has filled up the first FEW with NO_KEYs."""
+    ranks = tl.zeros((FEW,), tl.int32)
     start = 0
-    while start < listed:
-        values, tokens = read_listed(ranking.row, start, listed)
-        keys = make_key(values, tokens)
-        inside = (keys >= low) & (keys <= high)
-        ones = inside.to(tl.int32)
-        per_chunk = tl.sum(ones, 1)
-        places = (found + tl.cumsum(per_chunk, 0) - per_chunk)[:, None] + tl.cumsum(ones, 1) - 1
-        tl.store(candidates(ranking.row) + places, keys, mask=inside & (places < MAX_CANDIDATES))
-        found += tl.sum(per_chunk)
-        start += TILE
-    tl.debug_barrier()
-    return found
-
-
-@triton.jit
-def measure(ranking: Ranking, floor: tl.tensor, log_min_p: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The number and the weight of the tokens that reach `floor` and min-p."""
-    listed = list_chunks(ranking, floor, log_min_p)
-    counts = tl.zeros((TILE,), tl.int32)
-    weights = tl.zeros((TILE,), tl.int64)
-    start = 0
-    while start < listed:
-        values, tokens = read_listed(ranking.row, start, listed)
-        leads = log_weight(values, ranking.best, ranking.scale)
-        inside = (make_key(values, tokens) >= floor) & ~(leads < log_min_p)  # +inf leads by NaN, and counts
-        counts += tl.sum(inside.to(tl.int32), 1)
-        weights += tl.sum(fixed_weight(tl.where(inside, leads, -INF)), 1)
-        start += TILE
-    return tl.sum(counts), tl.sum(weights)
-
-
-@triton.jit
-def _amounts(ranking: Ranking, keys: tl.tensor, counted: tl.tensor, BY_WEIGHT: tl.constexpr) -> tl.tensor:
-    if BY_WEIGHT:
-        leads = log_weight(key_value(keys), ranking.best, ranking.scale)
-        amounts = fixed_weight(tl.where(counted, leads, -INF))
-    else:
-        amounts = counted.to(tl.int32)
-    return amounts
+    while start < held:
+        rivals = tl.load(candidates(row) + start + tl.arange(0, RIVALS)[:, None])
+        ranks += tl.sum((rivals > keys[None, :]).to(tl.int32), 0)
+        start += RIVALS
+    return ranks
 
 
 @triton.jit
@@ -67,53 +38,57 @@ def _midpoint(low: tl.tensor, high: tl.tensor) -> tl.tensor:
     return (low >> 1) + (high >> 1) + ((low | high) & 1)
 
 
-@triton.jit
-def find_cutoff(
-    ranking: Ranking,
-    low: tl.tensor,  # a key that all kept tokens reach
-    inside: tl.tensor,  # what `gather` returned for all keys from `low` up
-    target: tl.tensor,
-    BY_WEIGHT: tl.constexpr,
+@triton.jit(noinline=True)
+def cut_candidates(
+    ranking: Ranking, held: tl.tensor, target: tl.tensor, BY_WEIGHT: tl.constexpr
 ) -> tl.tensor:
-    """The key that a token must reach for the count, or the weight, before it to be under `target`.
+    """The key that a candidate must reach for the count, or the weight, before it to be under `target`.
 
-    Bisects the keys: over the row while they are too many to hold, then among the candidates. Each
-    round moves an end of the range onto a real key, so ties and gaps cost no extra rounds.
+    Each round of the bisection moves an end onto a real key, so ties and gaps cost no extra rounds.
     """
-    high = make_key(ranking.best, tl.zeros_like(inside))
-    remaining = target.to(tl.int64)
-    while inside > MAX_CANDIDATES:
-        pivot = _midpoint(low, high)
-        listed = list_chunks(ranking, low, -INF)
-        counts = tl.zeros((TILE,), tl.int32)
-        amounts = tl.zeros((TILE,), tl.int64)
-        least_above = tl.full((TILE,), HIGHEST_KEY, tl.int64)
-        most_below = tl.full((TILE,), NO_KEY, tl.int64)
-        start = 0
-        while start < listed:
-            values, tokens = read_listed(ranking.row, start, listed)
-            keys = make_key(values, tokens)
-            upper = (keys >= pivot) & (keys <= high)
-            counts += tl.sum(upper.to(tl.int32), 1)
-            amounts += tl.sum(_amounts(ranking, keys, upper, BY_WEIGHT), 1)
-            least_above = tl.minimum(least_above, tl.min(tl.where(upper, keys, HIGHEST_KEY), 1))
-            most_below = tl.maximum(most_below, tl.max(tl.where(keys < pivot, keys, NO_KEY), 1))
-            start += TILE
-        count, amount = tl.sum(counts), tl.sum(amounts)
-        if amount >= remaining:
-            low, inside = tl.min(least_above), count
-        else:
-            high, inside, remaining = tl.max(most_below), inside - count, remaining - amount
-        if inside <= MAX_CANDIDATES:
-            inside = gather(ranking, low, high)
-
-    places = tl.arange(0, MAX_CANDIDATES)
-    held = tl.load(candidates(ranking.row) + places, mask=places < inside, other=NO_KEY)
-    held_amounts = _amounts(ranking, held, places < inside, BY_WEIGHT)
+    keys = read_candidates(ranking.row, held, MAX_CANDIDATES)
+    if BY_WEIGHT:
+        leads = log_weight(key_value(keys), ranking.best, ranking.scale)
+        amounts = fixed_weight(tl.where(keys > NO_KEY, leads, -INF))
+    else:
+        amounts = tl.full(keys.shape, 1, tl.int32)
+    low, high = tl.min(tl.where(keys > NO_KEY, keys, HIGHEST_KEY)), tl.max(keys)
     while low < high:
         middle = _midpoint(low, high)
-        if tl.sum(tl.where(held >= middle, held_amounts, 0)) >= remaining:
-            low = tl.min(tl.where(held >= middle, held, HIGHEST_KEY))
+        if tl.sum(tl.where(keys >= middle, amounts, 0)) >= target:
+            low = tl.min(tl.where(keys >= middle, keys, HIGHEST_KEY))
         else:
-            high = tl.max(tl.where(held < middle, held, NO_KEY))
-    return low
+            high = tl.max(tl.where(keys < middle, keys, NO_KEY))
+    return tl.where(high > NO_KEY, low, LOWEST_KEY)
+
+
+@triton.jit(noinline=True)
+def find_cutoff(ranking: Ranking, floor: tl.tensor, target: tl.tensor, BY_WEIGHT: tl.constexpr) -> tl.tensor:
+    """`cut_candidates` over all tokens from `floor` up.
+
+    While they are too many to hold, passes over the row halve them. The pivots are the medians of a sample
+    for as long as it lasts, so that the number of passes does not depend on the values.
+    """
+    row = ranking.row
+    low, high, before = floor, make_key(ranking.best, tl.zeros_like(row.pitch)), tl.zeros_like(floor)
+    held = gather(ranking, low, high, True)
+    if held > MAX_CANDIDATES:
+        places = tl.arange(0, FEW)
+        sample = read_keys(row, places * row.logits.length // FEW, places >= 0)
+        tl.store(candidates(row) + places, sample)
+        tl.debug_barrier()
+        ranks = rank_few(row, FEW, sample)
+        reaching, above = measure(ranking, low, False)[0], 0
+        while reaching - above > MAX_CANDIDATES - SPARE_PLACES:
+            inside = (sample > low) & (sample <= high)
+            median = tl.sum((sample > high).to(tl.int32)) + tl.sum(inside.to(tl.int32)) // 2
+            pivot = tl.max(tl.where(inside & (ranks == median), sample, NO_KEY))
+            pivot = tl.where(pivot == NO_KEY, _midpoint(low, high), pivot)
+            count, weight = measure(ranking, pivot, BY_WEIGHT)
+            amount = weight if BY_WEIGHT else count.to(tl.int64)
+            if amount >= target:
+                low, reaching = pivot, count
+            else:
+                high, above, before = pivot - 1, count, amount
+        held = gather(ranking, low, high, True)
+    return tl.maximum(cut_candidates(ranking, held, target - before, BY_WEIGHT), low)

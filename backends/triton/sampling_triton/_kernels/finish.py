@@ -1,17 +1,19 @@
-"""A step's second launch, one program per row: draws the token, reports on it, and appends it.
+"""A step's second launch, one program per row and position: draws the token, reports on it, and appends it.
 
 Each program branches on its own row's flags, so one recorded launch serves every mix of parameters.
 """
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_wait
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from sampling_core import Status
 
-from .draw import Filters, draw
-from .history import move_bans, record
+from .draw import Drawn, Filters, draw
+from .history import move_bans, noise_stream, pending_length, record
+from .inputs import UNSPECIALISED_INPUTS, locate, logits_at
 from .layout import (
+    CHUNK,
     CHUNK_BEST,
     GREEDY,
     LOG_MIN_P,
@@ -23,40 +25,74 @@ from .layout import (
     SCALE,
     TOP_K,
     TOP_P_CUT,
+    VERDICT,
 )
-from .logprobs import Report, clear_report, report_processed, report_raw
-from .numerics import INF, LOWEST_KEY, as_float, key_token
-from .row import array, noise_stream, open_row, slot_of, unadjusted
-from .scan import UNSPECIALISED_INPUTS, show_alignment
-from .summaries import Ranking, group_bests, leading_chunk, read_keys
+from .logprobs import Report, clear_report, report_at, report_processed, report_raw
+from .numerics import INF, LOWEST_KEY, as_float, make_key
+from .row import Run, open_row, read_chunks, slot_of, summary, unadjusted
+from .speculation import end_run, finishes_last
+from .summaries import Ranking, best_of, group_bests, leading_chunk
 
 OK = tl.constexpr(int(Status.OK))
 NAN = tl.constexpr(int(Status.NAN))
 EMPTY = tl.constexpr(int(Status.EMPTY))
 IDLE = tl.constexpr(int(Status.IDLE))
 
+_OUTPUTS = [
+    *("tokens", "token_stride", "statuses", "lengths", "logprobs", "ranks", "top_ids", "top_logprobs"),
+    *("max_logprobs", "commit"),
+]
 
-@triton.jit(do_not_specialize=["tokens", "token_stride", "max_logprobs", "commit", *UNSPECIALISED_INPUTS])
+
+@triton.jit
+def _choose(ranking: Ranking, filters: Filters, stream: tl.tensor, groups: tl.tensor) -> Drawn:
+    row = ranking.row
+    drawn = Drawn(-1, tl.full((), LOWEST_KEY, tl.int64), tl.zeros((), tl.int64))
+    greedy = ((row.flags & GREEDY) != 0) | (ranking.best == INF)
+    if greedy:
+        chunks = tl.zeros((1, 1), tl.int32) + leading_chunk(ranking)
+        values, tokens = read_chunks(row, chunks, chunks >= 0)
+        # There is none if the best was a bound, and a penalty has lowered that logit.
+        first = tl.min(tl.where(values == ranking.best, tokens, row.pitch * CHUNK))
+        floor = tl.where(filters.top_k == 1, make_key(ranking.best, first), LOWEST_KEY)
+        drawn = Drawn(tl.where(first < row.pitch * CHUNK, first, -1), floor, drawn.limit)
+    if drawn.token < 0:
+        top_k = tl.where(greedy, 1, filters.top_k)
+        drawn = draw(ranking, Filters(top_k, filters.top_p_cut, filters.log_min_p), stream, groups)
+    return drawn
+
+
+@triton.jit(do_not_specialize=[*_OUTPUTS, *UNSPECIALISED_INPUTS])
 def finish(
-    tokens: tl.tensor,  # [rows]
+    tokens: tl.tensor,  # [rows * positions]
     token_stride: tl.int64,
     statuses: tl.tensor,  # int32 [rows]
-    logprobs: tl.tensor,  # float32 [rows]
-    ranks: tl.tensor,  # int32 [rows]
-    top_ids: tl.tensor,  # int64 [rows, max_logprobs]
-    top_logprobs: tl.tensor,  # float32 [rows, max_logprobs]
+    lengths: tl.tensor,  # int32 [rows], for `verify`
+    logprobs: tl.tensor,  # float32 [rows * positions]
+    ranks: tl.tensor,  # int32 [rows * positions]
+    top_ids: tl.tensor,  # int64 [rows * positions, max_logprobs]
+    top_logprobs: tl.tensor,  # float32 [rows * positions, max_logprobs]
     max_logprobs: tl.int32,
-    commit: tl.int32,
+    commit: tl.int32,  # if it SPECULATES too, this is `verify`
     logits: tl.tensor,  # from here on, as for `scan`
     row_stride: tl.int64,
+    position_stride: tl.int64,
     column_stride: tl.tensor,
     raw: tl.tensor,
     raw_row_stride: tl.int64,
     raw_column_stride: tl.tensor,
     grammar: tl.tensor,
     grammar_row_stride: tl.int64,
+    grammar_position_stride: tl.int64,
     grammar_stride: tl.int64,
     grammar_words: tl.int32,
+    pending: tl.tensor,
+    pending_row_stride: tl.int64,
+    pending_stride: tl.int64,
+    pending_count: tl.int32,
+    positions: tl.int32,
+    scratch: tl.tensor,
+    scratch_size: tl.int32,
     state: tl.tensor,
     row_slots: tl.tensor,
     max_rows: tl.int32,
@@ -64,22 +100,27 @@ def finish(
     pitch: tl.int32,
     vocab_size: tl.int32,
     ALIGNED: tl.constexpr,
+    SPECULATES: tl.constexpr,
     BLOCK_CHUNKS: tl.constexpr,
     OVERLAP: tl.constexpr,
     PROCESSED: tl.constexpr,
 ) -> None:
-    row_stride, raw_row_stride, vocab_size = show_alignment(row_stride, raw_row_stride, vocab_size, ALIGNED)
-    index = tl.program_id(0).to(tl.int64)
-    first_top = index * max_logprobs
-    report = Report(logprobs + index, ranks + index, top_ids + first_top, top_logprobs + first_top)
-    clear_report(report, max_logprobs)
-    token = 0
-    status = tl.full((), IDLE, tl.int32)
+    if OVERLAP:
+        gdc_launch_dependents()
+    place, index, position, pending_count = locate(positions, pending_count, SPECULATES)
+    verifies = (commit != 0) & SPECULATES
+    report = report_at(Report(logprobs, ranks, top_ids, top_logprobs, max_logprobs), place)
+    clear_report(report)
     slot = slot_of(row_slots, max_rows, index)
     if slot >= 0:
+        mask_start = grammar + index * grammar_row_stride + position * grammar_position_stride
+        offset = index * row_stride + position * position_stride
         row = open_row(
-            logits + index * row_stride, column_stride, vocab_size, state + slot * slot_size, pitch,
-            grammar + index * grammar_row_stride, grammar_stride, grammar_words, raw is None,
+            logits_at(logits, offset, column_stride, vocab_size, ALIGNED),
+            Run(mask_start, grammar_stride, grammar_words),
+            Run(pending + index * pending_row_stride, pending_stride, pending_count),
+            state + slot * slot_size, scratch + (place if SPECULATES else slot) * scratch_size,
+            pitch, raw is None, SPECULATES,
         )  # fmt: skip
         filters = Filters(
             tl.load(row.slot + TOP_K),
@@ -88,41 +129,50 @@ def finish(
         )
         scale = as_float(tl.load(row.slot + SCALE))
         wanted = tl.load(row.slot + LOGPROBS)
-        length = tl.load(row.slot + OUTPUT_LENGTH)
-        stream = noise_stream(row)
+        length = pending_length(row)
+        stream = noise_stream(row.slot, length)
         if OVERLAP:
             gdc_wait()  # All of the above ran beside the scan, which writes none of it.
 
         blocks = tl.arange(0, MAX_SCAN_BLOCKS)
-        nans = tl.load(row.slot + NAN_BLOCKS + blocks, mask=blocks < pitch // BLOCK_CHUNKS, other=0)
-        groups = group_bests(row, array(row, CHUNK_BEST))
-        ranking = Ranking(row, array(row, CHUNK_BEST), tl.max(groups), scale)
-        status = tl.where(ranking.best == -INF, EMPTY, tl.where(tl.max(nans) != 0, NAN, OK))
+        nans = tl.load(row.scratch + NAN_BLOCKS + blocks, mask=blocks < pitch // BLOCK_CHUNKS, other=0)
+        groups = group_bests(row, summary(row, CHUNK_BEST))
+        ranking = Ranking(row, summary(row, CHUNK_BEST), best_of(groups), scale)
+        token, status = 0, tl.where(ranking.best == -INF, EMPTY, tl.where(tl.max(nans) != 0, NAN, OK))
         if status != EMPTY:
-            if ((row.flags & GREEDY) != 0) | (ranking.best == INF):
-                first = tl.max(read_keys(row, leading_chunk(row, ranking.bests)))
-                token = key_token(first)
-                cutoff = tl.where(filters.top_k == 1, first, LOWEST_KEY)
-                limit = tl.zeros_like(first)
-            else:
-                token, cutoff, limit = draw(ranking, filters, stream, groups)
-
+            drawn = _choose(ranking, filters, stream, groups)
+            token = drawn.token
             if wanted >= 0:
                 if PROCESSED:
-                    report_processed(report, ranking, filters, token, wanted, cutoff, limit)
+                    report_processed(report, ranking, groups, filters, drawn, wanted)
                 elif raw is None:
-                    report_raw(report, unadjusted(row, row.logits, column_stride), token, wanted)
+                    report_raw(report, unadjusted(row, row.logits), token, wanted)
                 else:
-                    raw_row = unadjusted(row, raw + index * raw_row_stride, raw_column_stride)
-                    report_raw(report, raw_row, token, wanted)
+                    raw_row = logits_at(raw, index * raw_row_stride, raw_column_stride, vocab_size, ALIGNED)
+                    report_raw(report, unadjusted(row, raw_row), token, wanted)
+        tl.store(tokens + place * token_stride, token)
+        tl.store(statuses + index, status, mask=~verifies)
 
-            if commit != 0:
-                tl.debug_barrier()
-                record(row.slot, pitch, token, length, None)
-                tl.store(row.slot + OUTPUT_LENGTH, length + 1)
-                if (row.flags & MOVING_BANS) != 0:
-                    move_bans(row.slot, pitch, length + 1)
-    elif OVERLAP:
-        gdc_wait()  # Or the next launch could start while the scan still reads the logits.
-    tl.store(tokens + index * token_stride, token)
-    tl.store(statuses + index, status)
+        if SPECULATES:
+            tl.store(row.scratch + VERDICT, status)
+            first_scratch = scratch + (place - position) * scratch_size
+            if verifies:  # noqa: SIM102  (Triton's `and` would evaluate both sides.)
+                if finishes_last(first_scratch, positions):
+                    status, emitted = end_run(
+                        row, first_scratch, scratch_size, positions, tokens + place - position,
+                        report_at(report, -position), wanted >= 0,
+                    )  # fmt: skip
+                    tl.store(statuses + index, status)
+                    tl.store(lengths + index, emitted)
+        elif (commit != 0) & (status != EMPTY):
+            tl.debug_barrier()
+            record(row.slot, pitch, token, length, None)
+            tl.store(row.slot + OUTPUT_LENGTH, length + 1)
+            if (row.flags & MOVING_BANS) != 0:
+                move_bans(row.slot, pitch, length + 1)
+    else:
+        if OVERLAP:
+            gdc_wait()  # Or the next launch could start while the scan still reads the logits.
+        tl.store(tokens + place * token_stride, tl.where(verifies, -1, 0))
+        tl.store(statuses + index, IDLE, mask=position == 0)
+        tl.store(lengths + index, 0, mask=verifies & (position == 0))

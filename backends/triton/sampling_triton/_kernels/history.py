@@ -19,13 +19,17 @@ from .layout import (
     MIN_TOKENS,
     MOVING_BANS,
     OUTPUT_LENGTH,
+    PROMPT_LENGTH,
+    SEED_HIGH,
+    SEED_LOW,
     SEEN,
     STOP_ID_COUNT,
     STOP_IDS,
     TAIL,
     TAIL_LENGTH,
 )
-from .row import slot_of
+from .numerics import absorb
+from .row import Row, pending_token, slot_of
 
 NAN = tl.constexpr(int(Status.NAN))
 UPLOAD_BLOCK = tl.constexpr(1024)
@@ -42,35 +46,81 @@ def record(slot: tl.tensor, pitch: tl.tensor, tokens: tl.tensor, places: tl.tens
 
 
 @triton.jit
-def move_bans(slot: tl.tensor, pitch: tl.tensor, length: tl.tensor) -> None:
-    """Set the bits of stop ids and of bad words' last tokens for an output of this length.
+def recent_places(length: tl.tensor) -> tl.tensor:
+    """The places in an output of this length that a bad word's tokens would take if it came next."""
+    return length - (BAD_WORD_LENGTH - 1) + tl.arange(0, BAD_WORD_LENGTH)[None, :]
+
+
+@triton.jit
+def read_tail(slot: tl.tensor, places: tl.tensor) -> tl.tensor:
+    return tl.load(slot + TAIL + (places & (TAIL_LENGTH - 1)), mask=places >= 0, other=-1)
+
+
+@triton.jit
+def set_moving_bans(
+    slot: tl.tensor,
+    allowed: tl.tensor,
+    first: tl.tensor,
+    end: tl.tensor,
+    length: tl.tensor,
+    ending: tl.tensor,
+) -> None:
+    """Set the bits of stop ids and of bad words' last tokens, from `first` to before `end`.
 
     No lasting ban covers any of them, so all can be allowed first, and those due banned again.
     """
-    tl.debug_barrier()
     places = tl.arange(0, MAX_STOP_IDS)
-    is_stop = places < tl.load(slot + STOP_ID_COUNT)
-    stops = tl.load(slot + STOP_IDS + places, mask=is_stop, other=0)
+    stops = tl.load(slot + STOP_IDS + places, mask=places < tl.load(slot + STOP_ID_COUNT), other=-1)
+    is_stop = (stops >= first) & (stops < end)
     too_short = length < tl.load(slot + MIN_TOKENS)
 
     words = tl.arange(0, MAX_BAD_WORDS)
-    is_word = words < tl.load(slot + BAD_WORD_COUNT)
     starts = slot + BAD_WORDS + words * BAD_WORD_LENGTH
-    lasts = tl.load(starts + BAD_WORD_LENGTH - 1, mask=is_word, other=0)
+    lasts = tl.load(starts + BAD_WORD_LENGTH - 1, mask=words < tl.load(slot + BAD_WORD_COUNT), other=-1)
+    is_word = (lasts >= first) & (lasts < end)
     columns = tl.arange(0, BAD_WORD_LENGTH)[None, :]
     prefixes = tl.load(
         starts[:, None] + columns, mask=is_word[:, None] & (columns < BAD_WORD_LENGTH - 1), other=-1
     )
-    recent = length - (BAD_WORD_LENGTH - 1) + columns
-    ending = tl.load(slot + TAIL + (recent & (TAIL_LENGTH - 1)), mask=recent >= 0, other=-1)
     matches = tl.sum(((prefixes >= 0) & (prefixes != ending)).to(tl.int32), 1) == 0
 
-    allowed = slot + ARRAYS + pitch * ALLOWED
-    tl.atomic_or(allowed + stops // CHUNK, 1 << stops % CHUNK, mask=is_stop)
-    tl.atomic_or(allowed + lasts // CHUNK, 1 << lasts % CHUNK, mask=is_word)
+    tl.atomic_or(allowed + (stops >> 5), 1 << (stops & 31), mask=is_stop)
+    tl.atomic_or(allowed + (lasts >> 5), 1 << (lasts & 31), mask=is_word)
     tl.debug_barrier()
-    tl.atomic_and(allowed + stops // CHUNK, ~(1 << stops % CHUNK), mask=is_stop & too_short)
-    tl.atomic_and(allowed + lasts // CHUNK, ~(1 << lasts % CHUNK), mask=is_word & matches)
+    tl.atomic_and(allowed + (stops >> 5), ~(1 << (stops & 31)), mask=is_stop & too_short)
+    tl.atomic_and(allowed + (lasts >> 5), ~(1 << (lasts & 31)), mask=is_word & matches)
+
+
+@triton.jit
+def move_bans(slot: tl.tensor, pitch: tl.tensor, length: tl.tensor) -> None:
+    """Bring the slot's bans up to date with an output of this length."""
+    if (tl.load(slot + FLAGS) & MOVING_BANS) != 0:
+        tl.debug_barrier()
+        ending = read_tail(slot, recent_places(length))
+        set_moving_bans(slot, slot + ARRAYS + pitch * ALLOWED, 0, pitch * CHUNK, length, ending)
+
+
+@triton.jit
+def output_length(slot: tl.tensor) -> tl.tensor:
+    # Past the first cache: a launch that starts early could find the previous step's there.
+    return tl.load(slot + OUTPUT_LENGTH, cache_modifier=".cg")
+
+
+@triton.jit
+def pending_length(row: Row) -> tl.tensor:
+    """The output's length, with the pending tokens."""
+    length, place = output_length(row.slot), 0
+    while place < row.pending.length:
+        length += (pending_token(row, place) >= 0).to(tl.int32)
+        place += 1
+    return length
+
+
+@triton.jit
+def noise_stream(slot: tl.tensor, length: tl.tensor) -> tl.tensor:
+    """The hash's state after the seed and the position (4.3, 4.4)."""
+    state = absorb(tl.full((), 0, tl.uint32), tl.load(slot + SEED_LOW))
+    return absorb(absorb(state, tl.load(slot + SEED_HIGH)), tl.load(slot + PROMPT_LENGTH) + length - 1)
 
 
 @triton.jit(
@@ -113,8 +163,7 @@ def append(
             tl.debug_barrier()
             start += TAIL_LENGTH
         tl.store(slot + OUTPUT_LENGTH, length)
-        if (tl.load(slot + FLAGS) & MOVING_BANS) != 0:
-            move_bans(slot, pitch, length)
+        move_bans(slot, pitch, length)
 
 
 @triton.jit(do_not_specialize=["slots"])

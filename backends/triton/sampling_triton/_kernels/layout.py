@@ -9,6 +9,9 @@ from sampling_core import BackendConfig
 
 CHUNK = tl.constexpr(32)
 PITCH_STEP = tl.constexpr(128)
+# A block of logits is [chunks, PIECES, PIECE]. Loads then give each thread a whole chunk, to reduce alone.
+PIECE = tl.constexpr(8)
+PIECES = tl.constexpr(CHUNK.value // PIECE.value)
 
 # The header. Real numbers are stored as their float32 bits.
 FLAGS = tl.constexpr(0)
@@ -35,13 +38,15 @@ BANS = tl.constexpr(1 << 2)
 GRAMMAR = tl.constexpr(1 << 3)  # set by the launch, not stored
 MOVING_BANS = tl.constexpr(1 << 4)  # stop ids or bad words, which each appended token re-decides
 GREEDY = tl.constexpr(1 << 5)
-SCAN_HASHES = tl.constexpr(1 << 6)
+SCAN_NOISE = tl.constexpr(1 << 6)
 SCAN_WEIGHTS = tl.constexpr(1 << 7)
 SCAN_RAW = tl.constexpr(1 << 8)
 REPETITION_AFTER_COUNTS = tl.constexpr(1 << 9)
 BIAS_AFTER_PENALTIES = tl.constexpr(1 << 10)
 MIN_P_AFTER_TOP_P = tl.constexpr(1 << 11)
 COUNTS_PENALISED = tl.constexpr(1 << 12)
+RISES = tl.constexpr(1 << 13)  # a penalty or a bias may raise a logit
+BOUNDS = tl.constexpr(1 << 14)  # the scan leaves out penalties and biases, so its bests are upper bounds
 ADJUSTMENTS = tl.constexpr(PENALISED.value | BIASED.value | BANS.value | GRAMMAR.value)
 
 # The fixed tables.
@@ -49,27 +54,35 @@ TAIL_LENGTH = tl.constexpr(BackendConfig.tail_length)
 MAX_STOP_IDS = tl.constexpr(BackendConfig.max_stop_ids)
 MAX_BAD_WORDS = tl.constexpr(BackendConfig.max_bad_words)
 BAD_WORD_LENGTH = tl.constexpr(BackendConfig.max_bad_word_length)
-MAX_SCAN_BLOCKS = tl.constexpr(256)
-MAX_CANDIDATES = tl.constexpr(2048)
 
 TAIL = tl.constexpr(32)  # a ring: output token i lies at i % TAIL_LENGTH
 STOP_IDS = tl.constexpr(TAIL.value + TAIL_LENGTH.value)
 BAD_WORDS = tl.constexpr(STOP_IDS.value + MAX_STOP_IDS.value)  # right-aligned, after -1s
-NAN_BLOCKS = tl.constexpr(BAD_WORDS.value + MAX_BAD_WORDS.value * BAD_WORD_LENGTH.value)
-CANDIDATES = tl.constexpr(NAN_BLOCKS.value + MAX_SCAN_BLOCKS.value)  # int64 keys
-ARRAYS = tl.constexpr(CANDIDATES.value + 2 * MAX_CANDIDATES.value)
+ARRAYS = tl.constexpr(BAD_WORDS.value + MAX_BAD_WORDS.value * BAD_WORD_LENGTH.value)
 
-# Array n starts at ARRAYS + n * pitch. These six are a step's scratch space.
+# Array n starts at ARRAYS + n * pitch.
+ALLOWED = tl.constexpr(0)
+HAS_BIAS = tl.constexpr(1)
+BIAS_START = tl.constexpr(2)  # how many biased tokens come before the chunk
+SEEN = tl.constexpr(3)  # set wherever COUNTS may be non-zero, which spares reading it elsewhere
+COUNTS = tl.constexpr(4)  # a word per token: twice its count in the output, plus 1 if in the prompt
+BIAS_VALUES = tl.constexpr(COUNTS.value + CHUNK.value)
+
+# A row's scratch space, likewise. Steps keep one for each slot; speculation brings one for each position.
+MAX_SCAN_BLOCKS = tl.constexpr(256)
+MAX_CANDIDATES = tl.constexpr(2048)
+MOST_LISTED = tl.constexpr(1024)  # the largest top-k that is drawn among candidates
+
+VERDICT = tl.constexpr(0)  # this position's status
+FINISHED = tl.constexpr(1)  # at a row's first position: how many of its positions have been drawn
+NAN_BLOCKS = tl.constexpr(32)
+CANDIDATES = tl.constexpr(NAN_BLOCKS.value + MAX_SCAN_BLOCKS.value)  # int64 keys
+SUMMARIES = tl.constexpr(CANDIDATES.value + 2 * MAX_CANDIDATES.value)
+
 CHUNK_BEST = tl.constexpr(0)
 CHUNK_WEIGHT = tl.constexpr(1)
 RAW_BEST = tl.constexpr(2)
 RAW_WEIGHT = tl.constexpr(3)
-CHUNK_HASH = tl.constexpr(4)
+CHUNK_BONUS = tl.constexpr(4)  # more than any score in the chunk, less the log-weight of its best
 CHUNK_LIST = tl.constexpr(5)
-# These last from step to step.
-ALLOWED = tl.constexpr(6)
-HAS_BIAS = tl.constexpr(7)
-BIAS_START = tl.constexpr(8)  # how many biased tokens come before the chunk
-SEEN = tl.constexpr(9)  # set wherever COUNTS may be non-zero, which spares reading it elsewhere
-COUNTS = tl.constexpr(10)  # a word per token: twice its count in the output, plus 1 if in the prompt
-BIAS_VALUES = tl.constexpr(COUNTS.value + CHUNK.value)
+PENDING_ALLOWED = tl.constexpr(6)  # in speculation only: ALLOWED, after the pending tokens

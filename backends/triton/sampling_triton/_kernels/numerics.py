@@ -2,11 +2,13 @@
 
 import triton
 import triton.language as tl
+from triton.language.target_info import is_cuda
 
 from .._device import is_interpreted
 
 INTERPRETED = tl.constexpr(is_interpreted())
 INF = tl.constexpr(float("inf"))
+LOG2_E = tl.constexpr(1.4426950408889634)
 FLOAT_MAX = tl.constexpr(3.4028234663852886e38)
 
 # Keys lie from LOWEST_KEY, which float32's lowest value passes and -inf does not, to HIGHEST_KEY.
@@ -44,9 +46,18 @@ def make_key(value: tl.tensor, token: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def key_value(key: tl.tensor) -> tl.tensor:
-    bits = (key >> 32).to(tl.int32)
+def unordered(bits: tl.tensor) -> tl.tensor:
     return (bits ^ ((bits >> 31) & 0x7FFFFFFF)).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def key_order(key: tl.tensor) -> tl.tensor:
+    return (key >> 32).to(tl.int32)
+
+
+@triton.jit
+def key_value(key: tl.tensor) -> tl.tensor:
+    return unordered(key_order(key))
 
 
 @triton.jit
@@ -55,14 +66,45 @@ def key_token(key: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def least_reaching(floor: tl.tensor, ties_reach: tl.tensor) -> tl.tensor:
+    """The least logit that reaches a key, for tokens that win a tie with it or lose one."""
+    return tl.where(ties_reach, key_value(floor), unordered(key_order(floor) + 1))
+
+
+@triton.jit
+def half_gap(value: tl.tensor, best: tl.tensor) -> tl.tensor:
+    """Halves cannot overflow, and a huge temperature may need the result."""
+    return tl.fma(value, 0.5, best * -0.5)
+
+
+@triton.jit
 def log_weight(value: tl.tensor, best: tl.tensor, scale: tl.tensor) -> tl.tensor:
-    """(value - best) / temperature. Halves cannot overflow, and a huge temperature may need the result."""
-    return (value * 0.5 - best * 0.5) * scale
+    """(value - best) / temperature."""
+    return half_gap(value, best) * scale
 
 
 @triton.jit
 def fixed_weight(log_weights: tl.tensor) -> tl.tensor:
-    return (tl.exp(log_weights) * WEIGHT_ONE).to(tl.int64)
+    return (tl.exp2(log_weights * LOG2_E) * WEIGHT_ONE).to(tl.int64)
+
+
+@triton.jit
+def chunk_weights(half_gaps: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """Of tokens, relative to their chunk's best. The mantissa of 1 + w is w in fixed point."""
+    return (tl.exp2(half_gaps * (scale * LOG2_E)) + 1.0).to(tl.int32, bitcast=True) - 0x3F800000
+
+
+@triton.jit
+def row_weight(chunk_weight: tl.tensor, lead: tl.tensor) -> tl.tensor:
+    """A sum of `chunk_weights` in the row's units, where the chunk's best has the log-weight `lead`."""
+    own = chunk_weight.to(tl.float32) * (WEIGHT_ONE / CHUNK_WEIGHT_ONE)
+    return (own * tl.exp2(lead * LOG2_E)).to(tl.int64)
+
+
+@triton.jit
+def lowest_bit(word: tl.tensor) -> tl.tensor:
+    """Its place. It is a power of two, so its exponent tells."""
+    return (((word & -word).to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 127) & 31
 
 
 @triton.jit
@@ -101,11 +143,20 @@ def noise(stream: tl.tensor, token: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def noise_ceiling(least_coarse_hash: tl.tensor) -> tl.tensor:
-    """More than the noise of any token whose coarse hash is at least this.
+def rough_scores(half_gaps: tl.tensor, scale: tl.tensor, stream: tl.tensor, token: tl.tensor) -> tl.tensor:
+    """What `score_ceiling` takes; it orders as that does."""
+    hashed = coarse_hash(stream, token).to(tl.float32)
+    if not INTERPRETED and is_cuda():
+        log2 = tl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=f,f", [hashed], tl.float32, True, 1)
+    else:
+        log2 = tl.log2(hashed)
+    return tl.fma(half_gaps, scale * LOG2_E, -log2)
 
-    The noise is below -log(u), and a float's bits, read as a fixed-point number, are at most 127 + log2.
+
+@triton.jit
+def score_ceiling(rough_score: tl.tensor) -> tl.tensor:
+    """More than the log-weight plus the noise.
+
+    The noise is under -log(u), which is under 23, and the hash is at least half of the coarse one.
     """
-    least = (least_coarse_hash.to(tl.uint32, bitcast=True) >> 16).to(tl.float32) * 65536.0 + 0.5
-    log2 = least.to(tl.int32, bitcast=True).to(tl.float32) * 2.0**-23 - 127.0
-    return (32.001 - log2) * 0.6931472
+    return tl.minimum((rough_score + 33.01) * (1 / LOG2_E), 23.0)

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from .layout import CHUNK
 from .numerics import INF
-from .row import open_row, read_chunks, slot_of
+from .row import Run, open_row, read_chunks, slot_of
 
 PENALTY_CHUNKS = tl.constexpr(32)
 
@@ -36,9 +36,11 @@ def write_adjusted(
     values = tl.full((PENALTY_CHUNKS, CHUNK), -INF, tl.float32)
     slot = slot_of(row_slots, max_rows, index)
     if slot >= 0:
+        own_slot = state + slot * slot_size
         row = open_row(
-            logits + index * row_stride, column_stride, vocab_size, state + slot * slot_size, pitch,
-            grammar + index * grammar_row_stride, grammar_stride, grammar_words, True,
+            Run(logits + index * row_stride, column_stride, vocab_size),
+            Run(grammar + index * grammar_row_stride, grammar_stride, grammar_words),
+            Run(state, 0, 0), own_slot, own_slot, pitch, True, False,
         )  # fmt: skip
         values, tokens = read_chunks(row, chunks, chunks < pitch)
     tl.store(adjusted + index * vocab_size + tokens, values, mask=tokens < vocab_size)

@@ -1,65 +1,65 @@
-"""A step's first launch: reads each logit once, and leaves a summary of every chunk in the slot.
+"""A step's first launch: reads each logit once, and leaves a summary of every chunk.
 
-Every chunk gets its best adjusted logit. The row's flags may also ask for its weight, its least hash,
-and the best and the weight of its raw logits.
+Every chunk gets its best logit. The row's flags may also ask for its weight, a ceiling on its scores, and
+the best and the weight of its raw logits.
 """
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from .history import noise_stream, pending_length
+from .inputs import UNSPECIALISED_INPUTS, locate, logits_at
 from .layout import (
-    ADJUSTMENTS,
+    BANS,
+    BIASED,
+    BOUNDS,
     CHUNK,
     CHUNK_BEST,
-    CHUNK_HASH,
+    CHUNK_BONUS,
     CHUNK_WEIGHT,
-    COUNTS,
+    FINISHED,
+    GRAMMAR,
     NAN_BLOCKS,
+    PENALISED,
     RAW_BEST,
     RAW_WEIGHT,
     SCALE,
-    SCAN_HASHES,
+    SCAN_NOISE,
     SCAN_RAW,
     SCAN_WEIGHTS,
 )
-from .numerics import INF, INTERPRETED, as_float, coarse_hash, count_bits, log_weight, without_nans
-from .row import (
-    Row,
-    adjust,
-    allowed_words,
-    array,
-    marked_words,
-    noise_stream,
-    open_row,
-    read_chunks,
-    read_logits,
-    slot_of,
+from .numerics import (
+    INF,
+    INTERPRETED,
+    as_float,
+    chunk_weights,
+    count_bits,
+    half_gap,
+    rough_scores,
+    score_ceiling,
+    without_nans,
 )
+from .row import (
+    PICKS,
+    Row,
+    Run,
+    block_lanes,
+    grammar_words_at,
+    less_bans,
+    load_logits,
+    marked_words,
+    open_row,
+    pick,
+    read_chunks,
+    slot_of,
+    summary,
+)
+from .speculation import apply_pending_bans
 
-# A block is [chunks, PIECES, PIECE]. Loads then give each thread a whole chunk, which it reduces alone.
-PIECE = tl.constexpr(8)
-PIECES = tl.constexpr(CHUNK.value // PIECE.value)
-# Most chunks have few tokens to adjust, so those are picked out and adjusted on their own, PICKS at a time.
-PICKS = tl.constexpr(2)
+# A block with more marked tokens than this in one chunk is adjusted whole, CROWDED_CHUNKS at a time.
 MOST_PICKED = tl.constexpr(6)
-CROWDED_CHUNKS = tl.constexpr(32)
-
-
-@triton.jit
-def show_alignment(
-    row_stride: tl.tensor, raw_row_stride: tl.tensor, vocab_size: tl.tensor, ALIGNED: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The same numbers, in a form from which the compiler can tell that wide loads are safe."""
-    if ALIGNED:
-        row_stride, raw_row_stride = row_stride // PIECE * PIECE, raw_row_stride // PIECE * PIECE
-        vocab_size = vocab_size // PIECE * PIECE
-    return row_stride, raw_row_stride, vocab_size
-
-
-@triton.jit
-def _lanes() -> tl.tensor:
-    return tl.arange(0, PIECES)[None, :, None] * PIECE + tl.arange(0, PIECE)[None, None, :]
+CROWDED_CHUNKS = tl.constexpr(16)
 
 
 @triton.jit
@@ -73,135 +73,169 @@ def _best(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _weigh(values: tl.tensor, best: tl.tensor, scale: tl.tensor) -> tl.tensor:
-    """Each chunk's weight relative to its own best. The mantissa of 1 + w is w in fixed point."""
+def _half_gaps(values: tl.tensor, best: tl.tensor) -> tl.tensor:
     reference = tl.where(tl.abs(best) == INF, 0.0, best)[:, None]
     if len(values.shape) == 3:
         reference = reference[:, :, None]
-    weights = tl.exp(without_nans(log_weight(values, reference, scale)))
-    mantissas = (weights + 1.0).to(tl.int32, bitcast=True) - 0x3F800000
-    if len(values.shape) == 3:
-        mantissas = tl.sum(mantissas, 2)
-    return tl.sum(mantissas, 1)
+    return half_gap(values, reference)
 
 
 @triton.jit
-def _store_summary(row: Row, block: tl.tensor, values: tl.tensor) -> None:
-    best = _best(values)
-    tl.store(array(row, CHUNK_BEST) + block, best.to(tl.int32, bitcast=True))
-    if (row.flags & SCAN_WEIGHTS) != 0:
-        tl.store(array(row, CHUNK_WEIGHT) + block, _weigh(values, best, as_float(tl.load(row.slot + SCALE))))
+def _weigh(half_gaps: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    weights = chunk_weights(without_nans(half_gaps), scale)
+    if len(half_gaps.shape) == 3:
+        weights = tl.sum(weights, 2)
+    return tl.sum(weights, 1)
 
 
 @triton.jit
-def _pick(
-    row: Row, block: tl.tensor, marked: tl.tensor, seen: tl.tensor, biased: tl.tensor
+def _odds(
+    row: Row, values: tl.tensor, tokens: tl.tensor, best: tl.tensor, scale: tl.tensor, stream: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The adjusted logits of each chunk's first two marked tokens, or -inf, and the marks that are left."""
-    second = marked & (marked - 1)
-    rest = tl.where(tl.arange(0, PICKS)[None, :] == 0, marked[:, None], second[:, None])
-    # The lowest set bit is a power of two, so its exponent tells its lane.
-    lanes = (((rest & -rest).to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 127) & 31
-    tokens = block[:, None] * CHUNK + lanes
-    values = read_logits(row.logits, row.column_stride, tokens, rest != 0)
-    history = tl.load(array(row, COUNTS) + tokens, mask=(rest != 0) & (seen != 0)[:, None], other=0)
-    values = adjust(row, without_nans(values), block[:, None], lanes, history, biased[:, None])
-    return values, second & (second - 1)
+    """Each chunk's weight and its highest rough score, where the row needs them."""
+    weight, score = tl.zeros(best.shape, tl.int32), tl.full(best.shape, -INF, tl.float32)
+    if (row.flags & (SCAN_WEIGHTS | SCAN_NOISE)) != 0:
+        gaps = _half_gaps(values, best)
+        if (row.flags & SCAN_WEIGHTS) != 0:
+            weight = _weigh(gaps, scale)
+        if (row.flags & SCAN_NOISE) != 0:
+            score = _best(rough_scores(gaps, scale, stream, tokens))
+    return weight, score
 
 
 @triton.jit
-def _store_adjusted_summary(row: Row, first: tl.tensor, values: tl.tensor) -> None:
-    block = first + tl.arange(0, values.shape[0])
-    allowed = allowed_words(row, block, block < row.pitch)
-    seen, biased = marked_words(row, block, block < row.pitch)
-    marked = (seen | biased) & allowed
-    most_marked = tl.max(count_bits(marked))
-    if most_marked > MOST_PICKED:
-        # In parts, or this rare branch would cost every program its registers.
+def _store(row: Row, chunks: tl.tensor, best: tl.tensor, weight: tl.tensor, score: tl.tensor) -> None:
+    tl.store(summary(row, CHUNK_BEST) + chunks, best.to(tl.int32, bitcast=True))
+    if (row.flags & SCAN_WEIGHTS) != 0:
+        tl.store(summary(row, CHUNK_WEIGHT) + chunks, weight)
+    if (row.flags & SCAN_NOISE) != 0:
+        tl.store(summary(row, CHUNK_BONUS) + chunks, score_ceiling(score).to(tl.int32, bitcast=True))
+
+
+@triton.jit
+def _magnitudes(values: tl.tensor) -> tl.tensor:
+    """Of each chunk. The sum is NaN just if one of its logits is, and costs less than comparing each."""
+    return tl.sum(tl.sum(tl.abs(values), 2), 1)
+
+
+@triton.jit
+def _summarise_raw(row: Row, block: tl.tensor, values: tl.tensor) -> None:
+    if (row.flags & SCAN_RAW) != 0:
+        best = _best(values)
+        tl.store(summary(row, RAW_BEST) + block, best.to(tl.int32, bitcast=True))
+        tl.store(summary(row, RAW_WEIGHT) + block, _weigh(_half_gaps(values, best), 2.0))
+
+
+@triton.jit
+def _summarise(
+    row: Row, first: tl.tensor, loaded: tl.tensor, grammar: tl.tensor, IS_RAW: tl.constexpr
+) -> tl.tensor:
+    """Returns `_magnitudes`. Marked tokens come first and last, when few registers are in use."""
+    block = first + tl.arange(0, loaded.shape[0])
+    scale, stream = as_float(tl.load(row.slot + SCALE)), tl.full((), 0, tl.uint32)
+    if (row.flags & SCAN_NOISE) != 0:
+        stream = noise_stream(row.slot, pending_length(row))
+    allowed = less_bans(row, grammar, block, block >= 0)
+    seen, biased, most_marked = tl.zeros_like(block), tl.zeros_like(block), tl.zeros_like(first)
+    if ((row.flags & (PENALISED | BIASED)) != 0) & ((row.flags & BOUNDS) == 0):
+        seen, biased = marked_words(row, block, block >= 0)
+        most_marked = tl.max(count_bits((seen | biased) & allowed))
+    marked, crowded = (seen | biased) & allowed, most_marked > MOST_PICKED
+    best, left, picked = tl.full(block.shape, -INF, tl.float32), marked, 0
+    while ~crowded & (most_marked > picked):
+        picks, _, left = pick(row, block, left, seen, biased)
+        best = tl.maximum(best, tl.max(picks, 1))
+        picked += PICKS
+
+    values = loaded.to(tl.float32)
+    magnitudes = _magnitudes(values)
+    if IS_RAW:
+        _summarise_raw(row, block, values)
+    if crowded:
         start = first
-        while start < first + values.shape[0]:
+        while start < first + loaded.shape[0]:
             part = start + tl.arange(0, CROWDED_CHUNKS)
-            _store_summary(row, part, read_chunks(row, part[:, None], part[:, None] < row.pitch)[0])
+            adjusted, ids = read_chunks(row, part[:, None], part[:, None] >= 0)
+            part_best = _best(adjusted)
+            part_weight, part_score = _odds(row, adjusted, ids, part_best, scale, stream)
+            _store(row, part, part_best, part_weight, part_score)
             start += CROWDED_CHUNKS
     else:
-        plain = tl.where(((allowed & ~marked)[:, None, None] & (1 << _lanes())) != 0, values, -INF)
-        best, left, picked = _best(plain), marked, 0
-        while picked < most_marked:
-            picks, left = _pick(row, block, left, seen, biased)
-            best = tl.maximum(best, tl.max(picks, 1))
-            picked += PICKS
-        tl.store(array(row, CHUNK_BEST) + block, best.to(tl.int32, bitcast=True))
-        if (row.flags & SCAN_WEIGHTS) != 0:
-            scale = as_float(tl.load(row.slot + SCALE))
-            weight, left, picked = _weigh(plain, best, scale), marked, 0
-            while picked < most_marked:
-                picks, left = _pick(row, block, left, seen, biased)
-                weight += _weigh(picks, best, scale)
-                picked += PICKS
-            tl.store(array(row, CHUNK_WEIGHT) + block, weight)
-
-
-# Each specialisation is a compilation of its own. ALIGNED stands for all that these could tell.
-UNSPECIALISED_INPUTS = [
-    *("row_stride", "raw_row_stride", "vocab_size", "max_rows"),
-    *("grammar", "grammar_row_stride", "grammar_stride", "grammar_words"),
-]
+        if ((row.flags & (BANS | GRAMMAR)) | most_marked) != 0:
+            values = tl.where(((allowed & ~marked)[:, None, None] & (1 << block_lanes())) != 0, values, -INF)
+        best = tl.maximum(best, _best(values))
+        weight, score = _odds(row, values, block[:, None, None] * CHUNK + block_lanes(), best, scale, stream)
+        while ((row.flags & (SCAN_WEIGHTS | SCAN_NOISE)) != 0) & (picked > 0):
+            picks, picked_ids, marked = pick(row, block, marked, seen, biased)
+            picks_weight, picks_score = _odds(row, picks, picked_ids, best, scale, stream)
+            weight, score, picked = weight + picks_weight, tl.maximum(score, picks_score), picked - PICKS
+        _store(row, block, best, weight, score)
+    return magnitudes
 
 
 @triton.jit(do_not_specialize=UNSPECIALISED_INPUTS)
 def scan(
-    logits: tl.tensor,  # [rows, width]
+    logits: tl.tensor,  # [rows, positions, width]
     row_stride: tl.int64,
-    column_stride: tl.tensor,  # an integer type here would stop Triton from specialising on 1
-    raw: tl.tensor,  # None: `logits` are raw, and are to be adjusted
+    position_stride: tl.int64,
+    column_stride: tl.tensor,  # None is 1
+    raw: tl.tensor,  # [rows, width]. None: `logits` are raw, and are to be adjusted
     raw_row_stride: tl.int64,
     raw_column_stride: tl.tensor,
-    grammar: tl.tensor,  # int32 [rows, grammar_words]
+    grammar: tl.tensor,  # int32 [rows, positions, grammar_words]
     grammar_row_stride: tl.int64,
+    grammar_position_stride: tl.int64,
     grammar_stride: tl.int64,
     grammar_words: tl.int32,
+    pending: tl.tensor,  # [rows, pending_count]. Position p has all but the last positions - 1 - p
+    pending_row_stride: tl.int64,
+    pending_stride: tl.int64,
+    pending_count: tl.int32,
+    positions: tl.int32,
+    scratch: tl.tensor,  # int32 [slots, scratch_size], or if it SPECULATES [rows, positions, scratch_size]
+    scratch_size: tl.int32,
     state: tl.tensor,  # int32 [slots, slot_size]
     row_slots: tl.tensor,  # int32 [max_rows]
     max_rows: tl.int32,
     slot_size: tl.int32,
     pitch: tl.int32,
     vocab_size: tl.int32,
-    ALIGNED: tl.constexpr,  # the row strides and vocab_size are multiples of PIECE
+    ALIGNED: tl.constexpr,  # vocab_size and the strides of rows and positions are multiples of PIECE
+    SPECULATES: tl.constexpr,  # if not, there is one position, and nothing is pending
     BLOCK_CHUNKS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     if OVERLAP:
+        # In this order, so that `finish`, too, starts after all that came before.
+        gdc_wait()
         gdc_launch_dependents()
-    row_stride, raw_row_stride, vocab_size = show_alignment(row_stride, raw_row_stride, vocab_size, ALIGNED)
-    index = tl.program_id(0).to(tl.int64)
+    place, index, position, pending_count = locate(positions, pending_count, SPECULATES)
+    own = logits_at(
+        logits, index * row_stride + position * position_stride, column_stride, vocab_size, ALIGNED
+    )
     first = tl.program_id(1) * BLOCK_CHUNKS
     block = first + tl.arange(0, BLOCK_CHUNKS)
-    tokens = block[:, None, None] * CHUNK + _lanes()
-    # Asked for first, so that they travel while the slot is looked up.
-    values = read_logits(logits + index * row_stride, column_stride, tokens, tokens < vocab_size)
+    tokens = block[:, None, None] * CHUNK + block_lanes()
+    mask_start = grammar + index * grammar_row_stride + position * grammar_position_stride
+    mask = Run(mask_start, grammar_stride, grammar_words)
+    loaded, mask_words = load_logits(own, tokens, True), grammar_words_at(mask, block, block >= 0)
     slot = slot_of(row_slots, max_rows, index)
+    # These loads are to travel while the slot is looked up. Left free, the assembler moves them after that.
+    tl.debug_barrier()
     if slot >= 0:
         row = open_row(
-            logits + index * row_stride, column_stride, vocab_size, state + slot * slot_size, pitch,
-            grammar + index * grammar_row_stride, grammar_stride, grammar_words, raw is None,
+            own, mask,
+            Run(pending + index * pending_row_stride, pending_stride, pending_count),
+            state + slot * slot_size, scratch + (place if SPECULATES else slot) * scratch_size,
+            pitch, raw is None, SPECULATES,
         )  # fmt: skip
-        if (row.flags & ADJUSTMENTS) != 0:
-            _store_adjusted_summary(row, first, values)
-        else:
-            _store_summary(row, block, values)
-        raw_values = values
+        if SPECULATES:
+            tl.store(row.scratch + FINISHED, 0, mask=first == 0)
+            apply_pending_bans(row, first, BLOCK_CHUNKS)
+        magnitudes = _summarise(row, first, loaded, mask_words, raw is None)
         if raw is not None:
-            raw_row = raw + index * raw_row_stride
-            raw_values = read_logits(raw_row, raw_column_stride, tokens, tokens < vocab_size)
-        if (row.flags & SCAN_RAW) != 0:
-            raw_best = _best(raw_values)
-            tl.store(array(row, RAW_BEST) + block, raw_best.to(tl.int32, bitcast=True))
-            tl.store(array(row, RAW_WEIGHT) + block, _weigh(raw_values, raw_best, 2.0))
-        # A sum of magnitudes is NaN just if one of them is, and costs less than comparing each.
-        magnitude = tl.sum(tl.sum(tl.abs(values), 2), 1)
-        if raw is not None:
-            magnitude += tl.sum(tl.sum(tl.abs(raw_values), 2), 1)
-        tl.store(row.slot + NAN_BLOCKS + tl.program_id(1), tl.max((magnitude != magnitude).to(tl.int32)))
-        if (row.flags & SCAN_HASHES) != 0:
-            hashes = coarse_hash(noise_stream(row), block[None, :] * CHUNK + tl.arange(0, CHUNK)[:, None])
-            tl.store(array(row, CHUNK_HASH) + block, tl.min(hashes, 0).to(tl.int32, bitcast=True))
+            raw_row = logits_at(raw, index * raw_row_stride, raw_column_stride, vocab_size, ALIGNED)
+            raw_values = load_logits(raw_row, tokens, True).to(tl.float32)
+            magnitudes += _magnitudes(raw_values)
+            _summarise_raw(row, block, raw_values)
+        tl.store(row.scratch + NAN_BLOCKS + tl.program_id(1), tl.max((magnitudes != magnitudes).to(tl.int32)))

@@ -5,29 +5,28 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .layout import CHUNK, CHUNK_HASH, CHUNK_LIST, SCAN_HASHES
+from .layout import CHUNK_LIST
 from .numerics import (
-    CHUNK_WEIGHT_ONE,
     INF,
     LOWEST_KEY,
-    NO_KEY,
-    WEIGHT_ONE,
     as_float,
+    count_bits,
     key_token,
-    key_value,
+    least_reaching,
     log_weight,
-    make_key,
-    noise_ceiling,
+    lowest_bit,
     ordered,
+    row_weight,
+    unordered,
 )
-from .row import Row, array, read_chunks
+from .row import Row, summary
 
 # Summaries are read SEGMENT at a time, shared among THREADS: all at once, up to a vocabulary of 131,072.
 SEGMENT = tl.constexpr(4096)
 THREADS = tl.constexpr(256)
 GROUPS = tl.constexpr(128)
-# Listed chunks are read again TILE at a time.
-TILE = tl.constexpr(64)
+# Beyond this rank, too many chunks share a group with a better one.
+MOST_BY_GROUPS = tl.constexpr(104)
 
 
 class Ranking(NamedTuple):
@@ -40,15 +39,36 @@ class Ranking(NamedTuple):
 
 
 @triton.jit
-def segment_chunks(start: tl.tensor) -> tl.tensor:
-    """The hint keeps loads narrow, so that each thread has a row of these to itself and sums it alone."""
-    firsts = tl.multiple_of(start + tl.arange(0, THREADS), 1)
-    return firsts[:, None] + tl.arange(0, SEGMENT // THREADS)[None, :] * THREADS
+def _thread_firsts(start: tl.tensor) -> tl.tensor:
+    """The hint keeps loads narrow, so that each thread has a row of a segment to itself and sums it alone."""
+    return tl.multiple_of(start + tl.arange(0, THREADS), 1)[:, None]
 
 
 @triton.jit
-def read_bests(row: Row, bests: tl.tensor, chunks: tl.tensor) -> tl.tensor:
-    return as_float(tl.load(bests + chunks, mask=chunks < row.pitch, other=-0x800000))
+def _thread_steps() -> tl.tensor:
+    return tl.arange(0, SEGMENT // THREADS)[None, :] * THREADS
+
+
+@triton.jit
+def segment_places() -> tl.tensor:
+    return _thread_firsts(0) + _thread_steps()
+
+
+@triton.jit
+def read_segment(row: Row, words: tl.tensor, start: tl.tensor, other: tl.constexpr) -> tl.tensor:
+    """Here and below, the steps stand alone, so that they become constants in the instructions."""
+    firsts = _thread_firsts(start)
+    return tl.load(words + firsts + _thread_steps(), mask=_thread_steps() < row.pitch - firsts, other=other)
+
+
+@triton.jit
+def read_bests(row: Row, bests: tl.tensor, start: tl.tensor) -> tl.tensor:
+    return as_float(read_segment(row, bests, start, -0x800000))
+
+
+@triton.jit
+def may_reach(bests: tl.tensor, start: tl.tensor, floor: tl.tensor) -> tl.tensor:
+    return bests >= least_reaching(floor, _thread_steps() <= (key_token(floor) >> 5) - _thread_firsts(start))
 
 
 @triton.jit
@@ -60,115 +80,121 @@ def group_bests(row: Row, bests: tl.tensor) -> tl.tensor:
     found = tl.full((THREADS,), -INF, tl.float32)
     start = 0
     while start < row.pitch:
-        found = tl.maximum(found, tl.max(read_bests(row, bests, segment_chunks(start)), 1))
+        found = tl.maximum(found, tl.max(read_bests(row, bests, start), 1))
         start += SEGMENT
     return tl.max(tl.reshape(found, (GROUPS, THREADS // GROUPS)), 1)
 
 
 @triton.jit
-def top_k_floor(ranking: Ranking, groups: tl.tensor, k: tl.tensor) -> tl.tensor:
-    """A key that the first k tokens all reach, and usually not many more.
+def best_of(groups: tl.tensor) -> tl.tensor:
+    # A GPU reduces integers in fewer steps than floats.
+    return unordered(tl.max(ordered(groups)))
 
-    If k disjoint sets each hold a logit of at least x, so does the k-th token.
-    """
-    if k <= GROUPS:
-        reached = tl.sum((groups[:, None] >= groups[None, :]).to(tl.int32), 0)
-        floor = ordered(tl.max(tl.where(reached >= k, groups, -INF))).to(tl.int64)
-    else:
-        # The sets are the chunks themselves. Sixteen leading bits make a close enough floor.
-        floor = tl.full((), -(2**31), tl.int64)
-        step = tl.full((), 2**31, tl.int64)
-        while (step >= 2**16) & (k <= ranking.row.pitch):
-            hits = tl.zeros((THREADS,), tl.int32)
-            start = 0
-            while start < ranking.row.pitch:
-                bests = read_bests(ranking.row, ranking.bests, segment_chunks(start))
-                hits += tl.sum((ordered(bests) >= (floor + step).to(tl.int32)).to(tl.int32), 1)
-                start += SEGMENT
-            floor += tl.where(tl.sum(hits) >= k, step, 0)
-            step >>= 1
+
+@triton.jit
+def leading_chunk(ranking: Ranking) -> tl.tensor:
+    """The first chunk that has the best logit."""
+    found = tl.zeros((THREADS,), tl.int32) + ranking.row.pitch
+    start = 0
+    while start < ranking.row.pitch:
+        leads = read_bests(ranking.row, ranking.bests, start) == ranking.best
+        steps = tl.min(tl.where(leads, _thread_steps(), ranking.row.pitch), 1)
+        found = tl.minimum(found, start + tl.arange(0, THREADS) + steps)
+        start += SEGMENT
+    return tl.min(found)
+
+
+@triton.jit(noinline=True)
+def floor_by_chunks(ranking: Ranking, rank: tl.tensor) -> tl.tensor:
+    """`floor_at`, where the sets are the chunks themselves. Sixteen leading bits are close enough."""
+    floor = tl.full((), -(2**31), tl.int64)
+    step = tl.full((), 2**31, tl.int64)
+    first = ordered(read_bests(ranking.row, ranking.bests, 0))
+    while (step >= 2**16) & (rank <= ranking.row.pitch):
+        trial = (floor + step).to(tl.int32)
+        hits = tl.sum((first >= trial).to(tl.int32), 1)
+        start = SEGMENT
+        while start < ranking.row.pitch:
+            bests = read_bests(ranking.row, ranking.bests, start)
+            hits += tl.sum((ordered(bests) >= trial).to(tl.int32), 1)
+            start += SEGMENT
+        floor += tl.where(tl.sum(hits) >= rank, step, 0)
+        step >>= 1
     return tl.maximum(floor << 32, LOWEST_KEY)
 
 
 @triton.jit
+def rank_groups(groups: tl.tensor) -> tl.tensor:
+    """How many groups have a best at least as high as each one's."""
+    return tl.sum((groups[None, :] >= groups[:, None]).to(tl.int32), 1)
+
+
+@triton.jit
+def floor_at(ranking: Ranking, groups: tl.tensor, group_ranks: tl.tensor, rank: tl.tensor) -> tl.tensor:
+    """A key that the first `rank` tokens all reach, and usually not many more, if the bests are exact.
+
+    If k disjoint sets each hold a logit of at least x, so does the k-th token.
+    """
+    if rank <= MOST_BY_GROUPS:
+        least = tl.max(ordered(tl.where(group_ranks >= rank, groups, -INF)))
+        floor = tl.maximum(least.to(tl.int64) << 32, LOWEST_KEY)
+    else:
+        floor = floor_by_chunks(ranking, rank)
+    return floor
+
+
+@triton.jit(noinline=True)
 def total_weight(ranking: Ranking, weights: tl.tensor) -> tl.tensor:
     """The weight of the whole row, from the scan's weight of each chunk."""
     sums = tl.zeros((THREADS,), tl.int64)
     start = 0
     while start < ranking.row.pitch:
-        chunks = segment_chunks(start)
-        own = tl.load(weights + chunks, mask=chunks < ranking.row.pitch, other=0).to(tl.float32)
-        lead = log_weight(read_bests(ranking.row, ranking.bests, chunks), ranking.best, ranking.scale)
-        sums += tl.sum((own * (WEIGHT_ONE / CHUNK_WEIGHT_ONE) * tl.exp(lead)).to(tl.int64), 1)
+        own = read_segment(ranking.row, weights, start, 0)
+        lead = log_weight(read_bests(ranking.row, ranking.bests, start), ranking.best, ranking.scale)
+        sums += tl.sum(row_weight(own, lead), 1)
         start += SEGMENT
     return tl.sum(sums)
 
 
 @triton.jit
-def score_ceilings(ranking: Ranking, chunks: tl.tensor, floor: tl.tensor, log_min_p: tl.tensor) -> tl.tensor:
-    """More than any score in each chunk; -inf if no token there can reach `floor` and min-p."""
+def extend_list(
+    entries: tl.tensor,
+    length: tl.tensor,
+    room: tl.tensor,
+    firsts: tl.tensor,
+    step: tl.constexpr,
+    bits: tl.tensor,
+) -> tl.tensor:
+    """Add `firsts + step * i` to a list for each bit i that is set, if they fit. Returns its new length."""
+    counts = count_bits(bits)
+    places = length + tl.cumsum(counts, 0) - counts
+    length += tl.sum(counts)
+    rounds = tl.max(counts)
+    while (rounds > 0) & (length <= room):
+        tl.store(entries + places, firsts + step * lowest_bit(bits), mask=bits != 0)
+        bits, places, rounds = bits & (bits - 1), places + 1, rounds - 1
+    return length
+
+
+@triton.jit
+def list_chunks(ranking: Ranking, floor: tl.tensor) -> tl.tensor:
+    """List the chunks that may hold a token that reaches `floor`, and return how many."""
     row = ranking.row
-    bests = read_bests(row, ranking.bests, chunks)
-    hashed = (chunks < row.pitch) & ((row.flags & SCAN_HASHES) != 0)
-    least_hash = tl.load(array(row, CHUNK_HASH) + chunks, mask=hashed, other=0)
-    lead = log_weight(bests, ranking.best, ranking.scale)
-    reaches = (make_key(bests, chunks * CHUNK) >= floor) & (lead >= log_min_p)
-    return tl.where(reaches, lead + noise_ceiling(least_hash), -INF)
-
-
-@triton.jit
-def extend_list(row: Row, listed: tl.tensor, chunks: tl.tensor, wanted: tl.tensor) -> tl.tensor:
-    """Add the wanted chunks to a list of length `listed`, and return its new length."""
-    ones = wanted.to(tl.int32)
-    per_thread = tl.sum(ones, 1)
-    places = (listed + tl.cumsum(per_thread, 0) - per_thread - 1)[:, None] + tl.cumsum(ones, 1)
-    tl.store(array(row, CHUNK_LIST) + places, chunks, mask=wanted)
-    return listed + tl.sum(per_thread)
-
-
-@triton.jit
-def list_chunks(ranking: Ranking, floor: tl.tensor, log_min_p: tl.tensor) -> tl.tensor:
-    """List the chunks that may hold a token that reaches `floor` and min-p, and return how many."""
     tl.debug_barrier()
     listed = 0
     start = 0
-    while start < ranking.row.pitch:
-        chunks = segment_chunks(start)
-        bests = read_bests(ranking.row, ranking.bests, chunks)
-        wanted = make_key(bests, chunks * CHUNK) >= floor
-        if log_min_p > -INF:
-            wanted &= log_weight(bests, ranking.best, ranking.scale) >= log_min_p
-        listed = extend_list(ranking.row, listed, chunks, wanted)
+    while start < row.pitch:
+        wanted = may_reach(read_bests(row, ranking.bests, start), start, floor)
+        bits = tl.sum(tl.where(wanted, 1 << tl.arange(0, SEGMENT // THREADS)[None, :], 0), 1)
+        firsts = start + tl.arange(0, THREADS)
+        listed = extend_list(summary(row, CHUNK_LIST), listed, row.pitch, firsts, THREADS, bits)
         start += SEGMENT
     tl.debug_barrier()
     return listed
 
 
 @triton.jit
-def read_listed(row: Row, start: tl.tensor, listed: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The logits and ids of TILE listed chunks."""
-    places = start + tl.arange(0, TILE)[:, None]
-    chunks = tl.load(array(row, CHUNK_LIST) + places, mask=places < listed, other=0)
-    values, tokens = read_chunks(row, chunks, places < listed)
-    return values, tokens
-
-
-@triton.jit
-def read_keys(row: Row, chunk: tl.tensor) -> tl.tensor:
-    """The keys of one chunk."""
-    chunks = tl.zeros((1, 1), tl.int32) + chunk
-    values, tokens = read_chunks(row, chunks, chunks < row.pitch)
-    return make_key(values, tokens)
-
-
-@triton.jit
-def leading_chunk(row: Row, bests: tl.tensor) -> tl.tensor:
-    """The first chunk that has the highest entry in `bests`."""
-    found = tl.full((THREADS,), NO_KEY, tl.int64)
-    start = 0
-    while start < row.pitch:
-        chunks = segment_chunks(start)
-        found = tl.maximum(found, tl.max(make_key(read_bests(row, bests, chunks), chunks), 1))
-        start += SEGMENT
-    leader = tl.max(found)
-    return tl.where(key_value(leader) > -INF, key_token(leader), 0)
+def listed_chunks(row: Row, start: tl.tensor, listed: tl.tensor) -> tl.tensor:
+    """One for each thread; -1 past the list's end."""
+    places = start + tl.arange(0, THREADS)
+    return tl.load(summary(row, CHUNK_LIST) + places, mask=places < listed, other=-1)

@@ -1,0 +1,1 @@
+"""What `sampling-core bench` runs. docs/performance.md gives the method."""

@@ -1,0 +1,68 @@
+"""Times calls: in a CUDA graph on a GPU, and by the host's clock elsewhere."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+REPLAYS = 9
+_CACHE_BYTES = 256 * 2**20
+_BYTES_A_GRAPH = 110e6  # twice an H100's L2 cache
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Microseconds a call."""
+
+    median: float
+    slowest: float
+
+    @classmethod
+    def of(cls, seconds: Sequence[float]) -> "Timing":
+        return cls(round(1e6 * statistics.median(seconds), 2), round(1e6 * max(seconds), 2))
+
+
+def calls_in_a_graph(rows: int, vocab_size: int) -> int:
+    return min(128, max(8, math.ceil(_BYTES_A_GRAPH / (2 * rows * vocab_size))))
+
+
+class Graph:
+    """Calls that have run before, recorded in turn. Their `results` hold the last replay's values."""
+
+    def __init__(self, calls: Sequence[Callable[[], Any]]) -> None:
+        self._graph = torch.cuda.CUDAGraph()
+        torch.cuda.synchronize()
+        # Not torch.cuda.graph, which first spends a while on Python's garbage.
+        with torch.cuda.stream(torch.cuda.Stream()):  # type: ignore[no-untyped-call]
+            self._graph.capture_begin()
+            try:
+                self.results = [call() for call in calls]
+            finally:
+                self._graph.capture_end()
+        self._graph.replay()
+
+    def time(self) -> Timing:
+        other_data = torch.zeros(_CACHE_BYTES // 4, device="cuda")
+        seconds = []
+        for _ in range(REPLAYS):
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
+            other_data.sum()  # Evicts the L2 cache.
+            start.record()
+            self._graph.replay()
+            end.record()
+            end.synchronize()
+            seconds.append(start.elapsed_time(end) / 1000 / len(self.results))
+        return Timing.of(seconds)
+
+
+def time_on_the_host(call: Callable[[], object], repeats: int = REPLAYS) -> Timing:
+    seconds = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        call()
+        seconds.append(time.perf_counter() - start)
+    return Timing.of(seconds)
