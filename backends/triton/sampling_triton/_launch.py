@@ -22,8 +22,11 @@ _SCAN_CHUNKS = 128
 _SCAN_WARPS = 4
 _FINISH_WARPS = THREADS.value // 32
 # Left alone, the rare branches decide the registers, and fewer programs run at once.
-_SCAN_REGISTERS = 64
-_FINISH_REGISTERS = 128
+_SCAN_REGISTERS = 80
+_PAIRED_REGISTERS = 128
+# Two programs of `finish` that share a multiprocessor are slower than each would be on its own. With so many
+# registers, none shares.
+_LONE_REGISTERS = 255
 
 
 class Draw(NamedTuple):
@@ -52,6 +55,10 @@ class _Kernel:
         else:
             binary[grid](*arguments)
 
+    def compile(self, variant: Hashable, *arguments: Any) -> None:
+        if variant not in self._binaries:
+            self._binaries[variant] = self._function.warmup(*arguments, grid=(1,), **self._options)
+
 
 class Launcher:
     def __init__(self, config: BackendConfig, device: torch.device, nvidia_arch: int | None) -> None:
@@ -66,7 +73,10 @@ class Launcher:
             return _Kernel(function, num_warps=warps, **options)
 
         self._scan = kernel(scan, _SCAN_WARPS, _SCAN_REGISTERS)
-        self._finish = kernel(finish, _FINISH_WARPS, _FINISH_REGISTERS)
+        self._paired_finish = kernel(finish, _FINISH_WARPS, _PAIRED_REGISTERS)
+        self._lone_finish = kernel(finish, _FINISH_WARPS, _LONE_REGISTERS)
+        on_nvidia = device.type == "cuda" and nvidia_arch is not None
+        self._processors = torch.cuda.get_device_properties(device).multi_processor_count if on_nvidia else 0
         self._geometry = geometry = Geometry.of(config)
         # Uploads and scans write whatever a kernel reads, so the slots need no first value.
         words = geometry.scratch_start + config.max_requests * geometry.scratch_size
@@ -139,9 +149,13 @@ class Launcher:
         variant = aligned, _form(logits), _form(raw), None if pending is None else pending.dtype
         with self._on_device():
             self._scan.launch(variant, (programs, self._geometry.pitch // _SCAN_CHUNKS, 1), *inputs)
-            self._finish.launch(
-                (variant, tokens.dtype), (programs, 1, 1), *outputs, *inputs, self._config.processed_logprobs
-            )
+            arguments = *outputs, *inputs, self._config.processed_logprobs
+            kernel, other = self._paired_finish, self._lone_finish
+            if programs <= self._processors:
+                kernel, other = other, kernel
+            if self._processors:
+                other.compile((variant, tokens.dtype), *arguments)  # So that no change of rows waits for it.
+            kernel.launch((variant, tokens.dtype), (programs, 1, 1), *arguments)
 
     def append(self, tokens: torch.Tensor, status: torch.Tensor | None, undo: bool) -> None:
         """`tokens` is `[rows, m]`."""

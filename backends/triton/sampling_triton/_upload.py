@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 from sampling_core import BackendConfig, History, Settings, StepPlan
 
 from ._kernels import layout
+from ._kernels.numerics import FLOAT_MAX
 
 Writes = Iterator[tuple[NDArray[np.int64], ArrayLike]]
 """Pairs of places in a slot, and the words for them."""
@@ -81,12 +82,14 @@ def _history(history: History, geometry: Geometry) -> Writes:
 
 def _settings(settings: Settings, config: BackendConfig, geometry: Geometry) -> Writes:
     """Tables that the flags leave unread are not written."""
+    log_min_p = math.log(settings.min_p) if settings.min_p else -math.inf
     yield _header(
         (layout.FLAGS, _flags(settings, config)),
         (layout.SCALE, _bits(2 / settings.temperature)),
         (layout.TOP_K, settings.top_k),
         (layout.TOP_P_CUT, _bits(settings.top_p_cut)),
-        (layout.LOG_MIN_P, _bits(math.log(settings.min_p) if settings.min_p else -math.inf)),
+        (layout.LOG_MIN_P, _bits(log_min_p)),
+        (layout.MIN_P_HALF_GAP, _bits(max(log_min_p * settings.temperature / 2, -FLOAT_MAX.value))),
         (layout.REPETITION, _bits(settings.repetition_penalty)),
         (layout.FREQUENCY, _bits(settings.frequency_penalty)),
         (layout.PRESENCE, _bits(settings.presence_penalty)),

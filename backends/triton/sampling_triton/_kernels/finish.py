@@ -18,7 +18,6 @@ from .layout import (
     GREEDY,
     LOG_MIN_P,
     LOGPROBS,
-    MAX_SCAN_BLOCKS,
     MOVING_BANS,
     NAN_BLOCKS,
     OUTPUT_LENGTH,
@@ -29,7 +28,7 @@ from .layout import (
 )
 from .logprobs import Report, clear_report, report_at, report_processed, report_raw
 from .numerics import INF, LOWEST_KEY, as_float, make_key
-from .row import Run, open_row, read_chunks, slot_of, summary, unadjusted
+from .row import Row, Run, open_row, read_chunks, slot_of, summary, unadjusted
 from .speculation import end_run, finishes_last
 from .summaries import Ranking, best_of, group_bests, leading_chunk
 
@@ -42,6 +41,18 @@ _OUTPUTS = [
     *("tokens", "token_stride", "statuses", "lengths", "logprobs", "ranks", "top_ids", "top_logprobs"),
     *("max_logprobs", "commit"),
 ]
+
+
+@triton.jit
+def _read_nans(row: Row, blocks: tl.tensor) -> tl.tensor:
+    """No more than a warp's worth, so that their maximum needs no barrier."""
+    places = tl.arange(0, 32)
+    nans = tl.load(row.scratch + NAN_BLOCKS + places, mask=places < blocks, other=0)
+    start = 32
+    while start < blocks:
+        nans |= tl.load(row.scratch + NAN_BLOCKS + start + places, mask=start + places < blocks, other=0)
+        start += 32
+    return nans
 
 
 @triton.jit
@@ -134,8 +145,7 @@ def finish(
         if OVERLAP:
             gdc_wait()  # All of the above ran beside the scan, which writes none of it.
 
-        blocks = tl.arange(0, MAX_SCAN_BLOCKS)
-        nans = tl.load(row.scratch + NAN_BLOCKS + blocks, mask=blocks < pitch // BLOCK_CHUNKS, other=0)
+        nans = _read_nans(row, pitch // BLOCK_CHUNKS)
         groups = group_bests(row, summary(row, CHUNK_BEST))
         ranking = Ranking(row, summary(row, CHUNK_BEST), best_of(groups), scale)
         token, status = 0, tl.where(ranking.best == -INF, EMPTY, tl.where(tl.max(nans) != 0, NAN, OK))

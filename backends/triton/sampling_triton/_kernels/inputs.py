@@ -12,6 +12,7 @@ UNSPECIALISED_INPUTS = [
     *("grammar", "grammar_row_stride", "grammar_position_stride", "grammar_stride", "grammar_words"),
     *("pending", "pending_row_stride", "pending_stride", "pending_count", "positions"),
     *("vocab_size", "max_rows"),
+    "scratch",  # Its loads then stay narrow unless told otherwise, as `read_segment` needs.
 ]
 
 

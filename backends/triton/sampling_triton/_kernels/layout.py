@@ -30,6 +30,7 @@ SEED_LOW = tl.constexpr(12)
 SEED_HIGH = tl.constexpr(13)
 PROMPT_LENGTH = tl.constexpr(14)
 OUTPUT_LENGTH = tl.constexpr(15)
+MIN_P_HALF_GAP = tl.constexpr(16)  # LOG_MIN_P / SCALE
 
 # Bits of FLAGS.
 PENALISED = tl.constexpr(1 << 0)
@@ -71,13 +72,15 @@ BIAS_VALUES = tl.constexpr(COUNTS.value + CHUNK.value)
 # A row's scratch space, likewise. Steps keep one for each slot; speculation brings one for each position.
 MAX_SCAN_BLOCKS = tl.constexpr(256)
 MAX_CANDIDATES = tl.constexpr(2048)
+FEW = tl.constexpr(256)  # up to this many candidates are ranked by comparing every pair
 MOST_LISTED = tl.constexpr(1024)  # the largest top-k that is drawn among candidates
 
 VERDICT = tl.constexpr(0)  # this position's status
 FINISHED = tl.constexpr(1)  # at a row's first position: how many of its positions have been drawn
 NAN_BLOCKS = tl.constexpr(32)
 CANDIDATES = tl.constexpr(NAN_BLOCKS.value + MAX_SCAN_BLOCKS.value)  # int64 keys
-SUMMARIES = tl.constexpr(CANDIDATES.value + 2 * MAX_CANDIDATES.value)
+FEW_LOGITS = tl.constexpr(CANDIDATES.value + 2 * MAX_CANDIDATES.value)  # those of the first FEW candidates
+SUMMARIES = tl.constexpr(FEW_LOGITS.value + FEW.value)
 
 CHUNK_BEST = tl.constexpr(0)
 CHUNK_WEIGHT = tl.constexpr(1)

@@ -5,18 +5,19 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .cutoff import FEW, find_cutoff, rank_few, read_candidates
+from .cutoff import find_cutoff, rank_few
 from .draw import Drawn, Filters
-from .layout import CHUNK_WEIGHT, RAW_BEST, RAW_WEIGHT, SCAN_WEIGHTS
+from .gather import gather, gather_between, read_candidates
+from .layout import CHUNK_WEIGHT, FEW, MOST_LISTED, RAW_BEST, RAW_WEIGHT, SCAN_WEIGHTS
+from .measure import measure
 from .numerics import HIGHEST_KEY, INF, LOWEST_KEY, NO_KEY, WEIGHT_ONE, key_token, key_value, log_weight
-from .passes import gather, measure
 from .row import Row, key_of, summary
 from .summaries import Ranking, best_of, floor_at, group_bests, rank_groups, total_weight
 
 # A top-n list is written PAGE tokens at a time.
 PAGE = tl.constexpr(128)
 # The first page takes in at least this many, which nearly always tells the chosen token's rank too.
-LEAST_RANKED = tl.constexpr(32)
+LEAST_RANKED = tl.constexpr(24)
 
 
 class Report(NamedTuple):
@@ -68,11 +69,11 @@ def _write(
     while (written < wanted) & (high >= floor):
         end = tl.minimum(written + PAGE, wanted)
         low = floor_at(ranking, groups, group_ranks, tl.maximum(end, LEAST_RANKED))
-        held = gather(ranking, low, high, True)
-        if (held > FEW) | (end < wanted):
+        held, keys = gather(ranking, low, None, True)
+        if (held > FEW) | (wanted > PAGE):
             low = find_cutoff(ranking, low, end.to(tl.int64), False)
-            held = gather(ranking, low, high, True)
-        keys = read_candidates(ranking.row, held, FEW)
+            held = gather_between(ranking, low, high)
+            keys = read_candidates(ranking.row, held, FEW)
         places = written + rank_few(ranking.row, held, keys)
         logprobs = log_weight(key_value(keys), ranking.best, ranking.scale) - log_total
         is_listed = (keys >= floor) & (places < end)
@@ -81,7 +82,7 @@ def _write(
         rank = tl.maximum(rank, tl.max(tl.where((keys == chosen) & (keys > NO_KEY), places + 1, 0)))
         written, high = end, low - 1
     if rank == 0:
-        rank = measure(ranking, tl.maximum(chosen + 1, LOWEST_KEY), False)[0] + 1
+        rank = measure(ranking, tl.maximum(chosen + 1, LOWEST_KEY), False).to(tl.int32) + 1
     logprob = log_weight(key_value(chosen), ranking.best, ranking.scale) - log_total
     tl.store(report.rank, rank)
     tl.store(report.logprob, tl.where(certain, tl.where(rank == 1, 0.0, -INF), logprob))
@@ -100,11 +101,13 @@ def report_processed(
     report: Report, ranking: Ranking, groups: tl.tensor, filters: Filters, drawn: Drawn, wanted: tl.tensor
 ) -> None:
     chosen, floor = key_of(ranking.row, drawn.token), drawn.floor
+    if (filters.top_k > 1) & (filters.top_k <= MOST_LISTED) & (ranking.best < INF):
+        floor = find_cutoff(ranking, floor, filters.top_k.to(tl.int64), False)
     if (filters.top_p_cut < 1) & (ranking.best < INF):
         # Its sums may round otherwise than the draw's, which must not cut off the token that was drawn.
         floor = tl.minimum(find_cutoff(ranking, floor, drawn.limit, True), chosen)
     if (floor == LOWEST_KEY) & ((ranking.row.flags & SCAN_WEIGHTS) != 0):
         total = total_weight(ranking, summary(ranking.row, CHUNK_WEIGHT))
     else:
-        total = measure(ranking, floor, True)[1]
+        total = measure(ranking, floor, True)
     _write(report, ranking, groups, chosen, wanted, floor, total)

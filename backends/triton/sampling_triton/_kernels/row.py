@@ -243,7 +243,10 @@ def read_tokens(row: Row, chunks: tl.tensor, lanes: tl.tensor, mask: tl.tensor) 
     # Outside any branch: all these loads then travel together, and the compiler gives them one layout.
     allowed = allowed_words(row, chunks, mask)
     seen, biased = marked_words(row, chunks, mask)
-    history = _histories(row, tokens, seen != 0)
+    if len(tokens.shape) == 1:
+        history = _histories(row, tokens, mask & ((row.flags & PENALISED) != 0))  # Spares waiting for `seen`.
+    else:
+        history = _histories(row, tokens, seen != 0)
     values = tl.where((allowed & (1 << lanes)) != 0, without_nans(values), -INF)
     if (row.flags & (PENALISED | BIASED)) != 0:
         values = adjust(row, values, chunks, lanes, history, biased)

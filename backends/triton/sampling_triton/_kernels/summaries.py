@@ -12,6 +12,7 @@ from .numerics import (
     as_float,
     count_bits,
     key_token,
+    key_value,
     least_reaching,
     log_weight,
     lowest_bit,
@@ -39,26 +40,27 @@ class Ranking(NamedTuple):
 
 
 @triton.jit
-def _thread_firsts(start: tl.tensor) -> tl.tensor:
-    """The hint keeps loads narrow, so that each thread has a row of a segment to itself and sums it alone."""
-    return tl.multiple_of(start + tl.arange(0, THREADS), 1)[:, None]
-
-
-@triton.jit
 def _thread_steps() -> tl.tensor:
     return tl.arange(0, SEGMENT // THREADS)[None, :] * THREADS
 
 
 @triton.jit
 def segment_places() -> tl.tensor:
-    return _thread_firsts(0) + _thread_steps()
+    """Each thread has a row of these to itself."""
+    return tl.arange(0, THREADS)[:, None] + _thread_steps()
 
 
 @triton.jit
 def read_segment(row: Row, words: tl.tensor, start: tl.tensor, other: tl.constexpr) -> tl.tensor:
     """Here and below, the steps stand alone, so that they become constants in the instructions."""
-    firsts = _thread_firsts(start)
-    return tl.load(words + firsts + _thread_steps(), mask=_thread_steps() < row.pitch - firsts, other=other)
+    firsts = start + tl.arange(0, THREADS)[:, None]
+    if start + SEGMENT <= row.pitch:
+        segment = tl.load(words + firsts + _thread_steps())
+    else:
+        segment = tl.load(
+            words + firsts + _thread_steps(), mask=_thread_steps() < row.pitch - firsts, other=other
+        )
+    return segment
 
 
 @triton.jit
@@ -68,7 +70,19 @@ def read_bests(row: Row, bests: tl.tensor, start: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def may_reach(bests: tl.tensor, start: tl.tensor, floor: tl.tensor) -> tl.tensor:
-    return bests >= least_reaching(floor, _thread_steps() <= (key_token(floor) >> 5) - _thread_firsts(start))
+    last_with_ties = (key_token(floor) >> 5) - start - tl.arange(0, THREADS)[:, None]
+    return bests >= least_reaching(floor, _thread_steps() <= last_with_ties)
+
+
+@triton.jit
+def count(conditions: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
+    return tl.sum(conditions.to(tl.int32), AXIS)
+
+
+@triton.jit
+def count_below(values: tl.tensor, others: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
+    """By the difference's sign, which is quicker. So -0.0 is below 0.0, and inf may be below itself."""
+    return tl.sum((values - others).to(tl.uint32, bitcast=True) >> 31, AXIS).to(tl.int32)
 
 
 @triton.jit
@@ -109,14 +123,13 @@ def floor_by_chunks(ranking: Ranking, rank: tl.tensor) -> tl.tensor:
     """`floor_at`, where the sets are the chunks themselves. Sixteen leading bits are close enough."""
     floor = tl.full((), -(2**31), tl.int64)
     step = tl.full((), 2**31, tl.int64)
-    first = ordered(read_bests(ranking.row, ranking.bests, 0))
+    first = read_bests(ranking.row, ranking.bests, 0)
     while (step >= 2**16) & (rank <= ranking.row.pitch):
-        trial = (floor + step).to(tl.int32)
-        hits = tl.sum((first >= trial).to(tl.int32), 1)
+        trial = key_value(tl.maximum((floor + step) << 32, LOWEST_KEY))
+        hits = count(first >= trial, 1)
         start = SEGMENT
         while start < ranking.row.pitch:
-            bests = read_bests(ranking.row, ranking.bests, start)
-            hits += tl.sum((ordered(bests) >= trial).to(tl.int32), 1)
+            hits += count(read_bests(ranking.row, ranking.bests, start) >= trial, 1)
             start += SEGMENT
         floor += tl.where(tl.sum(hits) >= rank, step, 0)
         step >>= 1
@@ -125,8 +138,8 @@ def floor_by_chunks(ranking: Ranking, rank: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def rank_groups(groups: tl.tensor) -> tl.tensor:
-    """How many groups have a best at least as high as each one's."""
-    return tl.sum((groups[None, :] >= groups[:, None]).to(tl.int32), 1)
+    """How many groups have a best at least as high as each one's, or fewer, which only lowers a floor."""
+    return -count_below(groups[None, :], groups[:, None], 1) + GROUPS
 
 
 @triton.jit
@@ -143,7 +156,7 @@ def floor_at(ranking: Ranking, groups: tl.tensor, group_ranks: tl.tensor, rank: 
     return floor
 
 
-@triton.jit(noinline=True)
+@triton.jit
 def total_weight(ranking: Ranking, weights: tl.tensor) -> tl.tensor:
     """The weight of the whole row, from the scan's weight of each chunk."""
     sums = tl.zeros((THREADS,), tl.int64)
@@ -162,39 +175,48 @@ def extend_list(
     length: tl.tensor,
     room: tl.tensor,
     firsts: tl.tensor,
-    step: tl.constexpr,
-    bits: tl.tensor,
+    bits: tl.tensor,  # 16 at the most are set
+    STEP: tl.constexpr,
+    USUAL: tl.constexpr,  # so many of a thread's entries are added without a loop
 ) -> tl.tensor:
-    """Add `firsts + step * i` to a list for each bit i that is set, if they fit. Returns its new length."""
+    """Add `firsts + STEP * i` to a list for each bit i that is set, if they fit. Returns its new length."""
     counts = count_bits(bits)
     places = length + tl.cumsum(counts, 0) - counts
-    length += tl.sum(counts)
-    rounds = tl.max(counts)
-    while (rounds > 0) & (length <= room):
-        tl.store(entries + places, firsts + step * lowest_bit(bits), mask=bits != 0)
-        bits, places, rounds = bits & (bits - 1), places + 1, rounds - 1
+    for place in tl.static_range(USUAL):
+        tl.store(
+            entries + places + place,
+            firsts + lowest_bit(bits) * STEP,
+            mask=(bits != 0) & (places + place < room),
+        )
+        bits &= bits - 1
+    # One sum tells the total, and whether any thread has entries left.
+    tally = tl.sum(counts + tl.where(bits != 0, 1 << 16, 0))
+    length += tally & 0xFFFF
+    if (tally >> 16 != 0) & (length <= room):
+        done, most = tl.zeros_like(length) + USUAL, tl.max(counts)
+        while done < most:
+            tl.store(entries + places + done, firsts + lowest_bit(bits) * STEP, mask=bits != 0)
+            bits, done = bits & (bits - 1), done + 1
     return length
 
 
 @triton.jit
-def list_chunks(ranking: Ranking, floor: tl.tensor) -> tl.tensor:
+def list_chunks(ranking: Ranking, floor: tl.tensor, MINDS_TIES: tl.constexpr) -> tl.tensor:
     """List the chunks that may hold a token that reaches `floor`, and return how many."""
     row = ranking.row
-    tl.debug_barrier()
     listed = 0
     start = 0
     while start < row.pitch:
-        wanted = may_reach(read_bests(row, ranking.bests, start), start, floor)
+        bests = read_bests(row, ranking.bests, start)
+        wanted = may_reach(bests, start, floor) if MINDS_TIES else bests >= key_value(floor)
         bits = tl.sum(tl.where(wanted, 1 << tl.arange(0, SEGMENT // THREADS)[None, :], 0), 1)
         firsts = start + tl.arange(0, THREADS)
-        listed = extend_list(summary(row, CHUNK_LIST), listed, row.pitch, firsts, THREADS, bits)
+        listed = extend_list(summary(row, CHUNK_LIST), listed, row.pitch, firsts, bits, THREADS, 4)
         start += SEGMENT
     tl.debug_barrier()
     return listed
 
 
 @triton.jit
-def listed_chunks(row: Row, start: tl.tensor, listed: tl.tensor) -> tl.tensor:
-    """One for each thread; -1 past the list's end."""
-    places = start + tl.arange(0, THREADS)
+def listed_chunks(row: Row, places: tl.tensor, listed: tl.tensor) -> tl.tensor:
     return tl.load(summary(row, CHUNK_LIST) + places, mask=places < listed, other=-1)
