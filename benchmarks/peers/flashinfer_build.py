@@ -82,7 +82,9 @@ def _prune_cake(generated: Path, plans: list[Any]) -> None:
 
     def serves_second(kernel: dict[str, Any], plan: Any) -> bool:
         shape = kernel["threads"], kernel["items"], kernel["variant_flags"]
-        return shape == (plan.threads, plan.items, plan.stage23_flags)
+        # The dispatcher always looks up a form for GPUs that it does not know.
+        is_fallback = kernel["capabilities"] is None and shape[:2] == (plan.threads, plan.items)
+        return is_fallback or shape == (plan.threads, plan.items, plan.stage23_flags)
 
     manifest = json.loads((generated / "manifest.json").read_text())
     dropped = set()

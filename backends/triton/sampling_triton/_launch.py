@@ -3,22 +3,23 @@
 import contextlib
 import math
 from collections.abc import Hashable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import triton
 
 from sampling_core import BackendConfig, StepPlan, StepResult
 
 from ._kernels.finish import finish
 from ._kernels.history import UPLOAD_BLOCK, append, clear_histories, scatter_words, start_bans
-from ._kernels.layout import CHUNK, PIECE
+from ._kernels.layout import BLOCK_CHUNKS, CHUNK, PIECE
 from ._kernels.penalties import PENALTY_CHUNKS, write_adjusted
 from ._kernels.scan import scan
 from ._kernels.summaries import THREADS
 from ._upload import Geometry, has_moving_bans, pack
 
-_SCAN_CHUNKS = 128
 _SCAN_WARPS = 4
 _FINISH_WARPS = THREADS.value // 32
 # Left alone, the rare branches decide the registers, and fewer programs run at once.
@@ -47,6 +48,9 @@ class _Kernel:
         self._function, self._options = function, options | {"enable_fp_fusion": False}
         self._binaries: dict[Hashable, Any] = {}
 
+    def start_compiling(self, *arguments: Any) -> None:
+        self._function.warmup(*arguments, grid=(1,), **self._options)
+
     def launch(self, variant: Hashable, grid: tuple[int, int, int], *arguments: Any) -> None:
         """`variant` must differ wherever Triton would compile again."""
         binary = self._binaries.get(variant)
@@ -54,10 +58,6 @@ class _Kernel:
             self._binaries[variant] = self._function[grid](*arguments, **self._options)
         else:
             binary[grid](*arguments)
-
-    def compile(self, variant: Hashable, *arguments: Any) -> None:
-        if variant not in self._binaries:
-            self._binaries[variant] = self._function.warmup(*arguments, grid=(1,), **self._options)
 
 
 class Launcher:
@@ -89,6 +89,8 @@ class Launcher:
             *(self._memory, row_slots, config.max_rows),
             *(geometry.slot_size, geometry.pitch, config.vocab_size),
         )
+        self._blocks = geometry.pitch // BLOCK_CHUNKS.value
+        self._compiled: set[Hashable] = set()
         self._declared_rows = 0
 
     def upload(self, plan: StepPlan) -> None:
@@ -139,23 +141,26 @@ class Launcher:
             *self._grammar_arguments(draw.bitmask),
             *(self._nothing_pending if pending is None else self._pending_arguments(pending, positions)),
             *self._state_arguments,
-            *(aligned, pending is not None, _SCAN_CHUNKS, self._overlap),
+            *(aligned, pending is not None, self._overlap),
         )
         tokens, lengths = result.tokens, result.status if result.lengths is None else result.lengths
         outputs = (
             *(tokens, tokens.stride(-1), result.status, lengths, result.logprobs, result.ranks),
             *(result.top_ids, result.top_logprobs, self._config.max_logprobs, int(draw.commit)),
         )
-        variant = aligned, _form(logits), _form(raw), None if pending is None else pending.dtype
+        variant = aligned, _form(logits), _form(raw), None if pending is None else pending.dtype, tokens.dtype
+        to_finish = *outputs, *inputs, self._config.processed_logprobs
         with self._on_device():
-            self._scan.launch(variant, (programs, self._geometry.pitch // _SCAN_CHUNKS, 1), *inputs)
-            arguments = *outputs, *inputs, self._config.processed_logprobs
-            kernel, other = self._paired_finish, self._lone_finish
-            if programs <= self._processors:
-                kernel, other = other, kernel
-            if self._processors:
-                other.compile((variant, tokens.dtype), *arguments)  # So that no change of rows waits for it.
-            kernel.launch((variant, tokens.dtype), (programs, 1, 1), *arguments)
+            if self._processors and variant not in self._compiled:
+                # Side by side, and both forms of `finish`, so that no change of rows waits for the compiler.
+                with ThreadPoolExecutor() as threads, triton.AsyncCompileMode(threads):
+                    self._scan.start_compiling(*inputs)
+                    self._lone_finish.start_compiling(*to_finish)
+                    self._paired_finish.start_compiling(*to_finish)
+                self._compiled.add(variant)
+            self._scan.launch(variant, (programs, self._blocks, 1), *inputs)
+            finishing = self._lone_finish if programs <= self._processors else self._paired_finish
+            finishing.launch(variant, (programs, 1, 1), *to_finish)
 
     def append(self, tokens: torch.Tensor, status: torch.Tensor | None, undo: bool) -> None:
         """`tokens` is `[rows, m]`."""

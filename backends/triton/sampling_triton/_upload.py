@@ -30,7 +30,7 @@ class Geometry:
 
     @classmethod
     def of(cls, config: BackendConfig) -> "Geometry":
-        pitch = _round_up(math.ceil(config.vocab_size / layout.CHUNK.value), layout.PITCH_STEP.value)
+        pitch = _round_up(math.ceil(config.vocab_size / layout.CHUNK.value), layout.BLOCK_CHUNKS.value)
         size = layout.ARRAYS.value + pitch * layout.BIAS_VALUES.value + _round_up(config.max_biased_ids, 32)
         slots_end = size * config.max_requests
         scratch_size = layout.SUMMARIES.value + pitch * layout.PENDING_ALLOWED.value

@@ -3,16 +3,26 @@
 import triton
 import triton.language as tl
 
-from .gather import SPARE_PLACES, candidates, gather_between, read_candidates
+from .gather import SPARE_PLACES, candidates, gather_many, read_candidates
 from .layout import FEW, FEW_LOGITS, MAX_CANDIDATES
 from .measure import measure
-from .numerics import INF, NO_KEY, as_float, fixed_weight, key_order, key_value, log_weight, make_key
+from .numerics import (
+    ABSENT,
+    INF,
+    NO_KEY,
+    as_float,
+    fixed_weight,
+    key_order,
+    key_value,
+    log_weight,
+    make_key,
+    midpoint,
+)
 from .row import Row, read_keys
 from .summaries import Ranking, count, count_below
 
 # Few candidates are compared with so many others at a time.
 RIVALS = tl.constexpr(32)
-ABSENT = tl.constexpr(-(2**31))
 HIGHEST = tl.constexpr(2**31 - 1)
 # So many passes aim where the counts so far put the cutoff. Later ones halve the range, which always ends.
 AIMED_PASSES = tl.constexpr(4)
@@ -20,7 +30,7 @@ AIMED_PASSES = tl.constexpr(4)
 
 @triton.jit
 def rank_few(row: Row, held: tl.tensor, keys: tl.tensor) -> tl.tensor:
-    """How many candidates come before each of `keys`. `gather` has filled up the first FEW with NO_KEYs."""
+    """How many candidates come before each of `keys`. Gathering leaves NO_KEYs after the last."""
     ranks = tl.zeros((FEW,), tl.int32)
     start = 0
     while start < held:
@@ -43,12 +53,6 @@ def count_higher(row: Row, held: tl.tensor, keys: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _midpoint(low: tl.tensor, high: tl.tensor) -> tl.tensor:
-    """Rounded up, and without overflow."""
-    return (low >> 1) + (high >> 1) + ((low | high) & 1)
-
-
-@triton.jit
 def bisect(values: tl.tensor, amounts: tl.tensor, target: tl.tensor) -> tl.tensor:
     """The highest of the int32 `values` from which the amounts reach `target`, or else the lowest.
 
@@ -56,7 +60,7 @@ def bisect(values: tl.tensor, amounts: tl.tensor, target: tl.tensor) -> tl.tenso
     """
     low, high = tl.min(tl.where(values != ABSENT, values, HIGHEST)), tl.max(values)
     while low < high:
-        middle = _midpoint(low, high)
+        middle = midpoint(low, high)
         if tl.sum(tl.where(values >= middle, amounts, 0)) >= target:
             low = tl.min(tl.where(values >= middle, values, HIGHEST))
         else:
@@ -108,7 +112,7 @@ def _narrow(
         rank = tl.minimum(tl.maximum(aim, first), end - 1)
         pivot = tl.max(tl.where(ranks == rank, sample, NO_KEY))
         if first >= end:
-            pivot = tl.where(reaching == HIGHEST, low, _midpoint(low, high))
+            pivot = tl.where(reaching == HIGHEST, low, midpoint(low, high))
         found = measure(ranking, pivot, False)
         amount = measure(ranking, pivot, True) if BY_WEIGHT else found
         if amount >= target:
@@ -125,8 +129,8 @@ def _narrow(
 def find_cutoff(ranking: Ranking, floor: tl.tensor, target: tl.tensor, BY_WEIGHT: tl.constexpr) -> tl.tensor:
     """The key, from `floor` up, that tokens reach if the count or weight before them is under `target`."""
     low, high, before = floor, make_key(ranking.best, tl.zeros_like(ranking.row.pitch)), tl.zeros_like(floor)
-    held = gather_between(ranking, low, high)
+    held = gather_many(ranking, low, high)
     if held > MAX_CANDIDATES:
         low, high, before = _narrow(ranking, low, high, target, BY_WEIGHT)
-        held = gather_between(ranking, low, high)
+        held = gather_many(ranking, low, high)
     return tl.maximum(_cut_candidates(ranking, held, target - before, BY_WEIGHT), low)

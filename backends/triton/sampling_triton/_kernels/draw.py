@@ -1,210 +1,144 @@
-"""Draws a row's token (specification, sections 3 and 4).
+"""Draws a row's token (specification, sections 3 and 4): quickly where that suffices, and else thoroughly.
 
 Top-p needs no sort. Take the winner among all tokens that the other filters keep, and accept it if the
 weight ranked before it is under the limit. If not, only the tokens before it can be kept: repeat there.
 """
 
-from typing import NamedTuple
-
 import triton
 import triton.language as tl
 
-from .cutoff import ABSENT, bisect, count_higher, find_cutoff, orders_of
-from .gather import candidates, gather, gather_between, read_candidates
-from .layout import (
-    BOUNDS,
-    CHUNK_WEIGHT,
-    FEW,
-    MAX_CANDIDATES,
-    MIN_P_AFTER_TOP_P,
-    MIN_P_HALF_GAP,
-    MOST_LISTED,
-    RISES,
-    SCAN_WEIGHTS,
-)
+from .cutoff import bisect, count_higher, find_cutoff, orders_of
+from .filters import Drawn, Filters, draw_among, floors, weight_limit
+from .gather import gather_few, gather_many, read_candidates
+from .layout import BLOCK_BEST, BOUNDS, CHUNK, FEW, GREEDY, MAX_CANDIDATES, MOST_LISTED, SCAN_WEIGHTS
 from .measure import measure
-from .numerics import (
-    HIGHEST_KEY,
-    INF,
-    LOWEST_KEY,
-    NO_KEY,
-    as_float,
-    fixed_weight,
-    key_token,
-    key_value,
-    log_weight,
-    make_key,
-    noise,
-    ordered,
-    unordered,
-)
+from .numerics import HIGHEST_KEY, INF, LOWEST_KEY, fixed_weight, log_weight, make_key
 from .race import race
-from .row import key_of, summary
-from .summaries import Ranking, floor_at, floor_by_chunks, rank_groups, total_weight
+from .row import key_of, read_tokens
+from .summaries import (
+    MOST_BY_GROUPS,
+    Ranking,
+    floor_by_chunks,
+    floor_by_groups,
+    group_bests,
+    leading_chunk,
+    total_weight,
+)
 
 # A nucleus is first looked for among at least this many tokens.
 NUCLEUS_RANK = tl.constexpr(72)
 # Penalties push some tokens under a floor that was set by bounds, so it is set up to this many ranks lower.
 MOST_SLACK = tl.constexpr(128)
-# A tally of candidates has their number in the bits from here up, and their weight below.
-COUNT_SHIFT = tl.constexpr(52)
-WEIGHT_BITS = tl.constexpr(2**COUNT_SHIFT.value - 1)
-
-
-class Filters(NamedTuple):
-    top_k: tl.tensor
-    top_p_cut: tl.tensor
-    log_min_p: tl.tensor
-
-
-class Drawn(NamedTuple):
-    token: tl.tensor  # -1: not yet
-    floor: tl.tensor  # the key that top-k and min-p ask for, but for ties at a top-k up to MOST_LISTED
-    limit: tl.tensor  # top-p keeps a token while the weight before it is under this; 0: not yet known
 
 
 @triton.jit
-def _weight_limit(filters: Filters, total: tl.tensor) -> tl.tensor:
-    """At least 1, so that the first token is kept."""
-    return tl.maximum((total.to(tl.float32) * filters.top_p_cut).to(tl.int64), 1)
+def _undrawn() -> Drawn:
+    return Drawn(-1, tl.full((), LOWEST_KEY, tl.int64), tl.zeros((), tl.int64))
 
 
 @triton.jit
-def _floors(
-    ranking: Ranking, filters: Filters, best: tl.tensor, cutoff: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
-    """Where top-k cuts at `cutoff`: the key that it and min-p ask for, and the key from which top-p sums."""
-    floor = cutoff
-    if filters.log_min_p > -INF:
-        least = tl.minimum((best * 0.5 + as_float(tl.load(ranking.row.slot + MIN_P_HALF_GAP))) * 2.0, best)
-        rounded_down = (log_weight(least, best, ranking.scale) < filters.log_min_p) & (least < best)
-        floor = tl.maximum(floor, (ordered(least).to(tl.int64) + rounded_down.to(tl.int64)) << 32)
-    return floor, tl.where((ranking.row.flags & MIN_P_AFTER_TOP_P) != 0, cutoff, floor)
+def _rank_for(ranking: Ranking, k: tl.tensor) -> tl.tensor:
+    return k + tl.where((ranking.row.flags & BOUNDS) != 0, tl.minimum(k // 3 + 3, MOST_SLACK), 0)
 
 
 @triton.jit
-def _draw_among(
-    ranking: Ranking,
-    filters: Filters,
-    stream: tl.tensor,
-    keys: tl.tensor,  # the candidates, which are the first of the ranking
-    in_top_k: tl.tensor,  # where they are among the first k, or tie with the k-th
-    k: tl.tensor,  # 0: draw only if the candidates hold the nucleus
-    are_all: tl.tensor,  # if not, draw only if there are k of them
-    so_far: Drawn,
-) -> Drawn:
-    orders = orders_of(keys)
-    highest, last = tl.split(
-        tl.max(tl.join(orders, tl.where(in_top_k & (keys > NO_KEY), ~orders, ABSENT)), 0)
-    )
-    best, cutoff = unordered(highest), tl.maximum((~last).to(tl.int64) << 32, so_far.floor)
-    floor, summed = _floors(ranking, filters, best, cutoff)
-    leads = tl.where(keys >= summed, log_weight(key_value(keys), best, ranking.scale), -INF)
-    tallies = tl.where(keys >= cutoff, fixed_weight(leads) + (WEIGHT_BITS + 1), 0)
-    # The place rides below the id, so that one reduction finds the winner's key too.
-    ids = key_token(keys) * MAX_CANDIDATES + tl.arange(0, keys.shape[0])
-    entries = tl.where(keys >= floor, make_key(leads + noise(stream, key_token(keys)), ids), NO_KEY)
-    tally = tl.sum(tallies)
-    extra, total = ((tally >> COUNT_SHIFT) & 0xFFF) - k, tally & WEIGHT_BITS
-    token, limit = -1, so_far.limit
-    if k > 0:
-        tie_weight = fixed_weight(
-            tl.where(cutoff >= summed, log_weight(key_value(cutoff), best, ranking.scale), -INF)
-        )
-        limit = _weight_limit(filters, total - tl.maximum(extra, 0) * tie_weight)
-    if tl.where(k > 0, are_all | (extra >= 0), total >= limit):
-        while token < 0:
-            winner = tl.load(candidates(ranking.row) + (key_token(tl.max(entries)) & (MAX_CANDIDATES - 1)))
-            token = key_token(winner)
-            if (filters.top_p_cut < 1) | (extra > 0):
-                entries = tl.where(keys > winner, entries, NO_KEY)
-                before = tl.sum(tl.where(keys > winner, tallies, 0))
-                in_nucleus = ((before & WEIGHT_BITS) < limit) | (filters.top_p_cut == 1)
-                token = tl.where(in_nucleus & ((before >> COUNT_SHIFT < k) | (k == 0)), token, -1)
-    return Drawn(
-        token, tl.where((token < 0) | (k == 0), so_far.floor, floor), tl.where(token < 0, so_far.limit, limit)
-    )
-
-
-@triton.jit(noinline=True)
-def _draw_among_many(
-    ranking: Ranking,
-    filters: Filters,
-    stream: tl.tensor,
-    held: tl.tensor,
-    k: tl.tensor,
-    are_all: tl.tensor,
-    so_far: Drawn,
-) -> Drawn:
-    keys = read_candidates(ranking.row, held, MAX_CANDIDATES)
-    last = tl.full((), ABSENT, tl.int32)
-    if k > 0:
-        last = bisect(orders_of(keys), 1, k)
-    return _draw_among(ranking, filters, stream, keys, orders_of(keys) >= last, k, are_all, so_far)
+def _take_best(ranking: Ranking, filters: Filters) -> Drawn:
+    """This finds none if the best was a bound, and a penalty has lowered that logit."""
+    tokens, none = leading_chunk(ranking) * CHUNK + tl.arange(0, CHUNK), ranking.row.pitch * CHUNK
+    values = read_tokens(ranking.row, tokens >> 5, tokens & 31, tokens >= 0)
+    first = tl.min(tl.where(values == ranking.best, tokens, none))
+    floor = tl.where((filters.top_k == 1) & (first < none), make_key(ranking.best, first), LOWEST_KEY)
+    return Drawn(tl.where(first < none, first, -1), floor, tl.zeros((), tl.int64))
 
 
 @triton.jit
-def _draw_among_first(
-    ranking: Ranking, filters: Filters, stream: tl.tensor, groups: tl.tensor, k: tl.tensor, so_far: Drawn
-) -> Drawn:
-    """Among the first k tokens; or for a k of 0, among a likely nucleus, if it proves to be that."""
-    row, group_ranks = ranking.row, rank_groups(groups)
-    slack = tl.where((row.flags & BOUNDS) != 0, tl.minimum(k // 3 + 3, MOST_SLACK), 0)
-    rank, again = tl.where(k == 0, NUCLEUS_RANK, k + slack), True
-    while again:
-        floor = tl.maximum(floor_at(ranking, groups, group_ranks, rank), so_far.floor)
-        held, keys = gather(ranking, floor, None, (row.flags & RISES) != 0)
-        are_all = floor == LOWEST_KEY
-        if (held > MAX_CANDIDATES) & (k > 0):
-            exact = find_cutoff(ranking, so_far.floor, k.to(tl.int64), False)
-            held, are_all = gather_between(ranking, exact, tl.full((), HIGHEST_KEY, tl.int64)), k > 0
-            keys = read_candidates(row, held, FEW)
+def _draw_among_few(ranking: Ranking, filters: Filters, stream: tl.tensor) -> Drawn:
+    """For a small top-k, or top-p alone or after min-p, if the tokens that are kept prove to be few."""
+    row, k, drawn = ranking.row, filters.top_k, _undrawn()
+    groups, rank, least = group_bests(row, ranking.bests), _rank_for(ranking, k), drawn.floor
+    is_likely = rank <= MOST_BY_GROUPS
+    if k == 0:
+        rank, least = tl.zeros_like(k) + NUCLEUS_RANK, floors(ranking, filters, ranking.best, drawn.floor)[0]
+        if (row.flags & SCAN_WEIGHTS) != 0:
+            drawn = Drawn(drawn.token, least, weight_limit(filters, total_weight(ranking, BLOCK_BEST)))
+            leading = tl.sum(
+                (fixed_weight(log_weight(groups, ranking.best, ranking.scale)) >> 20).to(tl.int32)
+            )
+            is_likely = leading >= (drawn.limit - (drawn.limit >> 2)) >> 20
+        else:
+            k += MAX_CANDIDATES  # All that min-p keeps must be there.
+    if is_likely:
+        floor = tl.maximum(floor_by_groups(groups, rank), least)
+        # By sifting, a row with exact bests goes the same way here as its adjusted logits would.
+        held, keys = gather_few(ranking, floor, (row.flags & BOUNDS) == 0)
         if held <= FEW:
-            in_top_k = count_higher(row, tl.where(k > 0, held, 0), keys) < tl.maximum(k, 1)
-            so_far = _draw_among(ranking, filters, stream, keys, in_top_k, k, are_all, so_far)
-        elif held <= MAX_CANDIDATES:
-            so_far = _draw_among_many(ranking, filters, stream, held, k, are_all, so_far)
-        again, rank = (k > 0) & (so_far.token < 0), tl.maximum(2 * rank, NUCLEUS_RANK)
-    return so_far
+            in_top_k = count_higher(row, tl.where((k > 0) & (k < held), held, 0), keys) < tl.maximum(k, 1)
+            drawn = draw_among(ranking, filters, stream, keys, in_top_k, k, floor == least, drawn)
+    return drawn
 
 
 @triton.jit
-def _filter_row(ranking: Ranking, filters: Filters) -> Drawn:
-    """The floor and the limit, for a row with exact bests."""
+def _draw_among_many(ranking: Ranking, filters: Filters, stream: tl.tensor) -> Drawn:
+    """For a top-k of up to MOST_LISTED."""
+    k, drawn, highest = filters.top_k, _undrawn(), tl.full((), HIGHEST_KEY, tl.int64)
+    rank = tl.maximum(_rank_for(ranking, k), 2 * MOST_BY_GROUPS)
+    while drawn.token < 0:
+        floor = floor_by_chunks(ranking, rank)
+        held, are_all = gather_many(ranking, floor, highest), floor == LOWEST_KEY
+        if held > MAX_CANDIDATES:
+            held = gather_many(ranking, find_cutoff(ranking, drawn.floor, k.to(tl.int64), False), highest)
+            are_all = k > 0
+        keys = read_candidates(ranking.row, held, MAX_CANDIDATES)
+        in_top_k = orders_of(keys) >= bisect(orders_of(keys), 1, k)
+        drawn, rank = draw_among(ranking, filters, stream, keys, in_top_k, k, are_all, drawn), 2 * rank
+    return drawn
+
+
+@triton.jit
+def _draw_from_row(ranking: Ranking, filters: Filters, stream: tl.tensor) -> Drawn:
+    """For any filters, where the bests are exact."""
     cutoff, limit = tl.full((), LOWEST_KEY, tl.int64), tl.zeros((), tl.int64)
     if filters.top_k > 0:
         cutoff = find_cutoff(
             ranking, floor_by_chunks(ranking, filters.top_k), filters.top_k.to(tl.int64), False
         )
-    floor, summed = _floors(ranking, filters, ranking.best, cutoff)
+    kept, summed = floors(ranking, filters, ranking.best, cutoff)
     if filters.top_p_cut < 1:
         if (ranking.row.flags & SCAN_WEIGHTS) != 0:
-            total = total_weight(ranking, summary(ranking.row, CHUNK_WEIGHT))
+            limit = weight_limit(filters, total_weight(ranking, BLOCK_BEST))
         else:
-            total = measure(ranking, summed, True)
-        limit = _weight_limit(filters, total)
-    return Drawn(-1, floor, limit)
-
-
-@triton.jit
-def draw(ranking: Ranking, filters: Filters, stream: tl.tensor, groups: tl.tensor) -> Drawn:
-    """The best logit is finite."""
-    k = tl.where(filters.top_k <= MOST_LISTED, filters.top_k, 0)
-    drawn, is_narrow = Drawn(-1, tl.full((), LOWEST_KEY, tl.int64), tl.zeros((), tl.int64)), k > 0
-    if k == 0:
-        drawn = _filter_row(ranking, filters)
-        if filters.top_p_cut < 1:
-            # Only a guess: both ways below are exact.
-            leading = tl.sum(
-                (fixed_weight(log_weight(groups, ranking.best, ranking.scale)) >> 20).to(tl.int32)
-            )
-            is_narrow = leading >= (drawn.limit - (drawn.limit >> 2)) >> 20
-    if is_narrow:
-        drawn = _draw_among_first(ranking, filters, stream, groups, k, drawn)
-    token, floor = drawn.token, drawn.floor
+            limit = weight_limit(filters, measure(ranking, summed, True))
+    token, floor = -1, kept
     while token < 0:
         token = race(ranking, stream, floor)
         if filters.top_p_cut < 1:
             floor = key_of(ranking.row, token) + 1
-            token = tl.where(measure(ranking, floor, True) < drawn.limit, token, -1)
-    return Drawn(token, drawn.floor, drawn.limit)
+            token = tl.where(measure(ranking, floor, True) < limit, token, -1)
+    return Drawn(token, kept, limit)
+
+
+@triton.jit(noinline=True)
+def _draw_thoroughly(ranking: Ranking, filters: Filters, stream: tl.tensor) -> Drawn:
+    """Not inlined and called last, so that the quick ways keep their values in registers."""
+    if (filters.top_k > 0) & (filters.top_k <= MOST_LISTED):
+        drawn = _draw_among_many(ranking, filters, stream)
+    else:
+        drawn = _draw_from_row(ranking, filters, stream)
+    return drawn
+
+
+@triton.jit
+def draw(ranking: Ranking, filters: Filters, stream: tl.tensor) -> Drawn:
+    """The row is not empty."""
+    drawn = _undrawn()
+    if ((ranking.row.flags & GREEDY) != 0) | (ranking.best == INF):
+        drawn = _take_best(ranking, filters)
+        filters = Filters(tl.zeros_like(filters.top_k) + 1, filters.top_p_cut, filters.log_min_p)
+    elif (filters.top_k == 0) & (filters.top_p_cut == 1):
+        floor = floors(ranking, filters, ranking.best, drawn.floor)[0]
+        drawn = Drawn(race(ranking, stream, floor), floor, drawn.limit)
+    if drawn.token < 0:
+        drawn = _draw_among_few(ranking, filters, stream)
+    if drawn.token < 0:
+        drawn = _draw_thoroughly(ranking, filters, stream)
+    return drawn

@@ -9,17 +9,16 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from sampling_core import Status
 
-from .draw import Drawn, Filters, draw
+from .draw import draw
+from .filters import Filters
 from .history import move_bans, noise_stream, pending_length, record
 from .inputs import UNSPECIALISED_INPUTS, locate, logits_at
 from .layout import (
-    CHUNK,
+    BLOCK_BEST,
     CHUNK_BEST,
-    GREEDY,
     LOG_MIN_P,
     LOGPROBS,
     MOVING_BANS,
-    NAN_BLOCKS,
     OUTPUT_LENGTH,
     SCALE,
     TOP_K,
@@ -27,10 +26,10 @@ from .layout import (
     VERDICT,
 )
 from .logprobs import Report, clear_report, report_at, report_processed, report_raw
-from .numerics import INF, LOWEST_KEY, as_float, make_key
-from .row import Row, Run, open_row, read_chunks, slot_of, summary, unadjusted
+from .numerics import INF, as_float
+from .row import Run, open_row, slot_of, summary, unadjusted
 from .speculation import end_run, finishes_last
-from .summaries import Ranking, best_of, group_bests, leading_chunk
+from .summaries import Ranking, best_of_blocks
 
 OK = tl.constexpr(int(Status.OK))
 NAN = tl.constexpr(int(Status.NAN))
@@ -41,36 +40,6 @@ _OUTPUTS = [
     *("tokens", "token_stride", "statuses", "lengths", "logprobs", "ranks", "top_ids", "top_logprobs"),
     *("max_logprobs", "commit"),
 ]
-
-
-@triton.jit
-def _read_nans(row: Row, blocks: tl.tensor) -> tl.tensor:
-    """No more than a warp's worth, so that their maximum needs no barrier."""
-    places = tl.arange(0, 32)
-    nans = tl.load(row.scratch + NAN_BLOCKS + places, mask=places < blocks, other=0)
-    start = 32
-    while start < blocks:
-        nans |= tl.load(row.scratch + NAN_BLOCKS + start + places, mask=start + places < blocks, other=0)
-        start += 32
-    return nans
-
-
-@triton.jit
-def _choose(ranking: Ranking, filters: Filters, stream: tl.tensor, groups: tl.tensor) -> Drawn:
-    row = ranking.row
-    drawn = Drawn(-1, tl.full((), LOWEST_KEY, tl.int64), tl.zeros((), tl.int64))
-    greedy = ((row.flags & GREEDY) != 0) | (ranking.best == INF)
-    if greedy:
-        chunks = tl.zeros((1, 1), tl.int32) + leading_chunk(ranking)
-        values, tokens = read_chunks(row, chunks, chunks >= 0)
-        # There is none if the best was a bound, and a penalty has lowered that logit.
-        first = tl.min(tl.where(values == ranking.best, tokens, row.pitch * CHUNK))
-        floor = tl.where(filters.top_k == 1, make_key(ranking.best, first), LOWEST_KEY)
-        drawn = Drawn(tl.where(first < row.pitch * CHUNK, first, -1), floor, drawn.limit)
-    if drawn.token < 0:
-        top_k = tl.where(greedy, 1, filters.top_k)
-        drawn = draw(ranking, Filters(top_k, filters.top_p_cut, filters.log_min_p), stream, groups)
-    return drawn
 
 
 @triton.jit(do_not_specialize=[*_OUTPUTS, *UNSPECIALISED_INPUTS])
@@ -112,7 +81,6 @@ def finish(
     vocab_size: tl.int32,
     ALIGNED: tl.constexpr,
     SPECULATES: tl.constexpr,
-    BLOCK_CHUNKS: tl.constexpr,
     OVERLAP: tl.constexpr,
     PROCESSED: tl.constexpr,
 ) -> None:
@@ -145,16 +113,15 @@ def finish(
         if OVERLAP:
             gdc_wait()  # All of the above ran beside the scan, which writes none of it.
 
-        nans = _read_nans(row, pitch // BLOCK_CHUNKS)
-        groups = group_bests(row, summary(row, CHUNK_BEST))
-        ranking = Ranking(row, summary(row, CHUNK_BEST), best_of(groups), scale)
-        token, status = 0, tl.where(ranking.best == -INF, EMPTY, tl.where(tl.max(nans) != 0, NAN, OK))
+        best, has_nan = best_of_blocks(row, BLOCK_BEST)
+        ranking = Ranking(row, summary(row, CHUNK_BEST), best, scale)
+        token, status = 0, tl.where(best == -INF, EMPTY, tl.where(has_nan, NAN, OK))
         if status != EMPTY:
-            drawn = _choose(ranking, filters, stream, groups)
+            drawn = draw(ranking, filters, stream)
             token = drawn.token
             if wanted >= 0:
                 if PROCESSED:
-                    report_processed(report, ranking, groups, filters, drawn, wanted)
+                    report_processed(report, ranking, filters, drawn, wanted)
                 elif raw is None:
                     report_raw(report, unadjusted(row, row.logits), token, wanted)
                 else:

@@ -8,9 +8,8 @@ from .numerics import NO_KEY, count_bits, key_token, key_value, least_reaching
 from .row import PICKS, Row, allowed_words, load_logits, marked_words, pick, read_keys
 from .summaries import THREADS, Ranking, extend_list, list_chunks, listed_chunks
 
-# Each thread takes half a chunk at a time.
-HALF = tl.constexpr(CHUNK.value // 2)
-HALF_LANES = tl.constexpr(2**HALF.value - 1)
+# Many candidates are adjusted so many at a time.
+WIDE_TILE = tl.constexpr(1024)
 # The places that may go to ties in the chunks of a range's two ends.
 SPARE_PLACES = tl.constexpr(2 * CHUNK.value)
 
@@ -28,14 +27,16 @@ def read_candidates(row: Row, held: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _lanes_within(
-    row: Row, chunks: tl.tensor, low: tl.tensor, high: tl.tensor, sifts: tl.tensor
+    row: Row, chunks: tl.tensor, low: tl.tensor, high: tl.tensor, sifts: tl.tensor, SHARE: tl.constexpr
 ) -> tl.tensor:
-    """A bit for each token in this thread's half of its chunk that may lie in the range."""
-    first_lanes = tl.arange(0, THREADS) % 2 * HALF
-    lanes = tl.arange(0, HALF // PIECE)[None, :, None] * PIECE + tl.arange(0, PIECE)[None, None, :]
+    """A bit for each token that may lie in the range, among this thread's SHARE tokens of its chunk."""
+    first_lanes = tl.arange(0, THREADS) * SHARE % CHUNK
+    lanes = tl.arange(0, SHARE // PIECE)[None, :, None] * PIECE + tl.arange(0, PIECE)[None, None, :]
     tokens = (chunks * CHUNK + first_lanes)[:, None, None] + lanes
     values = load_logits(row.logits, tokens, (chunks >= 0)[:, None, None]).to(tl.float32)
-    allowed = allowed_words(row, chunks, chunks >= 0) & (tl.full((), HALF_LANES, tl.int32) << first_lanes)
+    allowed = allowed_words(row, chunks, chunks >= 0)
+    if SHARE < CHUNK:
+        allowed &= ((tl.full((), 1, tl.int32) << SHARE) - 1) << first_lanes
     least = least_reaching(low, chunks <= key_token(low) >> 5)[:, None]
     inside = values >= least[:, :, None]
     if high is not None:
@@ -58,41 +59,60 @@ def _lanes_within(
 
 
 @triton.jit
-def gather(
-    ranking: Ranking, low: tl.tensor, high: tl.tensor, sifts: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
-    """Store the keys from `low` to `high` among NO_KEYs. Returns the places taken, and the first FEW.
+def _list_tokens(
+    ranking: Ranking,
+    low: tl.tensor,
+    high: tl.tensor,
+    sifts: tl.tensor,
+    room: tl.constexpr,
+    SHARE: tl.constexpr,
+) -> tl.tensor:
+    """List the tokens that may lie in the range, where their keys will be. Over `room`, they did not fit.
 
-    If they are over MAX_CANDIDATES, the keys did not fit. `high` may be None. Tokens are listed by their raw
-    logits, and only then adjusted. With `sifts`, marked ones are listed by their adjusted logits: that is
-    needed if they may rise, or fall from over `high`.
+    `high` may be None. Tokens are listed by their raw logits. With `sifts`, marked ones are listed by their
+    adjusted logits, which is needed unless those can only fall and `high` is None.
     """
-    row, threads = ranking.row, tl.arange(0, THREADS)
-    listed = list_chunks(ranking, low, high is not None)
-    held, start, more = 0, 0, True
-    while more:
-        chunks = listed_chunks(row, start + threads // 2, listed)
-        lanes = _lanes_within(row, chunks, low, high, sifts)
-        held = extend_list(candidates(row), held, MAX_CANDIDATES, chunks * CHUNK, lanes, 1, 2)
-        start += THREADS // 2
-        more = (held <= MAX_CANDIDATES) & (listed > start)
+    row = ranking.row
+    listed = list_chunks(ranking, low, row.pitch, high is not None)
+    held, start = 0, 0
+    while (listed > start) & (held <= room):
+        chunks = listed_chunks(row, start + tl.arange(0, THREADS) * SHARE // CHUNK, listed)
+        lanes = _lanes_within(row, chunks, low, high, sifts, SHARE)
+        held = extend_list(candidates(row), held, room, chunks * CHUNK, lanes, 1, 2)
+        start += THREADS * SHARE // CHUNK
     tl.debug_barrier()
-    keys = tl.full((FEW,), NO_KEY, tl.int64)
-    start = tl.where(held <= MAX_CANDIDATES, tl.maximum(held - 1, 0) & -FEW, -1)
-    while start >= 0:
-        places = start + threads
-        tokens = tl.load(candidates(row) + places, mask=places < held, other=0).to(tl.int32)
-        keys = read_keys(row, tokens, places < held)
-        keys = tl.where(keys >= low if high is None else (keys >= low) & (keys <= high), keys, NO_KEY)
-        tl.store(candidates(row) + places, keys)
-        start -= FEW
-    tl.store(row.scratch + FEW_LOGITS + threads, key_value(keys).to(tl.int32, bitcast=True))
+    return held
+
+
+@triton.jit
+def _read_listed(row: Row, places: tl.tensor, held: tl.tensor) -> tl.tensor:
+    tokens = tl.load(candidates(row) + places, mask=places < held, other=0).to(tl.int32)
+    return read_keys(row, tokens, places < held)
+
+
+@triton.jit
+def gather_few(ranking: Ranking, floor: tl.tensor, sifts: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The places that the keys from `floor` up take among NO_KEYs, and if those are FEW at most, the keys."""
+    row, places = ranking.row, tl.arange(0, FEW)
+    held = _list_tokens(ranking, floor, None, sifts, FEW, CHUNK // 2)
+    keys = _read_listed(row, places, tl.where(held <= FEW, held, 0))
+    keys = tl.where(keys >= floor, keys, NO_KEY)
+    tl.store(candidates(row) + places, keys)
+    tl.store(row.scratch + FEW_LOGITS + places, key_value(keys).to(tl.int32, bitcast=True))
     tl.debug_barrier()
     return held, keys
 
 
 @triton.jit(noinline=True)
-def gather_between(ranking: Ranking, low: tl.tensor, high: tl.tensor) -> tl.tensor:
-    """`gather` for the rare paths, which share one copy of it so that the kernel stays quick to compile."""
+def gather_many(ranking: Ranking, low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    """The places that the keys from `low` to `high` take. If MAX_CANDIDATES at most, they are stored."""
     tl.debug_barrier()
-    return gather(ranking, low, high, True)[0]
+    held = _list_tokens(ranking, low, high, True, MAX_CANDIDATES, CHUNK)
+    start = 0
+    while (held <= MAX_CANDIDATES) & (held > start):
+        places = start + tl.arange(0, WIDE_TILE)
+        keys = _read_listed(ranking.row, places, held)
+        tl.store(candidates(ranking.row) + places, tl.where((keys >= low) & (keys <= high), keys, NO_KEY))
+        start += WIDE_TILE
+    tl.debug_barrier()
+    return held

@@ -1,6 +1,6 @@
 """Where a request's state lies. A slot is one run of int32 words: fixed tables, then arrays by chunk.
 
-A chunk is 32 tokens, so it has one word in each bitset. `pitch` is the number of chunks, rounded up.
+A chunk is 32 tokens, so it has one word in each bitset. `pitch` is the number of chunks in whole blocks.
 """
 
 import triton.language as tl
@@ -8,7 +8,7 @@ import triton.language as tl
 from sampling_core import BackendConfig
 
 CHUNK = tl.constexpr(32)
-PITCH_STEP = tl.constexpr(128)
+BLOCK_CHUNKS = tl.constexpr(128)  # what one program of the scan takes
 # A block of logits is [chunks, PIECES, PIECE]. Loads then give each thread a whole chunk, to reduce alone.
 PIECE = tl.constexpr(8)
 PIECES = tl.constexpr(CHUNK.value // PIECE.value)
@@ -70,22 +70,23 @@ COUNTS = tl.constexpr(4)  # a word per token: twice its count in the output, plu
 BIAS_VALUES = tl.constexpr(COUNTS.value + CHUNK.value)
 
 # A row's scratch space, likewise. Steps keep one for each slot; speculation brings one for each position.
-MAX_SCAN_BLOCKS = tl.constexpr(256)
+MAX_BLOCKS = tl.constexpr(256)
 MAX_CANDIDATES = tl.constexpr(2048)
 FEW = tl.constexpr(256)  # up to this many candidates are ranked by comparing every pair
 MOST_LISTED = tl.constexpr(1024)  # the largest top-k that is drawn among candidates
 
 VERDICT = tl.constexpr(0)  # this position's status
 FINISHED = tl.constexpr(1)  # at a row's first position: how many of its positions have been drawn
-NAN_BLOCKS = tl.constexpr(32)
-CANDIDATES = tl.constexpr(NAN_BLOCKS.value + MAX_SCAN_BLOCKS.value)  # int64 keys
+# A word for each block. A block's weight follows its best, to which it is relative.
+BLOCK_NAN = tl.constexpr(32)
+BLOCK_BEST = tl.constexpr(BLOCK_NAN.value + MAX_BLOCKS.value)
+RAW_BLOCK_BEST = tl.constexpr(BLOCK_BEST.value + 2 * MAX_BLOCKS.value)
+CANDIDATES = tl.constexpr(RAW_BLOCK_BEST.value + 2 * MAX_BLOCKS.value)  # int64 keys
 FEW_LOGITS = tl.constexpr(CANDIDATES.value + 2 * MAX_CANDIDATES.value)  # those of the first FEW candidates
 SUMMARIES = tl.constexpr(FEW_LOGITS.value + FEW.value)
 
 CHUNK_BEST = tl.constexpr(0)
-CHUNK_WEIGHT = tl.constexpr(1)
-RAW_BEST = tl.constexpr(2)
-RAW_WEIGHT = tl.constexpr(3)
-CHUNK_BONUS = tl.constexpr(4)  # more than any score in the chunk, less the log-weight of its best
-CHUNK_LIST = tl.constexpr(5)
-PENDING_ALLOWED = tl.constexpr(6)  # in speculation only: ALLOWED, after the pending tokens
+RAW_BEST = tl.constexpr(1)
+CHUNK_BONUS = tl.constexpr(2)  # more than any score in the chunk, less the log-weight of its best
+CHUNK_LIST = tl.constexpr(3)
+PENDING_ALLOWED = tl.constexpr(4)  # in speculation only: ALLOWED, after the pending tokens

@@ -6,17 +6,34 @@ import triton
 import triton.language as tl
 
 from .cutoff import find_cutoff, rank_few
-from .draw import Drawn, Filters
-from .gather import gather, gather_between, read_candidates
-from .layout import CHUNK_WEIGHT, FEW, MOST_LISTED, RAW_BEST, RAW_WEIGHT, SCAN_WEIGHTS
+from .filters import Drawn, Filters
+from .gather import gather_few, gather_many, read_candidates
+from .layout import BLOCK_BEST, FEW, MOST_LISTED, RAW_BEST, RAW_BLOCK_BEST, SCAN_WEIGHTS
 from .measure import measure
-from .numerics import HIGHEST_KEY, INF, LOWEST_KEY, NO_KEY, WEIGHT_ONE, key_token, key_value, log_weight
+from .numerics import (
+    HIGHEST_KEY,
+    INF,
+    LOWEST_KEY,
+    NO_KEY,
+    WEIGHT_ONE,
+    key_token,
+    key_value,
+    log_weight,
+)
 from .row import Row, key_of, summary
-from .summaries import Ranking, best_of, floor_at, group_bests, rank_groups, total_weight
+from .summaries import (
+    MOST_BY_GROUPS,
+    Ranking,
+    best_of_blocks,
+    floor_by_chunks,
+    floor_by_groups,
+    group_bests,
+    total_weight,
+)
 
-# A top-n list is written PAGE tokens at a time.
+# A long top-n list is written PAGE tokens at a time.
 PAGE = tl.constexpr(128)
-# The first page takes in at least this many, which nearly always tells the chosen token's rank too.
+# A short one is looked for among at least this many, which nearly always tells the chosen token's rank too.
 LEAST_RANKED = tl.constexpr(24)
 
 
@@ -50,55 +67,83 @@ def clear_report(report: Report) -> None:
         start += 32
 
 
+class Listing(NamedTuple):
+    """What to report on: the first `wanted` of the tokens that reach `floor`, and the one that was chosen."""
+
+    chosen: tl.tensor
+    wanted: tl.tensor
+    floor: tl.tensor
+    log_total: tl.tensor
+
+
+@triton.jit
+def _logprobs(ranking: Ranking, listing: Listing, keys: tl.tensor, ranks: tl.tensor) -> tl.tensor:
+    logprobs = log_weight(key_value(keys), ranking.best, ranking.scale) - listing.log_total
+    return tl.where(ranking.best == INF, tl.where(ranks == 1, 0.0, -INF), logprobs)  # 6.4
+
+
+@triton.jit
+def _write_page(
+    report: Report, ranking: Ranking, listing: Listing, written: tl.tensor, held: tl.tensor, keys: tl.tensor
+) -> tl.tensor:
+    """List the candidates, which follow `written` tokens. Returns the chosen one's rank, or else 0."""
+    places = written + rank_few(ranking.row, held, keys)
+    is_listed = (keys >= listing.floor) & (places < listing.wanted)
+    tl.store(report.top_ids + places, key_token(keys), mask=is_listed)
+    tl.store(report.top_logprobs + places, _logprobs(ranking, listing, keys, places + 1), mask=is_listed)
+    return tl.max(tl.where((keys == listing.chosen) & (keys > NO_KEY), places + 1, 0))
+
+
+@triton.jit(noinline=True)
+def _write_thoroughly(report: Report, ranking: Ranking, listing: Listing) -> tl.tensor:
+    """Returns the chosen token's rank."""
+    written, high = 0, tl.full((), HIGHEST_KEY, tl.int64)
+    while (listing.wanted > written) & (high >= listing.floor):
+        end = tl.minimum(listing.wanted, written + PAGE)
+        low = find_cutoff(ranking, floor_by_chunks(ranking, end), end.to(tl.int64), False)
+        held = gather_many(ranking, low, high)
+        _write_page(report, ranking, listing, written, held, read_candidates(ranking.row, held, FEW))
+        written, high = end, low - 1
+    return measure(ranking, tl.maximum(listing.chosen + 1, LOWEST_KEY), False).to(tl.int32) + 1
+
+
 @triton.jit
 def _write(
-    report: Report,
-    ranking: Ranking,
-    groups: tl.tensor,
-    chosen: tl.tensor,
-    wanted: tl.tensor,
-    floor: tl.tensor,
-    total: tl.tensor,
+    report: Report, ranking: Ranking, chosen: tl.tensor, wanted: tl.tensor, floor: tl.tensor, total: tl.tensor
 ) -> None:
     """Report on the tokens that reach `floor`, which weigh `total`."""
-    certain = ranking.best == INF  # 6.4; the weights then mean nothing
-    log_total = tl.log(total.to(tl.float32) * (1 / WEIGHT_ONE))
-    wanted = tl.where(certain, tl.minimum(wanted, 1), wanted)
-    group_ranks = rank_groups(groups)
-    rank, written, high = 0, 0, tl.full((), HIGHEST_KEY, tl.int64)
-    while (written < wanted) & (high >= floor):
-        end = tl.minimum(written + PAGE, wanted)
-        low = floor_at(ranking, groups, group_ranks, tl.maximum(end, LEAST_RANKED))
-        held, keys = gather(ranking, low, None, True)
-        if (held > FEW) | (wanted > PAGE):
-            low = find_cutoff(ranking, low, end.to(tl.int64), False)
-            held = gather_between(ranking, low, high)
-            keys = read_candidates(ranking.row, held, FEW)
-        places = written + rank_few(ranking.row, held, keys)
-        logprobs = log_weight(key_value(keys), ranking.best, ranking.scale) - log_total
-        is_listed = (keys >= floor) & (places < end)
-        tl.store(report.top_ids + places, key_token(keys), mask=is_listed)
-        tl.store(report.top_logprobs + places, tl.where(certain, 0.0, logprobs), mask=is_listed)
-        rank = tl.maximum(rank, tl.max(tl.where((keys == chosen) & (keys > NO_KEY), places + 1, 0)))
-        written, high = end, low - 1
+    wanted = tl.where(ranking.best == INF, tl.minimum(wanted, 1), wanted)
+    log_total, rank = tl.log(total.to(tl.float32) * (1 / WEIGHT_ONE)), 0
+    listing = Listing(chosen, wanted, floor, log_total)
+    if wanted <= MOST_BY_GROUPS:
+        low = floor_by_groups(group_bests(ranking.row, ranking.bests), tl.maximum(wanted, LEAST_RANKED))
+        held, keys = gather_few(ranking, low, True)
+        if held <= FEW:
+            rank = _write_page(report, ranking, listing, 0, held, keys)
+            wanted = tl.zeros_like(wanted)
     if rank == 0:
-        rank = measure(ranking, tl.maximum(chosen + 1, LOWEST_KEY), False).to(tl.int32) + 1
-    logprob = log_weight(key_value(chosen), ranking.best, ranking.scale) - log_total
+        rank = _write_thoroughly(report, ranking, Listing(chosen, wanted, floor, log_total))
     tl.store(report.rank, rank)
-    tl.store(report.logprob, tl.where(certain, tl.where(rank == 1, 0.0, -INF), logprob))
+    tl.store(report.logprob, _logprobs(ranking, listing, chosen, rank))
 
 
 @triton.jit
 def report_raw(report: Report, row: Row, token: tl.tensor, wanted: tl.tensor) -> None:
-    chosen, groups = key_of(row, token), group_bests(row, summary(row, RAW_BEST))
-    ranking = Ranking(row, summary(row, RAW_BEST), best_of(groups), 2.0)
-    total = total_weight(ranking, summary(row, RAW_WEIGHT))
-    _write(report, ranking, groups, chosen, wanted, tl.full((), LOWEST_KEY, tl.int64), total)
+    chosen = key_of(row, token)
+    ranking = Ranking(row, summary(row, RAW_BEST), best_of_blocks(row, RAW_BLOCK_BEST)[0], 2.0)
+    _write(
+        report,
+        ranking,
+        chosen,
+        wanted,
+        tl.full((), LOWEST_KEY, tl.int64),
+        total_weight(ranking, RAW_BLOCK_BEST),
+    )
 
 
-@triton.jit
+@triton.jit(noinline=True)
 def report_processed(
-    report: Report, ranking: Ranking, groups: tl.tensor, filters: Filters, drawn: Drawn, wanted: tl.tensor
+    report: Report, ranking: Ranking, filters: Filters, drawn: Drawn, wanted: tl.tensor
 ) -> None:
     chosen, floor = key_of(ranking.row, drawn.token), drawn.floor
     if (filters.top_k > 1) & (filters.top_k <= MOST_LISTED) & (ranking.best < INF):
@@ -107,7 +152,7 @@ def report_processed(
         # Its sums may round otherwise than the draw's, which must not cut off the token that was drawn.
         floor = tl.minimum(find_cutoff(ranking, floor, drawn.limit, True), chosen)
     if (floor == LOWEST_KEY) & ((ranking.row.flags & SCAN_WEIGHTS) != 0):
-        total = total_weight(ranking, summary(ranking.row, CHUNK_WEIGHT))
+        total = total_weight(ranking, BLOCK_BEST)
     else:
         total = measure(ranking, floor, True)
-    _write(report, ranking, groups, chosen, wanted, floor, total)
+    _write(report, ranking, chosen, wanted, floor, total)

@@ -22,6 +22,15 @@ from .summaries import THREADS, Ranking, list_chunks, listed_chunks
 
 
 @triton.jit
+def _chunks_at(row: Row, places: tl.tensor, listed: tl.tensor) -> tl.tensor:
+    """Where most chunks count, all are read in their own order, which is quicker than a list's."""
+    are_all = listed == row.pitch
+    return tl.where(
+        are_all & (places < listed), places, listed_chunks(row, places, tl.where(are_all, 0, listed))
+    )
+
+
+@triton.jit
 def _read_ahead(row: Row, chunks: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     tokens = chunks[:, None, None] * CHUNK + block_lanes()
     loaded = load_logits(row.logits, tokens, (chunks >= 0)[:, None, None])
@@ -52,14 +61,15 @@ def measure(ranking: Ranking, floor: tl.tensor, WEIGHS: tl.constexpr) -> tl.tens
         totals = (keys >= floor).to(tl.int64)
 
     tl.debug_barrier()
-    listed = list_chunks(ranking, floor, True)
-    chunks, following = listed_chunks(row, threads, listed), listed_chunks(row, threads + THREADS, listed)
+    listed = list_chunks(ranking, floor, row.pitch // 2, True)
+    listed = tl.where(listed > row.pitch // 2, row.pitch, listed)
+    chunks, following = _chunks_at(row, threads, listed), _chunks_at(row, threads + THREADS, listed)
     loaded, allowed, seen, biased = _read_ahead(row, chunks)
     start = 0
     while start < listed:
         bests = as_float(tl.load(ranking.bests + chunks, mask=chunks >= 0, other=-0x800000))
         ahead = _read_ahead(row, following)
-        afterwards = listed_chunks(row, threads + start + 2 * THREADS, listed)
+        afterwards = _chunks_at(row, threads + start + 2 * THREADS, listed)
         least, values = least_reaching(floor, chunks < split), loaded.to(tl.float32)
         marked = (seen | biased) & allowed
         if (row.flags & ADJUSTMENTS) != 0:

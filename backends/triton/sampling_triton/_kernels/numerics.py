@@ -15,6 +15,9 @@ FLOAT_MAX = tl.constexpr(3.4028234663852886e38)
 LOWEST_KEY = tl.constexpr(-0x7F800000 << 32)
 HIGHEST_KEY = tl.constexpr(0x7F800001 << 32)
 NO_KEY = tl.constexpr(LOWEST_KEY.value - 1)
+# Among `ordered` values: -inf, and less than any.
+NOTHING = tl.constexpr(NO_KEY.value >> 32)
+ABSENT = tl.constexpr(-(2**31))
 
 # Weights are summed as integers, so that no sum depends on its order (4.5).
 WEIGHT_ONE = tl.constexpr(2.0**40)
@@ -63,6 +66,12 @@ def key_value(key: tl.tensor) -> tl.tensor:
 @triton.jit
 def key_token(key: tl.tensor) -> tl.tensor:
     return 0x7FFFFFFF - key.to(tl.int32)
+
+
+@triton.jit
+def midpoint(low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    """Rounded up, and without overflow."""
+    return (low >> 1) + (high >> 1) + ((low | high) & 1)
 
 
 @triton.jit
@@ -144,13 +153,13 @@ def noise(stream: tl.tensor, token: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def rough_scores(half_gaps: tl.tensor, scale: tl.tensor, stream: tl.tensor, token: tl.tensor) -> tl.tensor:
-    """What `score_ceiling` takes; it orders as that does."""
+    """What `score_ceiling` takes. The lowest is the best, which spares negating each."""
     hashed = coarse_hash(stream, token).to(tl.float32)
     if not INTERPRETED and is_cuda():
         log2 = tl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=f,f", [hashed], tl.float32, True, 1)
     else:
         log2 = tl.log2(hashed)
-    return tl.fma(half_gaps, scale * LOG2_E, -log2)
+    return tl.fma(half_gaps, scale * -LOG2_E, log2)
 
 
 @triton.jit
@@ -159,4 +168,4 @@ def score_ceiling(rough_score: tl.tensor) -> tl.tensor:
 
     The noise is under -log(u), which is under 23, and the hash is at least half of the coarse one.
     """
-    return tl.minimum((rough_score + 33.01) * (1 / LOG2_E), 23.0)
+    return tl.minimum((rough_score - 33.01) * (-1 / LOG2_E), 23.0)

@@ -178,23 +178,15 @@ def _histories(row: Row, tokens: tl.tensor, mask: tl.tensor) -> tl.tensor:
 @triton.jit
 def _saturate(before: tl.tensor, after: tl.tensor, applies: tl.tensor) -> tl.tensor:
     clamped = tl.minimum(tl.maximum(after, -FLOAT_MAX), FLOAT_MAX)
-    return tl.where(applies & (tl.abs(before) != INF), clamped, before)
+    return tl.where((tl.abs(before) != INF) & applies, clamped, before)
 
 
 @triton.jit
-def _add_bias(
-    row: Row, values: tl.tensor, chunks: tl.tensor, lanes: tl.tensor, biased: tl.tensor
-) -> tl.tensor:
-    # One load for each chunk at a time. A load for each token would bring a slow layout to the whole kernel.
-    counts = count_bits(biased)
+def _biases(row: Row, chunks: tl.tensor, lanes: tl.tensor, biased: tl.tensor) -> tl.tensor:
+    """0.0 for a token without one."""
     table = array(row, BIAS_VALUES) + tl.load(array(row, BIAS_START) + chunks, mask=biased != 0, other=0)
-    places = tl.where((biased & (1 << lanes)) != 0, count_bits(biased & ~(-1 << lanes)), -1)
-    place = tl.max(counts)
-    while place > 0:
-        place -= 1
-        bias = as_float(tl.load(table + place, mask=place < counts, other=0))
-        values = _saturate(values, values + bias, places == place)
-    return values
+    has_bias = (biased & (1 << lanes)) != 0
+    return as_float(tl.load(table + count_bits(biased & ~(-1 << lanes)), mask=has_bias, other=0))
 
 
 @triton.jit
@@ -218,8 +210,10 @@ def adjust(
     """2.3 to 2.5, in the order of the sampler's conventions."""
     # Raw logits serve as bounds, which the rounding of a denormal could otherwise pass.
     ceilings = tl.where((row.flags & RISES) != 0, INF, values)
-    if (row.flags & (BIASED | BIAS_AFTER_PENALTIES)) == BIASED:
-        values = _add_bias(row, values, chunks, lanes, biased)
+    biases = tl.zeros_like(values)
+    if (row.flags & BIASED) != 0:
+        biases = _biases(row, chunks, lanes, biased)
+        values = _saturate(values, values + biases, (row.flags & BIAS_AFTER_PENALTIES) == 0)
     if (row.flags & REPETITION_AFTER_COUNTS) != 0:
         values = _subtract_counts(row, values, history)
     # A correctly rounded quotient: 2.25 / 1.125 must tie with 2 here as on any other device.
@@ -231,7 +225,7 @@ def adjust(
     if (row.flags & REPETITION_AFTER_COUNTS) == 0:
         values = _subtract_counts(row, values, history)
     if (row.flags & (BIASED | BIAS_AFTER_PENALTIES)) == (BIASED | BIAS_AFTER_PENALTIES):
-        values = _add_bias(row, values, chunks, lanes, biased)
+        values = _saturate(values, values + biases, True)
     return tl.where(values > ceilings, ceilings, values)
 
 

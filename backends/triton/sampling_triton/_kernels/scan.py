@@ -1,7 +1,7 @@
 """A step's first launch: reads each logit once, and leaves a summary of every chunk.
 
-Every chunk gets its best logit. The row's flags may also ask for its weight, a ceiling on its scores, and
-the best and the weight of its raw logits.
+Every chunk and every block gets its best logit. The row's flags may also ask for a ceiling on each chunk's
+scores, for each block's weight, and for the same of the raw logits.
 """
 
 import triton
@@ -13,17 +13,20 @@ from .inputs import UNSPECIALISED_INPUTS, locate, logits_at
 from .layout import (
     BANS,
     BIASED,
+    BLOCK_BEST,
+    BLOCK_CHUNKS,
+    BLOCK_NAN,
     BOUNDS,
     CHUNK,
     CHUNK_BEST,
     CHUNK_BONUS,
-    CHUNK_WEIGHT,
+    CHUNK_LIST,
     FINISHED,
     GRAMMAR,
-    NAN_BLOCKS,
+    MAX_BLOCKS,
     PENALISED,
     RAW_BEST,
-    RAW_WEIGHT,
+    RAW_BLOCK_BEST,
     SCALE,
     SCAN_NOISE,
     SCAN_RAW,
@@ -36,8 +39,12 @@ from .numerics import (
     chunk_weights,
     count_bits,
     half_gap,
+    log_weight,
+    ordered,
     rough_scores,
+    row_weight,
     score_ceiling,
+    unordered,
     without_nans,
 )
 from .row import (
@@ -89,27 +96,45 @@ def _weigh(half_gaps: tl.tensor, scale: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _least(values: tl.tensor) -> tl.tensor:
+    if INTERPRETED:
+        values = tl.where(values == values, values, INF)
+    if len(values.shape) == 3:
+        values = tl.min(values, 2)
+    return tl.min(values, 1)
+
+
+@triton.jit
 def _odds(
     row: Row, values: tl.tensor, tokens: tl.tensor, best: tl.tensor, scale: tl.tensor, stream: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Each chunk's weight and its highest rough score, where the row needs them."""
-    weight, score = tl.zeros(best.shape, tl.int32), tl.full(best.shape, -INF, tl.float32)
+    """Each chunk's weight and its best rough score, where the row needs them."""
+    weight, score = tl.zeros(best.shape, tl.int32), tl.full(best.shape, INF, tl.float32)
     if (row.flags & (SCAN_WEIGHTS | SCAN_NOISE)) != 0:
         gaps = _half_gaps(values, best)
         if (row.flags & SCAN_WEIGHTS) != 0:
             weight = _weigh(gaps, scale)
         if (row.flags & SCAN_NOISE) != 0:
-            score = _best(rough_scores(gaps, scale, stream, tokens))
+            score = _least(rough_scores(gaps, scale, stream, tokens))
     return weight, score
 
 
 @triton.jit
-def _store(row: Row, chunks: tl.tensor, best: tl.tensor, weight: tl.tensor, score: tl.tensor) -> None:
+def _store_chunks(row: Row, chunks: tl.tensor, best: tl.tensor, score: tl.tensor) -> None:
     tl.store(summary(row, CHUNK_BEST) + chunks, best.to(tl.int32, bitcast=True))
-    if (row.flags & SCAN_WEIGHTS) != 0:
-        tl.store(summary(row, CHUNK_WEIGHT) + chunks, weight)
     if (row.flags & SCAN_NOISE) != 0:
         tl.store(summary(row, CHUNK_BONUS) + chunks, score_ceiling(score).to(tl.int32, bitcast=True))
+
+
+@triton.jit
+def _store_block_weight(
+    own_best: tl.tensor, order: tl.tensor, best: tl.tensor, weight: tl.tensor, scale: tl.tensor
+) -> None:
+    block_best = unordered(order)
+    lead = tl.where(tl.abs(block_best) == INF, -INF, log_weight(best, block_best, scale))
+    tl.store(
+        own_best + MAX_BLOCKS, tl.sum(row_weight(weight, lead)).to(tl.float32).to(tl.int32, bitcast=True)
+    )
 
 
 @triton.jit
@@ -123,15 +148,34 @@ def _summarise_raw(row: Row, block: tl.tensor, values: tl.tensor) -> None:
     if (row.flags & SCAN_RAW) != 0:
         best = _best(values)
         tl.store(summary(row, RAW_BEST) + block, best.to(tl.int32, bitcast=True))
-        tl.store(summary(row, RAW_WEIGHT) + block, _weigh(_half_gaps(values, best), 2.0))
+        order, own_best = tl.max(ordered(best)), row.scratch + RAW_BLOCK_BEST + tl.program_id(1)
+        tl.store(own_best, order)
+        _store_block_weight(own_best, order, best, _weigh(_half_gaps(values, best), 2.0), 2.0)
 
 
 @triton.jit
-def _summarise(
-    row: Row, first: tl.tensor, loaded: tl.tensor, grammar: tl.tensor, IS_RAW: tl.constexpr
-) -> tl.tensor:
-    """Returns `_magnitudes`. Marked tokens come first and last, when few registers are in use."""
-    block = first + tl.arange(0, loaded.shape[0])
+def _summarise_crowded(
+    row: Row, first: tl.tensor, scale: tl.tensor, stream: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """In parts, or this rare branch would cost every program its registers. Returns bests and weights."""
+    weights, start = summary(row, CHUNK_LIST), first  # The list is not yet in use.
+    while start < first + BLOCK_CHUNKS:
+        part = start + tl.arange(0, CROWDED_CHUNKS)
+        adjusted, ids = read_chunks(row, part[:, None], part[:, None] >= 0)
+        best = _best(adjusted)
+        weight, score = _odds(row, adjusted, ids, best, scale, stream)
+        _store_chunks(row, part, best, score)
+        tl.store(weights + part, weight)
+        start += CROWDED_CHUNKS
+    tl.debug_barrier()
+    block = first + tl.arange(0, BLOCK_CHUNKS)
+    return as_float(tl.load(summary(row, CHUNK_BEST) + block)), tl.load(weights + block)
+
+
+@triton.jit
+def _summarise(row: Row, first: tl.tensor, loaded: tl.tensor, raw: tl.tensor, grammar: tl.tensor) -> None:
+    """`raw` is None if `loaded` are. Marked tokens come first and last, when few registers are in use."""
+    block = first + tl.arange(0, BLOCK_CHUNKS)
     scale, stream = as_float(tl.load(row.slot + SCALE)), tl.full((), 0, tl.uint32)
     if (row.flags & SCAN_NOISE) != 0:
         stream = noise_stream(row.slot, pending_length(row))
@@ -149,17 +193,13 @@ def _summarise(
 
     values = loaded.to(tl.float32)
     magnitudes = _magnitudes(values)
-    if IS_RAW:
+    if raw is None:
         _summarise_raw(row, block, values)
+    else:
+        magnitudes += _magnitudes(raw.to(tl.float32))
+        _summarise_raw(row, block, raw.to(tl.float32))
     if crowded:
-        start = first
-        while start < first + loaded.shape[0]:
-            part = start + tl.arange(0, CROWDED_CHUNKS)
-            adjusted, ids = read_chunks(row, part[:, None], part[:, None] >= 0)
-            part_best = _best(adjusted)
-            part_weight, part_score = _odds(row, adjusted, ids, part_best, scale, stream)
-            _store(row, part, part_best, part_weight, part_score)
-            start += CROWDED_CHUNKS
+        best, weight = _summarise_crowded(row, first, scale, stream)
     else:
         if ((row.flags & (BANS | GRAMMAR)) | most_marked) != 0:
             values = tl.where(((allowed & ~marked)[:, None, None] & (1 << block_lanes())) != 0, values, -INF)
@@ -168,9 +208,15 @@ def _summarise(
         while ((row.flags & (SCAN_WEIGHTS | SCAN_NOISE)) != 0) & (picked > 0):
             picks, picked_ids, marked = pick(row, block, marked, seen, biased)
             picks_weight, picks_score = _odds(row, picks, picked_ids, best, scale, stream)
-            weight, score, picked = weight + picks_weight, tl.maximum(score, picks_score), picked - PICKS
-        _store(row, block, best, weight, score)
-    return magnitudes
+            weight, score, picked = weight + picks_weight, tl.minimum(score, picks_score), picked - PICKS
+        _store_chunks(row, block, best, score)
+
+    order, has_nan = tl.split(tl.max(tl.join(ordered(best), (magnitudes != magnitudes).to(tl.int32)), 0))
+    own_best = row.scratch + BLOCK_BEST + tl.program_id(1)
+    tl.store(own_best, order)
+    tl.store(row.scratch + BLOCK_NAN + tl.program_id(1), has_nan)
+    if (row.flags & SCAN_WEIGHTS) != 0:
+        _store_block_weight(own_best, order, best, weight, scale)
 
 
 @triton.jit(do_not_specialize=UNSPECIALISED_INPUTS)
@@ -202,7 +248,6 @@ def scan(
     vocab_size: tl.int32,
     ALIGNED: tl.constexpr,  # vocab_size and the strides of rows and positions are multiples of PIECE
     SPECULATES: tl.constexpr,  # if not, there is one position, and nothing is pending
-    BLOCK_CHUNKS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     if OVERLAP:
@@ -231,11 +276,9 @@ def scan(
         )  # fmt: skip
         if SPECULATES:
             tl.store(row.scratch + FINISHED, 0, mask=first == 0)
-            apply_pending_bans(row, first, BLOCK_CHUNKS)
-        magnitudes = _summarise(row, first, loaded, mask_words, raw is None)
-        if raw is not None:
+            apply_pending_bans(row, first)
+        if raw is None:
+            _summarise(row, first, loaded, None, mask_words)
+        else:
             raw_row = logits_at(raw, index * raw_row_stride, raw_column_stride, vocab_size, ALIGNED)
-            raw_values = load_logits(raw_row, tokens, True).to(tl.float32)
-            magnitudes += _magnitudes(raw_values)
-            _summarise_raw(row, block, raw_values)
-        tl.store(row.scratch + NAN_BLOCKS + tl.program_id(1), tl.max((magnitudes != magnitudes).to(tl.int32)))
+            _summarise(row, first, loaded, load_logits(raw_row, tokens, True), mask_words)

@@ -14,7 +14,7 @@ from .history import (
     record,
     set_moving_bans,
 )
-from .layout import ALLOWED, CHUNK, FINISHED, MOVING_BANS, OUTPUT_LENGTH, TAIL_LENGTH, VERDICT
+from .layout import ALLOWED, BLOCK_CHUNKS, CHUNK, FINISHED, MOVING_BANS, OUTPUT_LENGTH, TAIL_LENGTH, VERDICT
 from .logprobs import Report, clear_report, report_at
 from .row import Row, array, pending_token
 
@@ -22,10 +22,10 @@ NAN = tl.constexpr(int(Status.NAN))
 
 
 @triton.jit
-def apply_pending_bans(row: Row, first: tl.tensor, CHUNKS: tl.constexpr) -> None:
-    """Fill these chunks of the row's own copy of the bans. The slot's are shared by all positions."""
+def apply_pending_bans(row: Row, first: tl.tensor) -> None:
+    """Fill this block of the row's own copy of the bans. The slot's are shared by all positions."""
     if (row.flags & MOVING_BANS) != 0:
-        block = first + tl.arange(0, CHUNKS)
+        block = first + tl.arange(0, BLOCK_CHUNKS)
         tl.store(row.allowed + block, tl.load(array(row, ALLOWED) + block))
         places = recent_places(pending_length(row))
         ending, length, place = read_tail(row.slot, places), output_length(row.slot), 0
@@ -35,7 +35,7 @@ def apply_pending_bans(row: Row, first: tl.tensor, CHUNKS: tl.constexpr) -> None
             length += (token >= 0).to(tl.int32)
             place += 1
         tl.debug_barrier()
-        set_moving_bans(row.slot, row.allowed, first * CHUNK, (first + CHUNKS) * CHUNK, length, ending)
+        set_moving_bans(row.slot, row.allowed, first * CHUNK, (first + BLOCK_CHUNKS) * CHUNK, length, ending)
         tl.debug_barrier()
 
 

@@ -5,10 +5,12 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .layout import CHUNK_LIST
+from .layout import BLOCK_CHUNKS, BLOCK_NAN, CHUNK_LIST, MAX_BLOCKS
 from .numerics import (
     INF,
+    LOG2_E,
     LOWEST_KEY,
+    NOTHING,
     as_float,
     count_bits,
     key_token,
@@ -16,8 +18,8 @@ from .numerics import (
     least_reaching,
     log_weight,
     lowest_bit,
+    midpoint,
     ordered,
-    row_weight,
     unordered,
 )
 from .row import Row, summary
@@ -25,6 +27,7 @@ from .row import Row, summary
 # Summaries are read SEGMENT at a time, shared among THREADS: all at once, up to a vocabulary of 131,072.
 SEGMENT = tl.constexpr(4096)
 THREADS = tl.constexpr(256)
+WARP = tl.constexpr(32)
 GROUPS = tl.constexpr(128)
 # Beyond this rank, too many chunks share a group with a better one.
 MOST_BY_GROUPS = tl.constexpr(104)
@@ -100,9 +103,38 @@ def group_bests(row: Row, bests: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def best_of(groups: tl.tensor) -> tl.tensor:
-    # A GPU reduces integers in fewer steps than floats.
-    return unordered(tl.max(ordered(groups)))
+def _read_blocks(row: Row, words: tl.constexpr, START: tl.constexpr, other: tl.constexpr) -> tl.tensor:
+    """No more than a warp's worth, so that reducing them needs no barrier."""
+    blocks = tl.arange(START, START + WARP)
+    return tl.load(row.scratch + words + blocks, mask=blocks < row.pitch // BLOCK_CHUNKS, other=other)
+
+
+@triton.jit
+def best_of_blocks(row: Row, block_bests: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The row's best logit, and whether it has a NaN."""
+    orders, nans = _read_blocks(row, block_bests, 0, NOTHING), _read_blocks(row, BLOCK_NAN, 0, 0)
+    if row.pitch > WARP * BLOCK_CHUNKS:
+        for start in tl.static_range(WARP, MAX_BLOCKS, WARP):
+            orders = tl.maximum(orders, _read_blocks(row, block_bests, start, NOTHING))
+            nans |= _read_blocks(row, BLOCK_NAN, start, 0)
+    return unordered(tl.max(orders)), tl.max(nans) != 0
+
+
+@triton.jit
+def _block_weights(ranking: Ranking, block_bests: tl.constexpr, START: tl.constexpr) -> tl.tensor:
+    bests = unordered(_read_blocks(ranking.row, block_bests, START, NOTHING))
+    weights = as_float(_read_blocks(ranking.row, block_bests + MAX_BLOCKS, START, 0))
+    return (weights * tl.exp2(log_weight(bests, ranking.best, ranking.scale) * LOG2_E)).to(tl.int64)
+
+
+@triton.jit
+def total_weight(ranking: Ranking, block_bests: tl.constexpr) -> tl.tensor:
+    """The weight of the whole row, from the scan's weight of each block."""
+    sums = _block_weights(ranking, block_bests, 0)
+    if ranking.row.pitch > WARP * BLOCK_CHUNKS:
+        for start in tl.static_range(WARP, MAX_BLOCKS, WARP):
+            sums += _block_weights(ranking, block_bests, start)
+    return tl.sum(sums)
 
 
 @triton.jit
@@ -118,55 +150,36 @@ def leading_chunk(ranking: Ranking) -> tl.tensor:
     return tl.min(found)
 
 
-@triton.jit(noinline=True)
-def floor_by_chunks(ranking: Ranking, rank: tl.tensor) -> tl.tensor:
-    """`floor_at`, where the sets are the chunks themselves. Sixteen leading bits are close enough."""
-    floor = tl.full((), -(2**31), tl.int64)
-    step = tl.full((), 2**31, tl.int64)
-    first = read_bests(ranking.row, ranking.bests, 0)
-    while (step >= 2**16) & (rank <= ranking.row.pitch):
-        trial = key_value(tl.maximum((floor + step) << 32, LOWEST_KEY))
-        hits = count(first >= trial, 1)
-        start = SEGMENT
-        while start < ranking.row.pitch:
-            hits += count(read_bests(ranking.row, ranking.bests, start) >= trial, 1)
-            start += SEGMENT
-        floor += tl.where(tl.sum(hits) >= rank, step, 0)
-        step >>= 1
-    return tl.maximum(floor << 32, LOWEST_KEY)
-
-
 @triton.jit
-def rank_groups(groups: tl.tensor) -> tl.tensor:
-    """How many groups have a best at least as high as each one's, or fewer, which only lowers a floor."""
-    return -count_below(groups[None, :], groups[:, None], 1) + GROUPS
-
-
-@triton.jit
-def floor_at(ranking: Ranking, groups: tl.tensor, group_ranks: tl.tensor, rank: tl.tensor) -> tl.tensor:
+def floor_by_groups(groups: tl.tensor, rank: tl.tensor) -> tl.tensor:
     """A key that the first `rank` tokens all reach, and usually not many more, if the bests are exact.
 
     If k disjoint sets each hold a logit of at least x, so does the k-th token.
     """
-    if rank <= MOST_BY_GROUPS:
-        least = tl.max(ordered(tl.where(group_ranks >= rank, groups, -INF)))
-        floor = tl.maximum(least.to(tl.int64) << 32, LOWEST_KEY)
-    else:
-        floor = floor_by_chunks(ranking, rank)
-    return floor
+    reached = -count_below(groups[None, :], groups[:, None], 1) + GROUPS  # or fewer, which is safe
+    least = tl.max(ordered(tl.where(reached >= rank, groups, -INF)))
+    return tl.maximum(least.to(tl.int64) << 32, LOWEST_KEY)
 
 
-@triton.jit
-def total_weight(ranking: Ranking, weights: tl.tensor) -> tl.tensor:
-    """The weight of the whole row, from the scan's weight of each chunk."""
-    sums = tl.zeros((THREADS,), tl.int64)
-    start = 0
-    while start < ranking.row.pitch:
-        own = read_segment(ranking.row, weights, start, 0)
-        lead = log_weight(read_bests(ranking.row, ranking.bests, start), ranking.best, ranking.scale)
-        sums += tl.sum(row_weight(own, lead), 1)
-        start += SEGMENT
-    return tl.sum(sums)
+@triton.jit(noinline=True)
+def floor_by_chunks(ranking: Ranking, rank: tl.tensor) -> tl.tensor:
+    """The same for any rank, with the chunks themselves as the sets. It bisects until it is close enough."""
+    row = ranking.row
+    first = read_bests(row, ranking.bests, 0)
+    low, high = tl.full((), NOTHING, tl.int32), tl.where(rank <= row.pitch, ordered(ranking.best), NOTHING)
+    trial = tl.min(tl.min(tl.where(first > -INF, ordered(first), high), 1))
+    while low < high:
+        hits, start = count(first >= unordered(trial), 1), SEGMENT
+        while row.pitch > start:
+            hits += count(read_bests(row, ranking.bests, start) >= unordered(trial), 1)
+            start += SEGMENT
+        extra = tl.sum(hits) - rank
+        low = tl.where(extra >= 0, trial, low)
+        high = tl.where(extra < 0, trial - 1, tl.where(extra <= rank // 16, low, high))
+        # Closer than a bfloat16's step, there is likely nothing but ties.
+        high = tl.where(high >> 16 == low >> 16, low, high)
+        trial = midpoint(low, high)
+    return tl.maximum(low.to(tl.int64) << 32, LOWEST_KEY)
 
 
 @triton.jit
@@ -175,7 +188,7 @@ def extend_list(
     length: tl.tensor,
     room: tl.tensor,
     firsts: tl.tensor,
-    bits: tl.tensor,  # 16 at the most are set
+    bits: tl.tensor,
     STEP: tl.constexpr,
     USUAL: tl.constexpr,  # so many of a thread's entries are added without a loop
 ) -> tl.tensor:
@@ -201,8 +214,8 @@ def extend_list(
 
 
 @triton.jit
-def list_chunks(ranking: Ranking, floor: tl.tensor, MINDS_TIES: tl.constexpr) -> tl.tensor:
-    """List the chunks that may hold a token that reaches `floor`, and return how many."""
+def list_chunks(ranking: Ranking, floor: tl.tensor, room: tl.tensor, MINDS_TIES: tl.constexpr) -> tl.tensor:
+    """Count the chunks that may hold a token that reaches `floor`, and list them unless they pass `room`."""
     row = ranking.row
     listed = 0
     start = 0
@@ -211,7 +224,7 @@ def list_chunks(ranking: Ranking, floor: tl.tensor, MINDS_TIES: tl.constexpr) ->
         wanted = may_reach(bests, start, floor) if MINDS_TIES else bests >= key_value(floor)
         bits = tl.sum(tl.where(wanted, 1 << tl.arange(0, SEGMENT // THREADS)[None, :], 0), 1)
         firsts = start + tl.arange(0, THREADS)
-        listed = extend_list(summary(row, CHUNK_LIST), listed, row.pitch, firsts, bits, THREADS, 4)
+        listed = extend_list(summary(row, CHUNK_LIST), listed, room, firsts, bits, THREADS, 4)
         start += SEGMENT
     tl.debug_barrier()
     return listed
