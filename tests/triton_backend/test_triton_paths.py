@@ -69,6 +69,55 @@ def test_picked_and_crowded_chunks_give_what_the_three_calls_give(marked):
     assert torch.equal(fused.top_logprobs, in_parts.top_logprobs)
 
 
+@pytest.mark.parametrize("penalised", [10, 300, VOCAB_SIZE])
+@pytest.mark.parametrize("penalty", [3.0, -3.0])
+def test_penalties_that_move_the_best_tokens_past_the_floor(penalised, penalty):
+    logits = noise()
+    history = logits.topk(penalised).indices.tolist()
+    draws = [{"temperature": 0}, {"top_k": 5}, {"top_k": 50, "top_p": 0.9}, {"top_k": 700}, {"top_p": 0.5}]
+    requests = [
+        Request(i, SamplingParams(**draw, presence_penalty=penalty, seed=i, logprobs=1), output=history)
+        for i, draw in enumerate(draws)
+    ]
+    check_step(logits.expand(len(draws), -1), requests)
+
+
+@pytest.mark.parametrize("logprobs_mode", ["raw", "processed"])
+@pytest.mark.parametrize("row", ["ascending", "two values", "ten tokens left"])
+def test_a_long_top_n_list_is_written_in_pages(row, logprobs_mode):
+    requests = [Request(0, SamplingParams(top_k=280, seed=1, logprobs=300))]
+    check_step(ROWS[row]()[None], requests, max_logprobs=300, logprobs_mode=logprobs_mode)
+
+
+@pytest.mark.parametrize("top_k", [3000, 8000])
+def test_a_cutoff_is_found_where_the_sample_sees_no_token(top_k):
+    sampled = torch.arange(256) * VOCAB_SIZE // 256
+    logits = noise().index_fill(0, sampled, -math.inf).where(torch.arange(VOCAB_SIZE) < 7000, -math.inf)
+    requests = [Request(0, SamplingParams(top_k=top_k, top_p=0.99, seed=1, logprobs=0))]
+    check_step(logits[None], requests, logprobs_mode="processed")
+
+
+def test_drafts_move_bans_in_every_block_of_the_scan():
+    logits = torch.zeros(1, 4, VOCAB_SIZE)
+    logits[..., [8999, 5000, 7, 3]] = torch.tensor([4.0, 3, 2, 1])
+    params = SamplingParams(
+        temperature=0, min_tokens=3, stop_token_ids=[8999], bad_words=[[5000, 5000], [7, 5000], [7, 7]]
+    )
+    with ShadowedSampler("triton", vocab_size=VOCAB_SIZE, exact=True) as shadow:
+        shadow.prepare_step([Request("a", params)])
+        assert shadow.verify(logits, torch.tensor([[5000, 7, 3]])).tokens.tolist() == [[5000, 7, 3, 8999]]
+
+
+@pytest.mark.gpu  # The interpreter would take a minute over its 131 positions.
+def test_a_run_longer_than_the_ring_is_appended_whole():
+    logits = torch.tensor([1.0, 0]).expand(1, 131, 2)
+    params = SamplingParams(temperature=0, min_tokens=130, stop_token_ids=[0], frequency_penalty=-1)
+    with ShadowedSampler("triton", vocab_size=2, exact=True) as shadow:
+        shadow.prepare_step([Request("a", params)])
+        assert shadow.verify(logits, torch.tensor([[1] * 129 + [0]])).lengths.tolist() == [130]
+        assert shadow.apply_penalties(logits[:, 0]).tolist() == [[1.0, 130.0]]
+
+
 def test_a_row_of_several_segments():
     logits = noise(140_000)
     logits[-1] = 20

@@ -11,6 +11,7 @@ import torch
 import triton
 
 from sampling_core import BackendConfig, StepPlan, StepResult
+from sampling_core._profiling import phase
 
 from ._kernels.finish import finish
 from ._kernels.history import UPLOAD_BLOCK, append, clear_histories, scatter_words, start_bans
@@ -23,7 +24,7 @@ from ._upload import Geometry, has_moving_bans, pack
 _SCAN_WARPS = 4
 _FINISH_WARPS = THREADS.value // 32
 # Left alone, the rare branches decide the registers, and fewer programs run at once.
-_SCAN_REGISTERS = 80
+_SCAN_REGISTERS = 72
 _PAIRED_REGISTERS = 128
 # Two programs of `finish` that share a multiprocessor are slower than each would be on its own. With so many
 # registers, none shares.
@@ -47,6 +48,8 @@ class _Kernel:
     def __init__(self, function: Any, **options: Any) -> None:
         self._function, self._options = function, options | {"enable_fp_fusion": False}
         self._binaries: dict[Hashable, Any] = {}
+        # Its key in Triton's disk cache depends on which kernels were keyed before it, so fix that order.
+        getattr(function, "cache_key", None)
 
     def start_compiling(self, *arguments: Any) -> None:
         self._function.warmup(*arguments, grid=(1,), **self._options)
@@ -158,9 +161,11 @@ class Launcher:
                     self._lone_finish.start_compiling(*to_finish)
                     self._paired_finish.start_compiling(*to_finish)
                 self._compiled.add(variant)
-            self._scan.launch(variant, (programs, self._blocks, 1), *inputs)
+            with phase("scan"):
+                self._scan.launch(variant, (programs, self._blocks, 1), *inputs)
             finishing = self._lone_finish if programs <= self._processors else self._paired_finish
-            finishing.launch(variant, (programs, 1, 1), *to_finish)
+            with phase("finish"):
+                finishing.launch(variant, (programs, 1, 1), *to_finish)
 
     def append(self, tokens: torch.Tensor, status: torch.Tensor | None, undo: bool) -> None:
         """`tokens` is `[rows, m]`."""

@@ -129,8 +129,8 @@ def _narrow(
 def find_cutoff(ranking: Ranking, floor: tl.tensor, target: tl.tensor, BY_WEIGHT: tl.constexpr) -> tl.tensor:
     """The key, from `floor` up, that tokens reach if the count or weight before them is under `target`."""
     low, high, before = floor, make_key(ranking.best, tl.zeros_like(ranking.row.pitch)), tl.zeros_like(floor)
-    held = gather_many(ranking, low, high)
+    held = gather_many(ranking, low, high, tl.full((), 1, tl.int1))
     if held > MAX_CANDIDATES:
         low, high, before = _narrow(ranking, low, high, target, BY_WEIGHT)
-        held = gather_many(ranking, low, high)
+        held = gather_many(ranking, low, high, tl.full((), 1, tl.int1))
     return tl.maximum(_cut_candidates(ranking, held, target - before, BY_WEIGHT), low)

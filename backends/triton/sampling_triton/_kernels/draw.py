@@ -56,7 +56,7 @@ def _draw_among_few(ranking: Ranking, filters: Filters, stream: tl.tensor) -> Dr
     """For a small top-k, or top-p alone or after min-p, if the tokens that are kept prove to be few."""
     row, k, drawn = ranking.row, filters.top_k, _undrawn()
     groups, rank, least = group_bests(row, ranking.bests), _rank_for(ranking, k), drawn.floor
-    is_likely = rank <= MOST_BY_GROUPS
+    is_likely = True
     if k == 0:
         rank, least = tl.zeros_like(k) + NUCLEUS_RANK, floors(ranking, filters, ranking.best, drawn.floor)[0]
         if (row.flags & SCAN_WEIGHTS) != 0:
@@ -68,7 +68,7 @@ def _draw_among_few(ranking: Ranking, filters: Filters, stream: tl.tensor) -> Dr
         else:
             k += MAX_CANDIDATES  # All that min-p keeps must be there.
     if is_likely:
-        floor = tl.maximum(floor_by_groups(groups, rank), least)
+        floor = tl.maximum(floor_by_groups(groups, rank, INF), least)
         # By sifting, a row with exact bests goes the same way here as its adjusted logits would.
         held, keys = gather_few(ranking, floor, (row.flags & BOUNDS) == 0)
         if held <= FEW:
@@ -84,9 +84,14 @@ def _draw_among_many(ranking: Ranking, filters: Filters, stream: tl.tensor) -> D
     rank = tl.maximum(_rank_for(ranking, k), 2 * MOST_BY_GROUPS)
     while drawn.token < 0:
         floor = floor_by_chunks(ranking, rank)
-        held, are_all = gather_many(ranking, floor, highest), floor == LOWEST_KEY
+        held, are_all = (
+            gather_many(ranking, floor, highest, (ranking.row.flags & BOUNDS) == 0),
+            floor == LOWEST_KEY,
+        )
         if held > MAX_CANDIDATES:
-            held = gather_many(ranking, find_cutoff(ranking, drawn.floor, k.to(tl.int64), False), highest)
+            held = gather_many(
+                ranking, find_cutoff(ranking, drawn.floor, k.to(tl.int64), False), highest, k > 0
+            )
             are_all = k > 0
         keys = read_candidates(ranking.row, held, MAX_CANDIDATES)
         in_top_k = orders_of(keys) >= bisect(orders_of(keys), 1, k)
@@ -137,7 +142,7 @@ def draw(ranking: Ranking, filters: Filters, stream: tl.tensor) -> Drawn:
     elif (filters.top_k == 0) & (filters.top_p_cut == 1):
         floor = floors(ranking, filters, ranking.best, drawn.floor)[0]
         drawn = Drawn(race(ranking, stream, floor), floor, drawn.limit)
-    if drawn.token < 0:
+    if (drawn.token < 0) & (_rank_for(ranking, filters.top_k) <= MOST_BY_GROUPS):
         drawn = _draw_among_few(ranking, filters, stream)
     if drawn.token < 0:
         drawn = _draw_thoroughly(ranking, filters, stream)

@@ -27,7 +27,7 @@ from .layout import (
 )
 from .logprobs import Report, clear_report, report_at, report_processed, report_raw
 from .numerics import INF, as_float
-from .row import Run, open_row, slot_of, summary, unadjusted
+from .row import Run, has_raw_bests, open_row, slot_of, summary, unadjusted
 from .speculation import end_run, finishes_last
 from .summaries import Ranking, best_of_blocks
 
@@ -123,10 +123,10 @@ def finish(
                 if PROCESSED:
                     report_processed(report, ranking, filters, drawn, wanted)
                 elif raw is None:
-                    report_raw(report, unadjusted(row, row.logits), token, wanted)
+                    report_raw(report, unadjusted(row, row.logits), token, wanted, has_raw_bests(row))
                 else:
                     raw_row = logits_at(raw, index * raw_row_stride, raw_column_stride, vocab_size, ALIGNED)
-                    report_raw(report, unadjusted(row, raw_row), token, wanted)
+                    report_raw(report, unadjusted(row, raw_row), token, wanted, False)
         tl.store(tokens + place * token_stride, token)
         tl.store(statuses + index, status, mask=~verifies)
 

@@ -104,10 +104,10 @@ def gather_few(ranking: Ranking, floor: tl.tensor, sifts: tl.tensor) -> tuple[tl
 
 
 @triton.jit(noinline=True)
-def gather_many(ranking: Ranking, low: tl.tensor, high: tl.tensor) -> tl.tensor:
+def gather_many(ranking: Ranking, low: tl.tensor, high: tl.tensor, sifts: tl.tensor) -> tl.tensor:
     """The places that the keys from `low` to `high` take. If MAX_CANDIDATES at most, they are stored."""
     tl.debug_barrier()
-    held = _list_tokens(ranking, low, high, True, MAX_CANDIDATES, CHUNK)
+    held = _list_tokens(ranking, low, high, sifts, MAX_CANDIDATES, CHUNK)
     start = 0
     while (held <= MAX_CANDIDATES) & (held > start):
         places = start + tl.arange(0, WIDE_TILE)

@@ -8,7 +8,7 @@ import triton.language as tl
 from .cutoff import find_cutoff, rank_few
 from .filters import Drawn, Filters
 from .gather import gather_few, gather_many, read_candidates
-from .layout import BLOCK_BEST, FEW, MOST_LISTED, RAW_BEST, RAW_BLOCK_BEST, SCAN_WEIGHTS
+from .layout import BLOCK_BEST, CHUNK_BEST, FEW, MOST_LISTED, RAW_BEST, RAW_BLOCK_BEST, SCAN_WEIGHTS
 from .measure import measure
 from .numerics import (
     HIGHEST_KEY,
@@ -33,8 +33,6 @@ from .summaries import (
 
 # A long top-n list is written PAGE tokens at a time.
 PAGE = tl.constexpr(128)
-# A short one is looked for among at least this many, which nearly always tells the chosen token's rank too.
-LEAST_RANKED = tl.constexpr(24)
 
 
 class Report(NamedTuple):
@@ -101,7 +99,7 @@ def _write_thoroughly(report: Report, ranking: Ranking, listing: Listing) -> tl.
     while (listing.wanted > written) & (high >= listing.floor):
         end = tl.minimum(listing.wanted, written + PAGE)
         low = find_cutoff(ranking, floor_by_chunks(ranking, end), end.to(tl.int64), False)
-        held = gather_many(ranking, low, high)
+        held = gather_many(ranking, low, high, tl.full((), 1, tl.int1))
         _write_page(report, ranking, listing, written, held, read_candidates(ranking.row, held, FEW))
         written, high = end, low - 1
     return measure(ranking, tl.maximum(listing.chosen + 1, LOWEST_KEY), False).to(tl.int32) + 1
@@ -116,7 +114,7 @@ def _write(
     log_total, rank = tl.log(total.to(tl.float32) * (1 / WEIGHT_ONE)), 0
     listing = Listing(chosen, wanted, floor, log_total)
     if wanted <= MOST_BY_GROUPS:
-        low = floor_by_groups(group_bests(ranking.row, ranking.bests), tl.maximum(wanted, LEAST_RANKED))
+        low = floor_by_groups(group_bests(ranking.row, ranking.bests), wanted, key_value(chosen))
         held, keys = gather_few(ranking, low, True)
         if held <= FEW:
             rank = _write_page(report, ranking, listing, 0, held, keys)
@@ -128,9 +126,13 @@ def _write(
 
 
 @triton.jit
-def report_raw(report: Report, row: Row, token: tl.tensor, wanted: tl.tensor) -> None:
+def report_raw(
+    report: Report, row: Row, token: tl.tensor, wanted: tl.tensor, shares_bests: tl.tensor
+) -> None:
+    """If the draw's bests are those of the raw logits too, they are quicker to read again."""
     chosen = key_of(row, token)
-    ranking = Ranking(row, summary(row, RAW_BEST), best_of_blocks(row, RAW_BLOCK_BEST)[0], 2.0)
+    bests = tl.where(shares_bests, summary(row, CHUNK_BEST), summary(row, RAW_BEST))
+    ranking = Ranking(row, bests, best_of_blocks(row, RAW_BLOCK_BEST)[0], 2.0)
     _write(
         report,
         ranking,

@@ -31,11 +31,14 @@ def _chunks_at(row: Row, places: tl.tensor, listed: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _read_ahead(row: Row, chunks: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    tokens = chunks[:, None, None] * CHUNK + block_lanes()
+def _read_ahead(
+    ranking: Ranking, chunks: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    row, tokens = ranking.row, chunks[:, None, None] * CHUNK + block_lanes()
     loaded = load_logits(row.logits, tokens, (chunks >= 0)[:, None, None])
+    bests = as_float(tl.load(ranking.bests + chunks, mask=chunks >= 0, other=-0x800000))
     seen, biased = marked_words(row, chunks, chunks >= 0)
-    return loaded, allowed_words(row, chunks, chunks >= 0), seen, biased
+    return loaded, bests, allowed_words(row, chunks, chunks >= 0), seen, biased
 
 
 @triton.jit
@@ -64,13 +67,12 @@ def measure(ranking: Ranking, floor: tl.tensor, WEIGHS: tl.constexpr) -> tl.tens
     listed = list_chunks(ranking, floor, row.pitch // 2, True)
     listed = tl.where(listed > row.pitch // 2, row.pitch, listed)
     chunks, following = _chunks_at(row, threads, listed), _chunks_at(row, threads + THREADS, listed)
-    loaded, allowed, seen, biased = _read_ahead(row, chunks)
-    start = 0
-    while start < listed:
-        bests = as_float(tl.load(ranking.bests + chunks, mask=chunks >= 0, other=-0x800000))
-        ahead = _read_ahead(row, following)
+    loaded, bests, allowed, seen, biased = _read_ahead(ranking, chunks)
+    values, start = loaded.to(tl.float32), 0
+    while listed > start:
+        ahead = _read_ahead(ranking, following)
         afterwards = _chunks_at(row, threads + start + 2 * THREADS, listed)
-        least, values = least_reaching(floor, chunks < split), loaded.to(tl.float32)
+        least = least_reaching(floor, chunks < split)
         marked = (seen | biased) & allowed
         if (row.flags & ADJUSTMENTS) != 0:
             values = tl.where(((allowed & ~marked)[:, None, None] & (1 << block_lanes())) != 0, values, -INF)
@@ -86,6 +88,7 @@ def measure(ranking: Ranking, floor: tl.tensor, WEIGHS: tl.constexpr) -> tl.tens
         totals += (
             row_weight(own, log_weight(bests, ranking.best, ranking.scale)) if WEIGHS else own.to(tl.int64)
         )
-        loaded, allowed, seen, biased = ahead
+        # Widened last: whatever first touches the logits that were read ahead waits for them.
+        values, bests, allowed, seen, biased = ahead[0].to(tl.float32), ahead[1], ahead[2], ahead[3], ahead[4]
         chunks, following, start = following, afterwards, start + THREADS
     return tl.sum(totals)

@@ -95,6 +95,16 @@ def unadjusted(row: Row, logits: Run) -> Row:
 
 
 @triton.jit
+def scan_adjusts(row: Row) -> tl.tensor:
+    return ((row.flags & (PENALISED | BIASED)) != 0) & ((row.flags & BOUNDS) == 0)
+
+
+@triton.jit
+def has_raw_bests(row: Row) -> tl.tensor:
+    return ((row.flags & (BANS | GRAMMAR)) == 0) & ~scan_adjusts(row)
+
+
+@triton.jit
 def array(row: Row, which: tl.constexpr) -> tl.tensor:
     return row.slot + ARRAYS + row.pitch * which
 

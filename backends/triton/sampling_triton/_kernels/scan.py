@@ -12,11 +12,9 @@ from .history import noise_stream, pending_length
 from .inputs import UNSPECIALISED_INPUTS, locate, logits_at
 from .layout import (
     BANS,
-    BIASED,
     BLOCK_BEST,
     BLOCK_CHUNKS,
     BLOCK_NAN,
-    BOUNDS,
     CHUNK,
     CHUNK_BEST,
     CHUNK_BONUS,
@@ -24,7 +22,6 @@ from .layout import (
     FINISHED,
     GRAMMAR,
     MAX_BLOCKS,
-    PENALISED,
     RAW_BEST,
     RAW_BLOCK_BEST,
     SCALE,
@@ -59,6 +56,7 @@ from .row import (
     open_row,
     pick,
     read_chunks,
+    scan_adjusts,
     slot_of,
     summary,
 )
@@ -181,7 +179,7 @@ def _summarise(row: Row, first: tl.tensor, loaded: tl.tensor, raw: tl.tensor, gr
         stream = noise_stream(row.slot, pending_length(row))
     allowed = less_bans(row, grammar, block, block >= 0)
     seen, biased, most_marked = tl.zeros_like(block), tl.zeros_like(block), tl.zeros_like(first)
-    if ((row.flags & (PENALISED | BIASED)) != 0) & ((row.flags & BOUNDS) == 0):
+    if scan_adjusts(row):
         seen, biased = marked_words(row, block, block >= 0)
         most_marked = tl.max(count_bits((seen | biased) & allowed))
     marked, crowded = (seen | biased) & allowed, most_marked > MOST_PICKED

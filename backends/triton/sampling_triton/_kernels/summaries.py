@@ -31,6 +31,7 @@ WARP = tl.constexpr(32)
 GROUPS = tl.constexpr(128)
 # Beyond this rank, too many chunks share a group with a better one.
 MOST_BY_GROUPS = tl.constexpr(104)
+FAR_DOWN = tl.constexpr(64)
 
 
 class Ranking(NamedTuple):
@@ -151,13 +152,16 @@ def leading_chunk(ranking: Ranking) -> tl.tensor:
 
 
 @triton.jit
-def floor_by_groups(groups: tl.tensor, rank: tl.tensor) -> tl.tensor:
+def floor_by_groups(groups: tl.tensor, rank: tl.tensor, also: tl.tensor) -> tl.tensor:
     """A key that the first `rank` tokens all reach, and usually not many more, if the bests are exact.
 
-    If k disjoint sets each hold a logit of at least x, so does the k-th token.
+    If k disjoint sets each hold a logit of at least x, so does the k-th token. The logit `also` reaches
+    the key too, unless it is far down.
     """
     reached = -count_below(groups[None, :], groups[:, None], 1) + GROUPS  # or fewer, which is safe
-    least = tl.max(ordered(tl.where(reached >= rank, groups, -INF)))
+    least = tl.max(
+        ordered(tl.where((reached >= rank) & ((groups <= also) | (reached > FAR_DOWN)), groups, -INF))
+    )
     return tl.maximum(least.to(tl.int64) << 32, LOWEST_KEY)
 
 
