@@ -12,10 +12,11 @@ from .filters import Drawn, Filters, draw_among, floors, weight_limit
 from .gather import gather_few, gather_many, read_candidates
 from .layout import BLOCK_BEST, BOUNDS, CHUNK, FEW, GREEDY, MAX_CANDIDATES, MOST_LISTED, SCAN_WEIGHTS
 from .measure import measure
-from .numerics import HIGHEST_KEY, INF, LOWEST_KEY, fixed_weight, log_weight, make_key
+from .numerics import HIGHEST_KEY, INF, LOWEST_KEY, WEIGHT_ONE, fixed_weight, log_weight, make_key
 from .race import race
 from .row import key_of, read_tokens
 from .summaries import (
+    GROUPS,
     MOST_BY_GROUPS,
     Ranking,
     floor_by_chunks,
@@ -55,18 +56,22 @@ def _take_best(ranking: Ranking, filters: Filters) -> Drawn:
 def _draw_among_few(ranking: Ranking, filters: Filters, stream: tl.tensor) -> Drawn:
     """For a small top-k, or top-p alone or after min-p, if the tokens that are kept prove to be few."""
     row, k, drawn = ranking.row, filters.top_k, _undrawn()
-    groups, rank, least = group_bests(row, ranking.bests), _rank_for(ranking, k), drawn.floor
-    is_likely = True
+    rank, least = _rank_for(ranking, k), drawn.floor
     if k == 0:
         rank, least = tl.zeros_like(k) + NUCLEUS_RANK, floors(ranking, filters, ranking.best, drawn.floor)[0]
         if (row.flags & SCAN_WEIGHTS) != 0:
             drawn = Drawn(drawn.token, least, weight_limit(filters, total_weight(ranking, BLOCK_BEST)))
+        else:
+            k += MAX_CANDIDATES  # All that min-p keeps must be there.
+    # No token weighs more than one.
+    groups, is_likely = tl.zeros((GROUPS,), tl.float32), drawn.limit.to(tl.float32) <= FEW * WEIGHT_ONE
+    if is_likely:
+        groups = group_bests(row, ranking.bests)
+        if k == 0:
             leading = tl.sum(
                 (fixed_weight(log_weight(groups, ranking.best, ranking.scale)) >> 20).to(tl.int32)
             )
             is_likely = leading >= (drawn.limit - (drawn.limit >> 2)) >> 20
-        else:
-            k += MAX_CANDIDATES  # All that min-p keeps must be there.
     if is_likely:
         floor = tl.maximum(floor_by_groups(groups, rank, INF), least)
         # By sifting, a row with exact bests goes the same way here as its adjusted logits would.

@@ -33,6 +33,8 @@ from .row import Row, pending_token, slot_of
 
 NAN = tl.constexpr(int(Status.NAN))
 UPLOAD_BLOCK = tl.constexpr(1024)
+# A launch that starts early could find an older value of what the last step wrote in the first cache.
+PAST_L1 = tl.constexpr(".cg")
 
 
 @triton.jit
@@ -102,8 +104,7 @@ def move_bans(slot: tl.tensor, pitch: tl.tensor, length: tl.tensor) -> None:
 
 @triton.jit
 def output_length(slot: tl.tensor) -> tl.tensor:
-    # Past the first cache: a launch that starts early could find the previous step's there.
-    return tl.load(slot + OUTPUT_LENGTH, cache_modifier=".cg")
+    return tl.load(slot + OUTPUT_LENGTH, cache_modifier=PAST_L1)
 
 
 @triton.jit
@@ -111,7 +112,7 @@ def pending_length(row: Row) -> tl.tensor:
     """The output's length, with the pending tokens."""
     length, place = output_length(row.slot), 0
     while place < row.pending.length:
-        length += (pending_token(row, place) >= 0).to(tl.int32)
+        length += (pending_token(row, place, PAST_L1) >= 0).to(tl.int32)
         place += 1
     return length
 

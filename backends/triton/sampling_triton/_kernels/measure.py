@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .layout import ADJUSTMENTS, BIASED, CHUNK, PENALISED
+from .layout import ADJUSTMENTS, CHUNK
 from .numerics import (
     INF,
     as_float,
@@ -20,75 +20,74 @@ from .numerics import (
 from .row import PICKS, Row, allowed_words, block_lanes, load_logits, marked_words, pick, read_keys
 from .summaries import THREADS, Ranking, list_chunks, listed_chunks
 
+# Two chunks for each thread, so that it waits for memory half as often.
+TILE = tl.constexpr(2 * THREADS.value)
+
 
 @triton.jit
-def _chunks_at(row: Row, places: tl.tensor, listed: tl.tensor) -> tl.tensor:
+def _chunks_at(row: Row, start: tl.tensor, listed: tl.tensor) -> tl.tensor:
     """Where most chunks count, all are read in their own order, which is quicker than a list's."""
-    are_all = listed == row.pitch
-    return tl.where(
-        are_all & (places < listed), places, listed_chunks(row, places, tl.where(are_all, 0, listed))
-    )
-
-
-@triton.jit
-def _read_ahead(
-    ranking: Ranking, chunks: tl.tensor
-) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    row, tokens = ranking.row, chunks[:, None, None] * CHUNK + block_lanes()
-    loaded = load_logits(row.logits, tokens, (chunks >= 0)[:, None, None])
-    bests = as_float(tl.load(ranking.bests + chunks, mask=chunks >= 0, other=-0x800000))
-    seen, biased = marked_words(row, chunks, chunks >= 0)
-    return loaded, bests, allowed_words(row, chunks, chunks >= 0), seen, biased
+    places, are_all = start + tl.arange(0, TILE), listed == row.pitch
+    from_list = listed_chunks(row, places, tl.where(are_all, 0, listed))
+    return tl.where(are_all & (places < listed), places, from_list)
 
 
 @triton.jit
 def _amounts(
     values: tl.tensor, least: tl.tensor, bests: tl.tensor, scale: tl.tensor, WEIGHS: tl.constexpr
 ) -> tl.tensor:
-    return tl.where(values >= least, chunk_weights(half_gap(values, bests), scale) if WEIGHS else 1, 0)
+    if WEIGHS:
+        amounts = chunk_weights(tl.where(values >= least, half_gap(values, bests), -INF), scale)
+    else:
+        amounts = (values >= least).to(tl.int32)
+    return amounts
+
+
+@triton.jit
+def _measure_chunk(ranking: Ranking, chunk: tl.tensor, floor: tl.tensor, WEIGHS: tl.constexpr) -> tl.tensor:
+    tokens = chunk * CHUNK + tl.arange(0, CHUNK)
+    keys = read_keys(ranking.row, tokens, (tokens >= 0) & (chunk < ranking.row.pitch))
+    if WEIGHS:
+        leads = log_weight(key_value(keys), ranking.best, ranking.scale)
+        amounts = fixed_weight(tl.where(keys >= floor, leads, -INF))
+    else:
+        amounts = (keys >= floor).to(tl.int64)
+    return tl.sum(amounts)
 
 
 @triton.jit(noinline=True)
 def measure(ranking: Ranking, floor: tl.tensor, WEIGHS: tl.constexpr) -> tl.tensor:
-    """As an int64. Weighing needs exact bests. Each thread takes a chunk at a time, and reads one ahead."""
-    row, threads = ranking.row, tl.arange(0, THREADS)
-    # Only in this chunk do some ties reach the floor and others not, so its tokens get a thread each.
+    """As an int64. Weighing needs exact bests."""
+    row = ranking.row
+    # Only in this chunk do some ties reach the floor and others not, so it is measured by its keys.
     split = key_token(floor) >> 5
-    in_split = (threads < CHUNK) & (split >= 0) & (split < row.pitch)
-    keys = read_keys(row, split * CHUNK + threads % CHUNK, in_split)
-    if WEIGHS:
-        totals = fixed_weight(
-            tl.where(keys >= floor, log_weight(key_value(keys), ranking.best, ranking.scale), -INF)
-        )
-    else:
-        totals = (keys >= floor).to(tl.int64)
-
+    in_split = _measure_chunk(ranking, split, floor, WEIGHS)
     tl.debug_barrier()
     listed = list_chunks(ranking, floor, row.pitch // 2, True)
     listed = tl.where(listed > row.pitch // 2, row.pitch, listed)
-    chunks, following = _chunks_at(row, threads, listed), _chunks_at(row, threads + THREADS, listed)
-    loaded, bests, allowed, seen, biased = _read_ahead(ranking, chunks)
-    values, start = loaded.to(tl.float32), 0
+    totals, start = tl.zeros((TILE,), tl.int64), 0
     while listed > start:
-        ahead = _read_ahead(ranking, following)
-        afterwards = _chunks_at(row, threads + start + 2 * THREADS, listed)
-        least = least_reaching(floor, chunks < split)
-        marked = (seen | biased) & allowed
+        chunks = _chunks_at(row, start, listed)
+        chunks = tl.where(chunks == split, -1, chunks)
+        tokens = chunks[:, None, None] * CHUNK + block_lanes()
+        values = load_logits(row.logits, tokens, (chunks >= 0)[:, None, None]).to(tl.float32)
+        bests = as_float(tl.load(ranking.bests + chunks, mask=chunks >= 0, other=-0x800000))
+        least, own = least_reaching(floor, chunks < split), tl.zeros_like(chunks)
         if (row.flags & ADJUSTMENTS) != 0:
+            allowed = allowed_words(row, chunks, chunks >= 0)
+            seen, biased = marked_words(row, chunks, chunks >= 0)
+            marked = (seen | biased) & allowed
             values = tl.where(((allowed & ~marked)[:, None, None] & (1 << block_lanes())) != 0, values, -INF)
-        amounts = _amounts(values, least[:, None, None], bests[:, None, None], ranking.scale, WEIGHS)
-        own = tl.sum(tl.sum(amounts, 2), 1)
-        if (row.flags & (PENALISED | BIASED)) != 0:
             left = tl.max(count_bits(marked))
             while left > 0:
                 picks, _, marked = pick(row, chunks, marked, seen, biased)
                 own += tl.sum(_amounts(picks, least[:, None], bests[:, None], ranking.scale, WEIGHS), 1)
                 left -= PICKS
-        own = tl.where(chunks == split, 0, own)
-        totals += (
-            row_weight(own, log_weight(bests, ranking.best, ranking.scale)) if WEIGHS else own.to(tl.int64)
-        )
-        # Widened last: whatever first touches the logits that were read ahead waits for them.
-        values, bests, allowed, seen, biased = ahead[0].to(tl.float32), ahead[1], ahead[2], ahead[3], ahead[4]
-        chunks, following, start = following, afterwards, start + THREADS
-    return tl.sum(totals)
+        amounts = _amounts(values, least[:, None, None], bests[:, None, None], ranking.scale, WEIGHS)
+        own += tl.sum(tl.sum(amounts, 2), 1)
+        if WEIGHS:
+            totals += row_weight(own, log_weight(bests, ranking.best, ranking.scale))
+        else:
+            totals += own.to(tl.int64)
+        start += TILE
+    return tl.sum(totals) + in_split

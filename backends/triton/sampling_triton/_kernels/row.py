@@ -115,9 +115,9 @@ def summary(row: Row, which: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def pending_token(row: Row, place: tl.tensor) -> tl.tensor:
+def pending_token(row: Row, place: tl.tensor, CACHE: tl.constexpr = "") -> tl.tensor:
     """-1 for an id outside the vocabulary, which appends nothing (7.2)."""
-    given = tl.load(row.pending.start + place * row.pending.stride).to(tl.int64)
+    given = tl.load(row.pending.start + place * row.pending.stride, cache_modifier=CACHE).to(tl.int64)
     return tl.where((given >= 0) & (given < row.logits.length), given, -1).to(tl.int32)
 
 
