@@ -18,11 +18,21 @@ if TYPE_CHECKING:
     from ._registry import BackendEntry, DeviceInfo, available_backends, hookimpl
     from ._result import Status, StepResult
     from ._sampler import Sampler
+    from ._transformers import custom_generate
 else:
     # Names load on first use: torch takes seconds, and the command must be ready for Ctrl-C before that.
     def __getattr__(name: str) -> object:
         if name in __all__:
-            for home in ("_errors", "_params", "_plan", "_result", "_backend", "_registry", "_sampler"):
+            for home in (
+                "_errors",
+                "_params",
+                "_plan",
+                "_result",
+                "_backend",
+                "_registry",
+                "_sampler",
+                "_transformers",
+            ):
                 members = vars(importlib.import_module(f"{__name__}.{home}"))
                 if name in members:
                     return globals().setdefault(name, members[name])
@@ -55,5 +65,6 @@ __all__ = [
     "StepResult",
     "Unsupported",
     "available_backends",
+    "custom_generate",
     "hookimpl",
 ]

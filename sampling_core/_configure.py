@@ -57,7 +57,7 @@ def check_offered(config: BackendConfig, offered: Capabilities, backend_name: st
             f"{backend} does not support conventions={preset!r}, only {', '.join(offered.conventions)}"
         )
     if config.shard_width is not None and not offered.shards:
-        raise Unsupported(f"{backend} does not support shard_width")
+        raise Unsupported(f"{backend} does not support shard_width without a process_group")
     for option in config.options:
         if option not in offered.options:
             known = ", ".join(offered.options) or "none"

@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 from . import _checks
 from ._checks import TokenIds
 from ._errors import InvalidParams, invalid
+from ._fields import one_per_row, split_fields
 from ._request_body import read_request_body
 
 _REAL_FIELDS: dict[str, tuple[str, Callable[[float], bool]]] = {
@@ -109,6 +110,35 @@ class Request:
     params: SamplingParams = dataclasses.field(default_factory=SamplingParams)
     prompt: TokenIds = ()
     output: TokenIds = ()
+
+    @staticmethod
+    def from_fields(
+        ids: Sequence[Hashable | None],
+        prompts: Sequence[TokenIds | None] | None = None,
+        outputs: Sequence[TokenIds | None] | None = None,
+        **fields: Any,
+    ) -> list[Request | None]:
+        """A batch, from parameters that are held as one list for each field. An id of None is an idle row.
+
+        A field that is no such list reaches every active row, but a seed only the first. None is the default.
+        """
+        row_ids = one_per_row("ids", ids.tolist() if hasattr(ids, "tolist") else ids, None)
+        histories = [
+            [None] * len(row_ids) if given is None else one_per_row(name, given, len(row_ids))
+            for name, given in (("prompts", prompts), ("outputs", outputs))
+        ]
+        known = [field.name for field in dataclasses.fields(SamplingParams)]
+        arguments = split_fields(fields, [each is not None for each in row_ids], known)
+        batch: list[Request | None] = []
+        for row, (request_id, own, *history) in enumerate(zip(row_ids, arguments, *histories, strict=True)):
+            try:
+                tokens = [() if each is None else each for each in history]
+                batch.append(
+                    None if request_id is None else Request(request_id, SamplingParams(**own), *tokens)
+                )
+            except InvalidParams as error:
+                raise InvalidParams(f"row {row}: {error}") from None
+        return batch
 
 
 def fixed_seed(params: SamplingParams) -> int | None:

@@ -41,8 +41,15 @@ class Roster:
     """The host's record of the live requests. `upload` hands each plan to the backend."""
 
     def __init__(
-        self, config: BackendConfig, capabilities: Capabilities, backend_name: str, salt_seeds: bool
+        self,
+        config: BackendConfig,
+        capabilities: Capabilities,
+        backend_name: str,
+        salt_seeds: bool,
+        new_seed: Callable[[int], int] = lambda admitted: secrets.randbits(64),
     ) -> None:
+        """`new_seed` is for unseeded requests. It is told how many requests were admitted before."""
+        self._new_seed, self._admitted = new_seed, 0
         self._config = config
         self._capabilities = capabilities
         self._backend_name = backend_name
@@ -63,6 +70,7 @@ class Roster:
             upload(StepPlan(slots=slots, histories=changes.histories, settings=changes.settings))
         self.slots = slots
         self._members.update(changes.members)
+        self._admitted += len(changes.histories)
         for history in changes.histories.values():
             self._free_slots.pop()
             self._seeds[history.seed] += 1
@@ -134,7 +142,7 @@ class Roster:
         slot = self._free_slots[-1 - len(changes.histories)]
         changes.settings[slot] = self._encode(request.params, changes)
         asked = fixed_seed(request.params)
-        seed = secrets.randbits(64) if asked is None else asked
+        seed = self._new_seed(self._admitted + len(changes.histories)) if asked is None else asked
         if self._salt_seeds:
             seed = self._unheld_seed(seed, changes)
         history = changes.histories[slot] = encode_history(request, seed, self._config)

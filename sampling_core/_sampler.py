@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
@@ -13,6 +14,8 @@ from ._configure import check_offered, configure
 from ._errors import CapacityError, InvalidParams, StepOrderError, Unsupported, invalid
 from ._params import Request
 from ._plan import BackendConfig, StepPlan
+from ._profiling import phase
+from ._ranks import GatheringBackend, Ranks
 from ._registry import DeviceInfo, resolve
 from ._result import StepResult
 from ._roster import Roster
@@ -55,14 +58,19 @@ class Sampler:
         )
         if not isinstance(salt_duplicate_seeds, bool):
             raise invalid("salt_duplicate_seeds", salt_duplicate_seeds, "True or False")
-        if process_group is not None:
-            raise Unsupported("process_group is not supported: give each rank's sampler the same seeds")
+        ranks = None if process_group is None else Ranks(process_group)
         self._name, self._device_info, backend_type = resolve(backend, device)
-        check_offered(self._config, backend_type.capabilities, self._name)
-        self._backend = _build(backend_type, self._config)
+        if ranks is None:
+            check_offered(self._config, backend_type.capabilities, self._name)
+            self._backend = _build(backend_type, self._config)
+        else:
+            self._backend = self._build_on_ranks(backend_type, ranks, salt_duplicate_seeds)
         self._converts_tensors = backend_type.to_torch is not Backend.to_torch
         self._check = TensorChecks(self._backend, self._name)
-        self._roster = Roster(self._config, backend_type.capabilities, self._name, salt_duplicate_seeds)
+        seeds = () if ranks is None else (ranks.seed,)
+        self._roster = Roster(
+            self._config, backend_type.capabilities, self._name, salt_duplicate_seeds, *seeds
+        )
         # Results drawn from the present batch and history: the ones that accumulate_counts takes.
         self._current_results: weakref.WeakSet[StepResult[Any]] = weakref.WeakSet()
         self._prepared = False
@@ -104,18 +112,21 @@ class Sampler:
                 f"the batch has {len(rows)} rows, and there is room for {self._config.max_rows}: "
                 "raise the sampler's max_requests"
             )
-        self._roster.declare(rows, self._upload)
+        with phase("prepare_step"):
+            self._roster.declare(rows, self._upload)
         self._prepared = True
 
     def step(self, logits: Any, bitmask: Any = None, out: Any = None) -> StepResult[Any]:
         """Draw a token for each row and append it to the row's request. `out` receives the tokens."""
         self._check_step(logits, bitmask, out, self._declared_rows("step"))
-        return self._committed(self._backend.step(logits, bitmask, out))
+        with phase("step"):
+            return self._committed(self._backend.step(logits, bitmask, out))
 
     def apply_penalties(self, logits: Any, bitmask: Any = None) -> Any:
         """The logits after bias, penalties and bans, as new float32 `[rows, vocab_size]`."""
         self._check_step(logits, bitmask, None, self._declared_rows("apply_penalties"))
-        return self._backend.apply_penalties(logits, bitmask)
+        with phase("apply_penalties"):
+            return self._backend.apply_penalties(logits, bitmask)
 
     def sample(self, adjusted: Any, raw: Any = None) -> StepResult[Any]:
         """Draw from adjusted logits, appending nothing. `raw` is the source of NAN and of raw logprobs."""
@@ -126,38 +137,43 @@ class Sampler:
                 raise InvalidParams("a request asks for raw logprobs, so sample needs raw=logits")
         elif self._check.logits("raw", raw, declared) != rows:
             raise InvalidParams(f"raw must have as many rows as adjusted, which has {rows[0]}")
-        return self._uncommitted(self._backend.sample(adjusted, raw))
+        with phase("sample"):
+            return self._uncommitted(self._backend.sample(adjusted, raw))
 
     def accumulate_counts(self, tokens: Any) -> None:
         """Append a result of `sample` or `propose`, or a tensor of ids (`[rows]` or `[rows, m]`)."""
         declared = self._declared_rows("accumulate_counts")
         if not isinstance(tokens, StepResult):
             self._check.appended_tokens("tokens", tokens, declared)
-            self._backend.accumulate_counts(tokens)
+            ids, status = tokens, None
         elif tokens in self._current_results:
-            self._backend.accumulate_counts(tokens.tokens, tokens.status)
+            ids, status = tokens.tokens, tokens.status
         else:
             raise StepOrderError(
                 "this result was already appended, is a copy, or was not drawn from this sampler's present "
                 "batch and history; to append tokens regardless, pass a tensor of ids"
             )
+        with phase("accumulate_counts"):
+            self._backend.accumulate_counts(ids, status)
         self._current_results.clear()
 
     def propose(self, logits: Any, pending: Any = None, bitmask: Any = None) -> StepResult[Any]:
         """What `step` would draw had `pending` (`[rows]` or `[rows, m]`) been appended. Changes nothing."""
         declared = self._declared_rows("propose")
         self._check_step(logits, bitmask, None, declared)
-        if pending is None:
-            return self._uncommitted(self._backend.propose(logits, None, bitmask))
-        self._check.pending(pending, declared)
-        return self._bound(self._backend.propose(logits, pending, bitmask))
+        if pending is not None:
+            self._check.pending(pending, declared)
+        with phase("propose"):
+            result = self._backend.propose(logits, pending, bitmask)
+        return self._uncommitted(result) if pending is None else self._bound(result)
 
     def verify(self, logits: Any, drafts: Any, bitmask: Any = None) -> StepResult[Any]:
         """Step through `[rows, n + 1, width]` logits while the tokens equal the `[rows, n]` drafts."""
         rows, positions = self._check.logits("logits", logits, self._declared_rows("verify"), axes=3)
         self._check.exact_tokens("drafts", drafts, (rows, positions - 1))
         self._check.bitmask(bitmask, (rows, positions))
-        return self._committed(self._backend.verify(logits, drafts, bitmask))
+        with phase("verify"):
+            return self._committed(self._backend.verify(logits, drafts, bitmask))
 
     def capture(self, logits: Any, bitmask: Any = None, out: Any = None) -> Callable[[], StepResult[Any]]:
         """Record a step on these buffers, and return the function that replays it. Recording draws nothing.
@@ -177,7 +193,8 @@ class Sampler:
                     f"the batch has {declared} rows, but this replay was captured for {rows}: "
                     "capture logits with more rows"
                 )
-            return self._committed(recording())
+            with phase("replay"):
+                return self._committed(recording())
 
         return replay
 
@@ -220,6 +237,26 @@ class Sampler:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _build_on_ranks(self, backend_type: type[Backend[Any]], ranks: Ranks, salts: bool) -> Backend[Any]:
+        if backend_type.to_torch is not Backend.to_torch:
+            raise Unsupported(
+                f"backend {self._name!r} does not support process_group: its tensors are not torch's"
+            )
+        # Devices and their options may differ. All that decides a token, or a refusal, may not.
+        shared = {
+            name: value for name, value in vars(self._config).items() if name not in ("device", "options")
+        }
+        ranks.agree(shared | {"backend": self._name, "salt_duplicate_seeds": salts})
+        width, vocab_size = self._config.shard_width, self._config.vocab_size
+        if width is not None and width * ranks.count < vocab_size:
+            raise InvalidParams(
+                f"shard_width is {width}, so {ranks.count} ranks cannot hold a vocab_size of {vocab_size}"
+            )
+        whole = dataclasses.replace(self._config, shard_width=None)
+        check_offered(whole, backend_type.capabilities, self._name)
+        backend = _build(backend_type, whole)
+        return backend if width is None else GatheringBackend(backend, ranks, width)
 
     def _require_open(self) -> None:
         if self._closed:

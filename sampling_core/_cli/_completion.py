@@ -7,6 +7,7 @@ import torch
 
 from .._params import SamplingParams
 from .._result import Status, StepResult
+from ._grammar import Schema
 from ._model import LanguageModel
 from ._order import Order
 from ._text_stream import TextStream
@@ -23,7 +24,17 @@ class TokenOdds:
 
 
 class Completion:
-    def __init__(self, order: Order, prompt: list[int], params: SamplingParams, model: LanguageModel) -> None:
+    def __init__(
+        self,
+        order: Order,
+        prompt: list[int],
+        params: SamplingParams,
+        model: LanguageModel,
+        schema: Schema | None,
+    ) -> None:
+        self.grammar = None if schema is None else schema.follower()
+        self.schema_fault: str | None = None
+        self._schema = schema
         self.prompt = prompt
         self.params = params
         self.tokens: list[int] = []
@@ -35,6 +46,14 @@ class Completion:
         self._context_limit = model.context_limit
         self._stop_ids = {*order.stop_ids, *([] if order.ignore_eos else model.end_tokens)}
         self._stream = TextStream(model.decode, prompt, order.stop_texts)
+
+    @property
+    def tokens_left(self) -> int:
+        return self._max_tokens - len(self.tokens)
+
+    @property
+    def has_failed(self) -> bool:
+        return self.finish_reason == "empty" or self.schema_fault is not None
 
     def accept(self, result: StepResult[torch.Tensor], row: int) -> None:
         """Take this completion's row of a step's result."""
@@ -49,7 +68,9 @@ class Completion:
             listed = zip(result.top_ids[row].tolist(), result.top_logprobs[row].tolist(), strict=True)
             likeliest = [pair for pair in listed if pair[0] >= 0]
             self.odds.append(TokenOdds(token, float(result.logprobs[row]), int(result.ranks[row]), likeliest))
-        if token in self._stop_ids:
+        if self.grammar:
+            self.grammar.accept(token)
+        if token in self._stop_ids or (self.grammar and self.grammar.has_ended):
             self._finish("stop")
             return
         self.text += self._stream.push(token, self._may_stop())
@@ -66,3 +87,4 @@ class Completion:
     def _finish(self, reason: FinishReason) -> None:
         self.text += self._stream.finish(self._may_stop())
         self.finish_reason = "stop" if self._stream.stopped else reason
+        self.schema_fault = None if self._schema is None else self._schema.fault_in(self.text)

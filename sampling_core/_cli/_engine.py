@@ -25,7 +25,9 @@ def run_steps(
             logits.append(batch.admit([completion.prompt for completion in joining]))
         running = running + joining
         sampler.prepare_step([Request(each, each.params, each.prompt) for each in running])
-        result = sampler.step(sampler.from_torch(torch.cat(logits))).cpu()
+        bitmasks = [each.grammar.bitmask() for each in running if each.grammar]
+        bitmask = sampler.from_torch(torch.stack(bitmasks)) if bitmasks else None
+        result = sampler.step(sampler.from_torch(torch.cat(logits)), bitmask).cpu()
         for row, completion in enumerate(running):
             completion.accept(result, row)
             if completion.finish_reason:

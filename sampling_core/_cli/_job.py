@@ -8,6 +8,7 @@ from .._errors import InvalidParams, SamplingError, invalid
 from .._params import Request, SamplingParams, fixed_seed
 from .._sampler import Sampler
 from ._completion import Completion
+from ._grammar import Schema
 from ._model import LanguageModel
 from ._order import Order
 
@@ -22,9 +23,9 @@ class Job:
     """Always with a seed."""
     seed_is_random: bool
 
-    def completions(self, model: LanguageModel) -> list[Completion]:
+    def completions(self, model: LanguageModel, schema: Schema | None) -> list[Completion]:
         forks = self.params.fork(self.order.choices)
-        return [Completion(self.order, self.prompt, params, model) for params in forks]
+        return [Completion(self.order, self.prompt, params, model, schema) for params in forks]
 
 
 def make_job(order: Order, model: LanguageModel, system: str | None, use_template: bool) -> Job:

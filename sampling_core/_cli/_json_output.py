@@ -23,6 +23,7 @@ def write_results(
     """Write each job's result as soon as it and all before it have finished."""
     unwritten = deque(work)
     started, tokens = time.perf_counter(), 0
+    counted_tokens: dict[Completion, int] = {}
     console = stderr_console()
     columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"), TimeElapsedColumn()
     with Progress(
@@ -30,7 +31,9 @@ def write_results(
     ) as progress:
         task = progress.add_task("", total=sum(len(completions) for _, completions in work))
         for advanced in steps:
-            tokens += sum(each.finish_reason != "empty" for each in advanced)
+            for each in advanced:
+                tokens += len(each.tokens) - counted_tokens.get(each, 0)
+                counted_tokens[each] = len(each.tokens)
             finished = sum(each.finish_reason is not None for each in advanced)
             progress.update(task, advance=finished, description=counted(tokens, "token"))
             while unwritten and all(each.finish_reason for each in unwritten[0][1]):

@@ -15,8 +15,8 @@ from ._terminal import FAILURE, CommandError, counted, stderr_console
 class LanguageModel:
     """A causal language model with its tokenizer. It is on the CPU until `network` is moved."""
 
-    def __init__(self, name: str, dtype: str) -> None:
-        _check_folder(name)
+    def __init__(self, name: str, dtype: str, flag: str = "--model") -> None:
+        _check_folder(flag, name)
         self.name = name
         with stderr_console().status(f"Loading {name}" + ("" if os.path.isdir(name) else _MAY_DOWNLOAD)):
             self.network, self.tokenizer = _load(name, getattr(torch, dtype))
@@ -66,21 +66,21 @@ class LanguageModel:
         try:
             encoded = self.tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True)
         except Exception as error:  # A template is the model's own code, and raises what it likes.
-            raise InvalidParams(f"the model's chat template refuses {field}: {_summary(error)}") from None
+            raise InvalidParams(f"the model's chat template refuses {field}: {summary_of(error)}") from None
         return list(encoded["input_ids"])
 
 
 _MAY_DOWNLOAD = " (its first use downloads it)"
 
 
-def _check_folder(name: str) -> None:
+def _check_folder(flag: str, name: str) -> None:
     if os.path.isfile(name):
-        raise CommandError(f"--model takes a name or a folder, and {name} is a file")
+        raise CommandError(f"{flag} takes a name or a folder, and {name} is a file")
     if os.path.isdir(name):
         if not os.path.exists(os.path.join(name, "config.json")):
-            raise CommandError(f"--model: the folder {name} has no config.json, so it is not a model")
+            raise CommandError(f"{flag}: the folder {name} has no config.json, so it is not a model")
     elif os.path.isabs(name) or name.startswith((".", "~")) or name.count("/") > 1:
-        raise CommandError(f"--model: there is no folder {name}")
+        raise CommandError(f"{flag}: there is no folder {name}")
 
 
 def _load(name: str, dtype: torch.dtype) -> tuple[Any, Any]:
@@ -94,8 +94,8 @@ def _load(name: str, dtype: torch.dtype) -> tuple[Any, Any]:
             tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except Exception as error:  # The hub, the tokenizers and each file format have errors of their own.
         not_found = isinstance(error, OSError) and not os.path.isdir(name)
-        advice = "\nCheck the name and the network, or give --model a folder." if not_found else ""
-        raise CommandError(f"cannot load {name}: {_summary(error)}{advice}", status=FAILURE) from None
+        advice = "\nCheck the name and the network, or give a folder." if not_found else ""
+        raise CommandError(f"cannot load {name}: {summary_of(error)}{advice}", status=FAILURE) from None
     # transformers only warns of these two, and goes on with random weights or an empty vocabulary.
     if missing := sorted(report["missing_keys"]):
         lack = f"its files lack {counted(len(missing), 'weight')}, such as {missing[0]}"
@@ -119,6 +119,6 @@ def _quiet_transformers() -> Any:
     return transformers
 
 
-def _summary(error: Exception) -> str:
+def summary_of(error: Exception) -> str:
     lines = str(error).strip().splitlines()
     return lines[0] if lines else type(error).__name__

@@ -1,6 +1,7 @@
 """Runs a model on a batch that rows join and leave, over one key-value cache."""
 
 import inspect
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,6 +15,8 @@ _ATTENTION_LAYERS = {"DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer"}
 class ModelBatch:
     """Rows are padded on the left, so that all of them write their next token to the cache's last column."""
 
+    _CANNOT_SHARE = "cannot run in a padded batch: pass --batch-size 1"
+
     def __init__(self, network: Any, max_rows: int) -> None:
         self._network = network
         self._accepted = inspect.signature(network.forward).parameters.keys()
@@ -26,7 +29,7 @@ class ModelBatch:
         self._cache: Any = None
         self._lengths: list[int] = []
         if self._shared and not self._can_share_cache():
-            raise CommandError(f"{type(network).__name__} cannot run in a padded batch: pass --batch-size 1")
+            raise CommandError(f"{type(network).__name__} {self._CANNOT_SHARE}")
 
     def admit(self, prompts: Sequence[Sequence[int]]) -> torch.Tensor:
         """Add a row for each prompt, and return their logits. Each runs alone, so no work goes on padding."""
@@ -37,13 +40,13 @@ class ModelBatch:
         if len(caches) > 1:
             width = max(self._lengths)
             _rewrite(caches, lambda parts: torch.cat([_pad_left(part, width) for part in parts]))
-        return torch.cat([logits for logits, _ in outputs])
+        return torch.cat([logits[:, -1] for logits, _ in outputs])
 
     def advance(self, tokens: Sequence[int]) -> torch.Tensor:
         """Append a token to each row, and return the logits that follow."""
         self._lengths = [length + 1 for length in self._lengths]
         logits, self._cache = self._forward([[token] for token in tokens], self._lengths, self._cache)
-        return logits
+        return logits[:, -1]
 
     def keep(self, rows: list[int]) -> None:
         """Drop the other rows, and the columns that only they used."""
@@ -75,14 +78,14 @@ class ModelBatch:
 
     @torch.no_grad()
     def _forward(
-        self, tokens: Sequence[Sequence[int]], lengths: list[int], cache: Any
+        self, tokens: Sequence[Sequence[int]], lengths: list[int], cache: Any, kept: int = 1
     ) -> tuple[torch.Tensor, Any]:
-        """`lengths` counts each row's tokens, these included."""
+        """`lengths` counts each row's tokens, these included. Each row gets the logits of its last `kept`."""
         inputs = torch.tensor(tokens, device=self._network.device)
         width = max(lengths)
         columns = torch.arange(-width, 0, device=inputs.device)
         positions = columns + torch.tensor(lengths, device=inputs.device)[:, None]  # Negative in the padding.
-        wanted: dict[str, Any] = {"logits_to_keep": 1}
+        wanted: dict[str, Any] = {"logits_to_keep": kept}
         if cache is not None:  # Some models of transformers 4 do not work this out themselves.
             wanted["cache_position"] = columns[-inputs.shape[1] :] + width
         if self._shared:
@@ -92,7 +95,29 @@ class ModelBatch:
         output = self._network(input_ids=inputs, use_cache=True, **{self._cache_name: cache}, **options)
         if output.get(self._cache_name) is None:
             raise CommandError(f"{type(self._network).__name__} keeps no cache, which this command needs")
-        return output.logits[:, -1], output[self._cache_name]
+        return output.logits[:, -kept:], output[self._cache_name]
+
+
+class ModelRow(ModelBatch):
+    """One row, whose cache can take back rejected drafts."""
+
+    _CANNOT_SHARE = "cannot take back rejected drafts: leave out --draft-model"
+
+    def __init__(self, network: Any) -> None:
+        super().__init__(network, max_rows=2)  # A cache that rows could share can also be cut short.
+        self._tokens: list[int] = []
+
+    def logits(self, tokens: list[int], count: int) -> torch.Tensor:
+        """Those that follow each of the last `count` tokens. What the last call ran is not run again."""
+        pairs = zip(self._tokens, tokens[:-count], strict=False)
+        same = sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
+        if same:
+            _rewrite([self._cache], lambda parts: parts[0][:, :, :same])
+        else:
+            self._cache = self._new_cache()
+        logits, self._cache = self._forward([tokens[same:]], [len(tokens)], self._cache, count)
+        self._tokens = tokens
+        return logits[0]
 
 
 def _rewrite(caches: Sequence[Any], combine: Callable[[list[torch.Tensor]], torch.Tensor]) -> None:

@@ -34,6 +34,9 @@ def report_statuses(completion: Completion, prefix: str) -> None:
     if completion.finish_reason == "empty":
         tokens = counted(len(completion.tokens), "token")
         note(f"error: {prefix}status EMPTY after {tokens}: every token is banned or NaN", "red")
+    elif completion.schema_fault:
+        advice = "; raise --max-tokens" if completion.finish_reason == "length" else ""
+        note(f"error: {prefix}{completion.schema_fault}{advice}", "red")
 
 
 def _odds_table(odds: list[TokenOdds], model: LanguageModel) -> Table:

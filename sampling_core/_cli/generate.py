@@ -6,10 +6,11 @@ import torch
 
 from .. import _checks
 from .._errors import InvalidParams
-from .._plan import PRESETS
+from .._plan import PRESETS, BackendConfig
 from .._registry import resolve
 from .._sampler import Sampler
 from ._engine import run_steps
+from ._grammar import Schema
 from ._job import Job, make_job, try_admission
 from ._json_output import write_results
 from ._model import LanguageModel
@@ -17,11 +18,13 @@ from ._model_batch import ModelBatch
 from ._order import Order, checked_text, read_order
 from ._request_file import Entry, read_entries, read_text
 from ._sampling_flags import add_sampling_flags, sampling_defaults
+from ._speculation import Speculation
 from ._terminal import FAILURE, CommandError, check_all, divert_native_output, note
 from ._text_output import stream_text
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
+_DRAFT_TOKENS = 4
 _DEFAULT = " (default: %(default)s)"
 
 
@@ -34,11 +37,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--no-chat-template", action="store_true", help="continue the prompt as it is")
     add("--max-tokens", type=int, default=256, metavar="N", help="stop after N tokens" + _DEFAULT)
     add("--stop", action="append", metavar="TEXT", help="stop before this text; repeat for more")
+    add("--json-schema", metavar="FILE", help="write only JSON that fits this schema")
 
     add_sampling_flags(parser)
 
     add = parser.add_argument_group("model and sampler").add_argument
     add("--model", default=DEFAULT_MODEL, help="a Hugging Face name or a folder" + _DEFAULT)
+    add("--draft-model", metavar="MODEL", help="a smaller one with the same tokens, to propose the next few")
+    add(
+        "--draft-tokens",
+        type=int,
+        metavar="N",
+        help=f"how many it proposes at a time (default: {_DRAFT_TOKENS})",
+    )
     dtypes = ["float32", "bfloat16", "float16"]
     add("--dtype", choices=dtypes, default="float32", help="the model's type" + _DEFAULT)
     add(
@@ -55,6 +66,7 @@ def run(arguments: argparse.Namespace) -> int:
     # All that can be checked without the model comes first, since loading one may take minutes.
     _check_flags(arguments)
     orders = _read_orders(arguments)
+    schema = None if arguments.json_schema is None else Schema(arguments.json_schema)
     divert_native_output()
     resolve(arguments.backend, arguments.device)
 
@@ -64,20 +76,31 @@ def run(arguments: argparse.Namespace) -> int:
         lambda order: make_job(order, model, arguments.system, not arguments.no_chat_template),
         lambda order: order.place,
     )
+    if schema is not None:
+        schema.compile_for(model)
+    models, speculation = [model], None
     rows = min(arguments.batch_size, sum(order.choices for order in orders))
+    if arguments.draft_model is not None:
+        models.append(LanguageModel(arguments.draft_model, arguments.dtype, "--draft-model"))
+        rows, speculation = 1, Speculation(model, models[1], arguments.draft_tokens or _DRAFT_TOKENS)
     with _sampler_for(jobs, rows, model, arguments) as sampler:
         check_all(jobs, lambda job: try_admission(job, sampler), lambda job: job.order.place)
-        if isinstance(sampler.device, torch.device):
-            model.network.to(sampler.device)
-        work = [(job, job.completions(model)) for job in jobs]
+        for each in models if isinstance(sampler.device, torch.device) else ():
+            each.network.to(sampler.device)
+        work = [(job, job.completions(model, schema)) for job in jobs]
         completions = [completion for _, choices in work for completion in choices]
-        steps = run_steps(completions, ModelBatch(model.network, rows), sampler, rows)
+        if speculation is None:
+            steps = run_steps(completions, ModelBatch(model.network, rows), sampler, rows)
+        else:
+            steps = speculation.run_steps(completions, sampler)
         note(_heading(jobs, model, sampler))
         if arguments.requests is None:
             stream_text(completions[0], steps, model)
         else:
             write_results(work, steps, model)
-    return FAILURE if any(completion.finish_reason == "empty" for completion in completions) else 0
+    if speculation is not None:
+        note(speculation.summary())
+    return FAILURE if any(completion.has_failed for completion in completions) else 0
 
 
 def _check_flags(arguments: argparse.Namespace) -> None:
@@ -90,6 +113,12 @@ def _check_flags(arguments: argparse.Namespace) -> None:
         if arguments.no_chat_template:
             raise CommandError("--system needs the chat template, which --no-chat-template turns off")
     _checks.integer("--batch-size", arguments.batch_size, 1)
+    if arguments.draft_tokens is not None:
+        _checks.integer("--draft-tokens", arguments.draft_tokens, 1, BackendConfig.max_pending)
+        if arguments.draft_model is None:
+            raise CommandError("--draft-tokens needs --draft-model")
+    if arguments.json_schema == "-" and "-" in (arguments.prompt, arguments.requests):
+        raise CommandError("standard input cannot hold both --json-schema and the prompts")
 
 
 def _read_orders(arguments: argparse.Namespace) -> list[Order]:

@@ -1,11 +1,14 @@
 """`generate --backend tt`, as part of the tt simulator tier."""
 
 import importlib.util
+import json
 import os
 import subprocess
 import sys
 
 import pytest
+
+from sampling_core._cli.generate import DEFAULT_MODEL
 
 pytestmark = pytest.mark.skipif(
     not (os.environ.get("TT_METAL_SIMULATOR") and importlib.util.find_spec("ttnn")),
@@ -37,3 +40,17 @@ def test_the_simulator_prints_the_reference_text_and_nothing_else(models, comman
     assert process.returncode == 0, process.stderr.decode()
     assert process.stdout.decode() == command(*arguments, "--backend", "torch_ref", "--device", "cpu").out
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.model
+def test_the_real_model_writes_json_with_drafts_verified_on_the_chip(command, tmp_path):
+    (tmp_path / "schema.json").write_text(json.dumps({"enum": [{"city": "Paris"}, {"city": "Rome"}]}))
+    arguments = ["generate", "Name France's capital in JSON.", "--seed", "3", "--top-k", "40"]
+    arguments += ["--json-schema", str(tmp_path / "schema.json")]
+    on_chip = [*arguments, "--backend", "tt", "--draft-model", DEFAULT_MODEL, "--draft-tokens", "2"]
+    process = subprocess.run(
+        [sys.executable, "-m", "sampling_core", *on_chip], capture_output=True, timeout=900
+    )
+    assert process.returncode == 0, process.stderr.decode()
+    assert json.loads(process.stdout) in ({"city": "Paris"}, {"city": "Rome"})
+    assert process.stdout.decode() == command(*arguments, "--backend", "torch_ref", "--device", "cpu").out

@@ -272,7 +272,7 @@ def test_what_a_backend_lacks_is_refused_with_its_name(recorded, monkeypatch, la
         ("salt_duplicate_seeds", "no", InvalidParams),
         ("backend_options", {"unheard_of": 1}, InvalidParams),
         ("shard_width", 32, Unsupported),
-        ("process_group", "world", Unsupported),
+        ("process_group", "world", InvalidParams),
     ],
 )
 def test_a_bad_constructor_argument_is_named(recorded, name, value, error):

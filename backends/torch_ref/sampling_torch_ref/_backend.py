@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from sampling_core import Backend, BackendConfig, Capabilities, Status, StepPlan, StepResult, Unsupported
+from sampling_core._profiling import phase
 
 from ._bans import ban
 from ._clean import clean, holds_nan
@@ -81,7 +82,8 @@ class TorchRefBackend(Backend[Tensor]):
         if status is not None:
             wanted &= self._batch.take(status)[:, None] <= Status.NAN
         change = self._histories.undo if undo else self._histories.append
-        change(self._batch.slots, ids, wanted)
+        with phase("append"):
+            change(self._batch.slots, ids, wanted)
 
     def propose(self, logits: Tensor, pending: Tensor | None, bitmask: Tensor | None) -> StepResult[Tensor]:
         """As the default, which `step` and `verify` build on, but never holding all the adjusted logits."""
@@ -91,8 +93,10 @@ class TorchRefBackend(Backend[Tensor]):
         result = self._idle_result(len(logits))
         for rows in self._slices():
             raw = self._read(logits, rows)
-            adjusted, had_nan = self._adjust(raw, bitmask, rows)
-            drawn = sample_rows(adjusted, raw, had_nan, rows, self._histories, self.config)
+            with phase("adjust"):
+                adjusted, had_nan = self._adjust(raw, bitmask, rows)
+            with phase("draw"):
+                drawn = sample_rows(adjusted, raw, had_nan, rows, self._histories, self.config)
             copy_rows(drawn, result, rows.index)
         return result
 

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from sampling_core import BackendConfig, Settings, StepPlan, StepResult
+from sampling_core._profiling import phase
 
 from . import _layout as layout
 from ._chips import FINISH, PENALTIES, SCAN, UPDATE, Chips, Kernel, Layout, Tensor
@@ -257,4 +258,5 @@ class Steps:
             # Powers of two, since each number of cores is a program of its own in ttnn's cache.
             cores = min(self._chips.cores, 1 << (math.ceil(items / kernel.processors) - 1).bit_length())
             words = arguments._replace(cores=cores, workers=cores * kernel.processors).words()
-            self._chips.launch(kernel, cores, words, self.owned[0])
+            with phase(kernel.name):
+                self._chips.launch(kernel, cores, words, self.owned[0])

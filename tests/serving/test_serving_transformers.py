@@ -1,0 +1,162 @@
+"""custom_generate, on a real model and on tiny random ones."""
+
+import pytest
+import torch
+import transformers
+
+from sampling_core import (
+    InvalidParams,
+    Request,
+    Sampler,
+    SamplingError,
+    SamplingParams,
+    Unsupported,
+    custom_generate,
+)
+
+END = 1
+PROMPTS = [[5, 6, 7, 8], [9, 10]]
+PADDED = {
+    "input_ids": torch.tensor([[5, 6, 7, 8], [0, 0, 9, 10]]),
+    "attention_mask": torch.tensor([[1] * 4, [0, 0, 1, 1]]),
+}
+
+
+@pytest.fixture(scope="module")
+def model():
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
+    config = transformers.LlamaConfig(
+        vocab_size=40, eos_token_id=END, pad_token_id=0, initializer_range=0.3, **sizes
+    )
+    return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+def ours(model, inputs=PADDED, **options):
+    return model.generate(**inputs, **{"max_new_tokens": 8, **options}, custom_generate=custom_generate)
+
+
+def by_hand(model, prompt, params):
+    tokens = list(prompt)
+    with Sampler("torch_ref", vocab_size=40, conventions="transformers") as sampler, torch.no_grad():
+        sampler.prepare_step([Request(0, params, prompt)])
+        while len(tokens) < len(prompt) + 8 and tokens[-1] != END:
+            tokens.append(int(sampler.step(model(torch.tensor([tokens])).logits[:, -1]).tokens))
+    return tokens[len(prompt) :]
+
+
+def written(output):
+    rows = output[:, 4:].tolist()
+    return [row[: row.index(END) + 1] if END in row else row for row in rows]
+
+
+@pytest.mark.model
+def test_greedy_with_a_repetition_penalty_equals_stock_on_a_real_model():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    real = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
+    inputs = tokenizer(["The sea, the sea, the sea and", "One two"], return_tensors="pt", padding=True)
+    options = {"max_new_tokens": 16, "do_sample": False, "repetition_penalty": 1.5}
+    output = ours(real, inputs, **options)
+    assert torch.equal(output, real.generate(**inputs, **options))
+    assert not torch.equal(output, ours(real, inputs, **options | {"repetition_penalty": 1.0}))
+
+
+@pytest.mark.parametrize("backend", ["torch_ref", "triton"])
+def test_each_padded_row_gets_what_its_own_parameters_give_it_alone(model, backend):
+    params = [
+        SamplingParams(top_k=9, seed=1, repetition_penalty=3),
+        SamplingParams(seed=2, frequency_penalty=2),
+    ]
+    output = ours(model, sampling_params=params, sampling_backend=backend)
+    assert written(output) == [by_hand(model, *each) for each in zip(PROMPTS, params, strict=True)]
+
+
+def test_a_dict_changes_only_some_of_the_generation_config(model):
+    config = transformers.GenerationConfig(do_sample=True, temperature=1.5, top_p=0.8, top_k=7, min_p=0.01)
+    output = ours(
+        model, generation_config=config, sampling_params={"seed": 3, "top_p": 0.95}, num_return_sequences=2
+    )
+    params = SamplingParams(temperature=1.5, top_p=0.95, top_k=7, min_p=0.01, seed=3).fork(4)
+    assert written(output) == [by_hand(model, PROMPTS[row // 2], each) for row, each in enumerate(params)]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"min_new_tokens": 6}, {"min_length": 9}, {"suppress_tokens": list(range(2, 30))}, {"use_cache": False}],
+    ids=str,
+)
+def test_options_act_as_in_stock_generate(model, options):
+    first = ours(model)[0, 4:].tolist()
+    options = options | {"eos_token_id": first[1], "bad_words_ids": [[first[0], first[2]], [first[3]]]}
+    assert torch.equal(ours(model, **options), model.generate(**PADDED, max_new_tokens=8, **options))
+
+
+def test_stopping_criteria_streamers_and_outputs_work(model):
+    class Streamer(list):
+        put = list.append
+
+        def end(self):
+            self.append("end")
+
+    streamer, criteria = (
+        Streamer(),
+        transformers.StoppingCriteriaList([lambda ids, scores: torch.tensor([ids.shape[1] == 7] * 2)]),
+    )
+    output = ours(
+        model, streamer=streamer, stopping_criteria=criteria, return_dict_in_generate=True, output_logits=True
+    )
+    assert output.sequences.shape == (2, 7) and len(output.logits) == 3 and output.logits[0].isfinite().all()
+    assert torch.equal(torch.stack(streamer[1:-1], dim=1), output.sequences[:, 4:]) and streamer[-1] == "end"
+
+
+def test_set_seed_repeats_an_unseeded_run(model):
+    def sampled(seed):
+        torch.manual_seed(seed)
+        return ours(model, do_sample=True, temperature=5.0).tolist()
+
+    assert sampled(1) == sampled(1) != sampled(2)
+
+
+def test_an_encoder_decoder_model_works():
+    torch.manual_seed(0)
+    config = transformers.T5Config(
+        vocab_size=40, d_model=16, d_ff=16, d_kv=8, num_layers=1, num_heads=2, decoder_start_token_id=0
+    )
+    model = transformers.AutoModelForSeq2SeqLM.from_config(config).eval()
+    assert torch.equal(
+        ours(model, repetition_penalty=9.0),
+        model.generate(**PADDED, max_new_tokens=8, repetition_penalty=9.0),
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "name"),
+    [
+        ({"num_beams": 2}, "num_beams"),
+        ({"do_sample": True, "typical_p": 0.5}, "typical_p"),
+        ({"no_repeat_ngram_size": 2}, "no_repeat_ngram_size"),
+        ({"prefix_allowed_tokens_fn": lambda row, ids: [3]}, "prefix_allowed_tokens_fn"),
+        ({"prompt_lookup_num_tokens": 3}, "prompt_lookup_num_tokens"),
+        ({"logits_processor": [lambda ids, scores: scores]}, "the logits processor function"),
+        ({"logits_processor": [transformers.TopKLogitsWarper(3, filter_value=-5.0)]}, "TopKLogitsWarper"),
+        ({"return_dict_in_generate": True, "output_scores": True}, "output_scores"),
+        ({"sampling_params": {"logprobs": 1}}, "logprobs"),
+        ({"synced_gpus": True}, "synced_gpus"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused_by_name(model, options, name):
+    with pytest.raises(Unsupported, match=name):
+        ours(model, **options)
+
+
+def test_an_assistant_is_refused(model):
+    with pytest.raises(Unsupported, match="assistant_model"):
+        ours(model, {"input_ids": torch.tensor([[5]])}, assistant_model=model)
+
+
+def test_mistakes_are_named(model):
+    with pytest.raises(InvalidParams, match="1 entries, but there are 2 prompts"):
+        ours(model, sampling_params=[{}])
+    with pytest.raises(SamplingError, match="row 1 has no token left"):
+        ours(model, sampling_params=[None, {"allowed_token_ids": [3], "bad_words": [[3]]}])
