@@ -1,6 +1,7 @@
 """The device's memory, and the launches that work on it. Nothing here waits for the device."""
 
 import contextlib
+import contextvars
 import math
 from collections.abc import Hashable
 from concurrent.futures import ThreadPoolExecutor
@@ -155,11 +156,8 @@ class Launcher:
         to_finish = *outputs, *inputs, self._config.processed_logprobs
         with self._on_device():
             if self._processors and variant not in self._compiled:
-                # Side by side, and both forms of `finish`, so that no change of rows waits for the compiler.
-                with ThreadPoolExecutor() as threads, triton.AsyncCompileMode(threads):
-                    self._scan.start_compiling(*inputs)
-                    self._lone_finish.start_compiling(*to_finish)
-                    self._paired_finish.start_compiling(*to_finish)
+                # In a context of its own: Triton leaves its mode on after an interrupt, and allows only one.
+                contextvars.Context().run(self._compile, inputs, to_finish)
                 self._compiled.add(variant)
             with phase("scan"):
                 self._scan.launch(variant, (programs, self._blocks, 1), *inputs)
@@ -179,6 +177,13 @@ class Launcher:
                 int(undo),
                 *self._state_arguments,
             )
+
+    def _compile(self, to_scan: tuple[Any, ...], to_finish: tuple[Any, ...]) -> None:
+        """Side by side, and both forms of `finish`, so that no change of rows waits for the compiler."""
+        with ThreadPoolExecutor() as threads, triton.AsyncCompileMode(threads):
+            self._scan.start_compiling(*to_scan)
+            self._lone_finish.start_compiling(*to_finish)
+            self._paired_finish.start_compiling(*to_finish)
 
     def _grammar_arguments(self, bitmask: torch.Tensor | None) -> tuple[Any, ...]:
         # A stand-in pointer rather than None, so that a bitmask needs no compilation of its own.

@@ -29,12 +29,10 @@ from .layout import (
     TAIL_LENGTH,
 )
 from .numerics import absorb
-from .row import Row, pending_token, slot_of
+from .row import PAST_L1, Row, pending_token, slot_of
 
 NAN = tl.constexpr(int(Status.NAN))
 UPLOAD_BLOCK = tl.constexpr(1024)
-# A launch that starts early could find an older value of what the last step wrote in the first cache.
-PAST_L1 = tl.constexpr(".cg")
 
 
 @triton.jit
@@ -112,7 +110,7 @@ def pending_length(row: Row) -> tl.tensor:
     """The output's length, with the pending tokens."""
     length, place = output_length(row.slot), 0
     while place < row.pending.length:
-        length += (pending_token(row, place, PAST_L1) >= 0).to(tl.int32)
+        length += (pending_token(row, place, True) >= 0).to(tl.int32)
         place += 1
     return length
 

@@ -41,6 +41,8 @@ from .numerics import FLOAT_MAX, INF, INTERPRETED, as_float, count_bits, lowest_
 
 # Most chunks have few tokens to adjust, so those are picked out and adjusted on their own, PICKS at a time.
 PICKS = tl.constexpr(2)
+# A launch that starts early could find an older value of what the last step wrote in the first cache.
+PAST_L1 = tl.constexpr(".cg")
 
 
 class Run(NamedTuple):
@@ -115,9 +117,11 @@ def summary(row: Row, which: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def pending_token(row: Row, place: tl.tensor, CACHE: tl.constexpr = "") -> tl.tensor:
+def pending_token(row: Row, place: tl.tensor, EARLY: tl.constexpr = False) -> tl.tensor:
     """-1 for an id outside the vocabulary, which appends nothing (7.2)."""
-    given = tl.load(row.pending.start + place * row.pending.stride, cache_modifier=CACHE).to(tl.int64)
+    given = tl.load(
+        row.pending.start + place * row.pending.stride, cache_modifier=PAST_L1 if EARLY else ""
+    ).to(tl.int64)
     return tl.where((given >= 0) & (given < row.logits.length), given, -1).to(tl.int32)
 
 
