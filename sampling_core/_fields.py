@@ -1,6 +1,6 @@
 """Splits parameters that are held as one list for each field into those of each row."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,13 +16,9 @@ def split_fields(
     fields: Mapping[str, Any], active: Sequence[bool], known: Sequence[str]
 ) -> list[dict[str, Any]]:
     """Each row's keyword arguments, without the Nones."""
+    refuse_unknown(fields, known)
     rows: list[dict[str, Any]] = [{} for _ in active]
     for name, given in fields.items():
-        if name not in known:
-            meant = closest(name, known)
-            raise InvalidParams(
-                f"unknown parameter {name!r}" + (f"; did you mean {meant!r}?" if meant else "")
-            )
         value = _as_lists(given)
         if _is_per_row(value, _DEPTHS.get(name, 0)):
             values = one_per_row(name, value, len(active))
@@ -38,8 +34,19 @@ def split_fields(
     return rows
 
 
+def refuse_unknown(names: Iterable[str], known: Sequence[str]) -> None:
+    for name in names:
+        if name not in known:
+            meant = closest(str(name), known)
+            advice = f"did you mean {meant!r}?" if meant else "SamplingParams has no such field"
+            raise InvalidParams(f"unknown parameter {name!r}; {advice}")
+
+
 def one_per_row(name: str, values: Any, rows: int | None) -> list[Any]:
-    if not isinstance(values, list | tuple | np.ndarray | torch.Tensor) or getattr(values, "ndim", 1) == 0:
+    if (
+        not isinstance(values, list | tuple | range | np.ndarray | torch.Tensor)
+        or getattr(values, "ndim", 1) == 0
+    ):
         raise InvalidParams(f"{name} must be a list with an entry for each row, got {type(values).__name__}")
     if rows is not None and len(values) != rows:
         raise InvalidParams(f"{name} has {len(values)} entries, but ids has {rows}: give one for each row")
@@ -47,6 +54,8 @@ def one_per_row(name: str, values: Any, rows: int | None) -> list[Any]:
 
 
 def _as_lists(value: Any) -> Any:
+    if isinstance(value, range):
+        return list(value)
     return value.tolist() if isinstance(value, np.ndarray | torch.Tensor) else value
 
 

@@ -15,12 +15,15 @@ from typing import Any
 import torch
 
 from ._errors import BackendUnavailable, InvalidParams, SamplingError, Unsupported, invalid
+from ._fields import refuse_unknown
 from ._params import Request, SamplingParams, fixed_seed
 from ._result import Status
 from ._sampler import Sampler
 from ._transformers_options import read_options
 
 RowParams = SamplingParams | Mapping[str, Any]
+# Most versions of `generate` keep these from a custom function, which would then ignore them in silence.
+_WITHHELD = ("assistant_model", "synced_gpus", "streamer")
 
 
 def custom_generate(
@@ -40,9 +43,9 @@ def custom_generate(
     """
     import transformers
 
-    # `generate` keeps these three from a custom function, which would then ignore them in silence.
     frame = inspect.currentframe()
-    withheld = frame.f_back.f_locals if frame and frame.f_back else {}
+    callers = frame.f_back.f_locals if frame and frame.f_back else {}
+    withheld = {name: model_kwargs.pop(name, callers.get(name)) for name in _WITHHELD}
     for name in ("assistant_model", "synced_gpus"):
         if withheld.get(name):
             raise Unsupported(f"{name} is an option that sampling-core's custom_generate lacks; remove it")
@@ -119,6 +122,9 @@ def _params_by_row(given: object, defaults: dict[str, Any], rows: int, copies: i
 def _read(given: object, defaults: dict[str, Any]) -> SamplingParams:
     if given is not None and not isinstance(given, SamplingParams | Mapping):
         raise invalid("an entry of sampling_params", given, "a SamplingParams, a dict or None")
+    if isinstance(given, Mapping):
+        # from_dict would pass over a key such as max_tokens, which nothing here could honour.
+        refuse_unknown(given, [field.name for field in dataclasses.fields(SamplingParams)])
     params = (
         given
         if isinstance(given, SamplingParams)

@@ -29,6 +29,10 @@ def test_a_list_gives_each_row_its_own_and_idle_rows_are_not_read(kind):
     assert field_of("top_k", top_k=kind([-9, 1, 2, -9, 3])) == [None, 1, 2, None, 3]
 
 
+def test_ranges_are_lists():
+    assert [row.params.seed for row in Request.from_fields(range(3), seed=range(4, 7))] == [4, 5, 6]
+
+
 def test_none_is_the_default_and_histories_go_with_their_rows():
     first, second = Request.from_fields(torch.tensor([4, 5]), [[1, 2], None], [None, [3]], top_p=[None, 0.5])
     assert (first.id, first.params, first.prompt, first.output) == (4, SamplingParams(), [1, 2], ())

@@ -158,5 +158,7 @@ def test_an_assistant_is_refused(model):
 def test_mistakes_are_named(model):
     with pytest.raises(InvalidParams, match="1 entries, but there are 2 prompts"):
         ours(model, sampling_params=[{}])
+    with pytest.raises(InvalidParams, match="unknown parameter 'max_tokens'"):
+        ours(model, sampling_params={"max_tokens": 3})
     with pytest.raises(SamplingError, match="row 1 has no token left"):
         ours(model, sampling_params=[None, {"allowed_token_ids": [3], "bad_words": [[3]]}])
