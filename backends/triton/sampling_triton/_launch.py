@@ -44,7 +44,7 @@ class Draw(NamedTuple):
 
 
 class _Kernel:
-    """Launches a kernel's binary directly once it is known: Triton's own look-up would check every argument."""
+    """Launches a kernel's binary directly once it is known: Triton's look-up would check every argument."""
 
     def __init__(self, function: Any, **options: Any) -> None:
         self._function, self._options = function, options | {"enable_fp_fusion": False}
