@@ -43,7 +43,12 @@ def test_each_request_gets_the_text_that_it_gets_alone(run_requests, generate):
 def test_a_free_row_is_taken_at_the_next_step_and_results_keep_their_order(run_requests, monkeypatch):
     rows = []
     step = Sampler.step
-    monkeypatch.setattr(Sampler, "step", lambda self, logits: rows.append(len(logits)) or step(self, logits))
+
+    def counting_step(self, logits, bitmask):
+        rows.append(len(logits))
+        return step(self, logits, bitmask)
+
+    monkeypatch.setattr(Sampler, "step", counting_step)
     requests = [{"id": n, "prompt": "x", "max_tokens": n, "ignore_eos": True} for n in (8, 1, 2, 3)]
     results = run_requests(requests, "--batch-size", 2).results
     assert rows == [2] * 6 + [1] * 2
