@@ -27,6 +27,6 @@ def host_mesh(host_program, monkeypatch):
     offers = {**_registry._offers(), "tt_host": [offer]}
     monkeypatch.setattr(_registry, "_offers", lambda: offers)
     with contextlib.ExitStack() as stack:
-        yield lambda shards: stack.enter_context(
-            contextlib.closing(host_chips.HostMesh(host_program, shards))
+        yield lambda shards, **options: stack.enter_context(
+            contextlib.closing(host_chips.HostMesh(host_program, shards, **options))
         )

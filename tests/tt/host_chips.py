@@ -25,7 +25,7 @@ KERNELS = Path(sampling_tt.__file__).with_name("kernels")
 SOURCE = Path(__file__).with_name("host_kernels.cpp")
 FLAGS = ["-std=c++17", "-O1", "-g", "-Wall", "-Wextra", "-Werror", "-fsanitize=address,undefined"]
 ALLOCATE, FREE, STORE, FETCH, LAUNCH = range(5)
-KERNEL_NAMES = ["scan", "penalties", "finish", "update"]
+KERNEL_NAMES = ["scan", "penalties", "shortlist", "finish", "update"]
 
 
 def build(folder):

@@ -10,6 +10,7 @@
 #include "finish.hpp"
 #include "penalties.hpp"
 #include "scan.hpp"
+#include "shortlist.hpp"
 #include "update.hpp"
 
 namespace {
@@ -101,7 +102,8 @@ int main() {
     enum : uint32_t { kAllocate, kFree, kStore, kFetch, kLaunch };
     using namespace sampling;
     constexpr void (*kKernels[])(const Arguments&) = {
-        launch<scan::Kernel>, launch<penalties::Kernel>, launch<finish::Kernel>, launch<update::Kernel>};
+        launch<scan::Kernel>, launch<penalties::Kernel>, launch<shortlist::Kernel>, launch<finish::Kernel>,
+        launch<update::Kernel>};
     for (uint32_t command[3];;) {
         receive(command, sizeof(command));
         const auto [kind, name, size] = command;

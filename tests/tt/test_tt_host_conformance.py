@@ -27,5 +27,5 @@ def test_a_quick_case_passes(host_mesh, name, shards):
 
 @pytest.mark.parametrize(("name", "shards"), FUZZ)
 def test_a_long_fuzz_passes(host_mesh, name, shards):
-    result = run_case(CASES[name], "tt_host", "full", 0, host_mesh(shards))
+    result = run_case(CASES[name], "tt_host", "full", 0, host_mesh(shards, cores=16))
     assert result.outcome == "passed", failure_text(result)

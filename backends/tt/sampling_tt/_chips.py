@@ -23,6 +23,7 @@ class Kernel(NamedTuple):
 
 SCAN = Kernel("scan", 2, 88 * 1024)
 PENALTIES = Kernel("penalties", 2, 72 * 1024)
+SHORTLIST = Kernel("shortlist", 1, 112 * 1024)
 FINISH = Kernel("finish", 1, 112 * 1024)
 UPDATE = Kernel("update", 1, 8 * 1024)
 

@@ -16,6 +16,7 @@ ROW_TABLE_HEADER = 16
 MOST_SORTED = 1024
 MOST_CANDIDATES = 64
 CANDIDATE_WORDS = 144
+MOST_PARTS = 4
 BLOCK_WORDS = 32
 
 # Places in a slot, in words.
@@ -89,8 +90,12 @@ class Geometry:
         return self.start(Array.BIAS_VALUES) + self.bias_room
 
     @property
-    def slot_size(self) -> int:
+    def shortlists_start(self) -> int:
         return self.summaries_start + self.summary_groups * _SUMMARY_WORDS
+
+    @property
+    def slot_size(self) -> int:
+        return self.shortlists_start + MOST_PARTS * CANDIDATE_WORDS
 
 
 class Buffer(NamedTuple):
@@ -128,12 +133,14 @@ class Arguments(NamedTuple):
     max_biased_ids: int = 0
     summaries_offset: int = 0
     summary_groups: int = 0
+    shortlists_offset: int = 0
     state: Buffer = Buffer()
     row_table: Buffer = Buffer()
     rows: int = 0
     rows_per_item: int = 0
     item_groups: int = 0
     helped: bool = False
+    parts: int = 1
     stage: Stage = Stage.WHOLE
     adjust: bool = False
     commit: bool = False

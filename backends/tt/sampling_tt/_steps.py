@@ -11,7 +11,7 @@ from sampling_core import BackendConfig, Settings, StepPlan, StepResult
 from sampling_core._profiling import phase
 
 from . import _layout as layout
-from ._chips import FINISH, PENALTIES, SCAN, UPDATE, Chips, Kernel, Layout, Tensor
+from ._chips import FINISH, PENALTIES, SCAN, SHORTLIST, UPDATE, Chips, Kernel, Layout, Tensor
 from ._layout import NONE, Arguments, Buffer, Geometry, Stage, Tiles, Words
 from ._upload import has_moving_bans, pack, scan_mode
 
@@ -69,6 +69,7 @@ class Steps:
             max_biased_ids=geometry.bias_room,
             summaries_offset=4 * geometry.summaries_start,
             summary_groups=geometry.summary_groups,
+            shortlists_offset=4 * geometry.shortlists_start,
             state=chips.buffer(self.owned[0]),
             row_table=chips.buffer(self.owned[1]),
         )
@@ -135,8 +136,13 @@ class Steps:
         if self._chips.shards > 1 and not in_shards:
             draw = self._gathered(draw, route)
         arguments = self._inputs(draw, Stage.SUMMARISE if in_shards else Stage.WHOLE)
-        width = self._geometry.shard_width if in_shards else self._config.vocab_size
-        self._launch_over_tiles(SCAN, min(width, self._config.vocab_size), arguments)
+        width = min(self._geometry.shard_width if in_shards else NONE, self._config.vocab_size)
+        self._launch_over_tiles(SCAN, width, arguments)
+        # From the sizes alone, and not the requests, so that a trace serves them all.
+        parts = min(layout.MOST_PARTS, self._chips.cores // arguments.rows, math.ceil(width / layout.GROUP))
+        if parts > 1:
+            arguments = arguments._replace(parts=parts)
+            self._launch(SHORTLIST, arguments.rows * parts, arguments)
         if in_shards:
             own = self._chips.empty(Layout((arguments.rows, layout.CANDIDATE_WORDS), "uint32", False))
             arguments = arguments._replace(own_candidates=self._chips.buffer(own))

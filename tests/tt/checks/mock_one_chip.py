@@ -17,7 +17,7 @@ from tt_setting import (
 
 from sampling_core import CapacityError, InvalidParams, Sampler, StepOrderError, Unsupported
 
-VOCAB = 256
+VOCAB = 1024
 FORMS = logit_forms(VOCAB)
 
 
@@ -57,7 +57,7 @@ def test_every_kernel_compiles_and_launches(sampler, logits, launches):
     sampler.accumulate_counts(sampler.sample(sampler.apply_penalties(logits, bitmask), raw=logits))
     tokens = sampler.step(logits, bitmask).tokens
     names = {dict(launch["defines"])["SAMPLING_KERNEL"] for launch in launches}
-    assert names == {"scan", "penalties", "finish", "update"}
+    assert names == {"scan", "penalties", "shortlist", "finish", "update"}
     assert (list(tokens.shape), tokens.dtype, tokens.layout) == ([32], ttnn.uint32, ttnn.ROW_MAJOR_LAYOUT)
     assert sampler.device_info.kind == "mock"
 

@@ -5,7 +5,7 @@ from tt_setting import opened, random_logits, requests, ttnn
 
 from sampling_core import Sampler, Unsupported
 
-VOCAB = 100
+VOCAB = 1100
 
 
 @pytest.fixture(scope="module", params=[(1, 2), (2, 1)], ids=str)
@@ -14,7 +14,7 @@ def mesh(request):
         yield mesh
 
 
-@pytest.mark.parametrize("shard_width", [None, 128], ids=["even", "one_shard_of_padding"])
+@pytest.mark.parametrize("shard_width", [None, 1120], ids=["even", "one_shard_of_padding"])
 def test_every_chip_holds_the_tokens_that_one_would_give(mesh, shard_width):
     values = random_logits(3, VOCAB)
     with (

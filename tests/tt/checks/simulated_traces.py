@@ -6,7 +6,7 @@ from tt_setting import bytes_in_use, cores, on_chips, opened, random_logits, rec
 
 from sampling_core import Sampler, StepOrderError
 
-VOCAB, ROWS = 64, 4
+VOCAB, ROWS = 1024, 4
 # Requests move, sit out, join and leave. The logits repeat, so that penalties and positions decide.
 BATCHES = [
     requests("greedy", "top_k"),
@@ -127,11 +127,10 @@ def test_close_frees_the_traces(mesh):
 
 
 def test_a_trace_of_a_scan_with_helpers_replays(mesh):
-    vocab, options = 1024, {"sub_core_grids": cores((0, 0, 0, 0))}
-    values = random_logits(ROWS, vocab)
+    values, options = random_logits(ROWS, VOCAB), {"sub_core_grids": cores((0, 0, 0, 0))}
     with (
-        Sampler("tt", vocab_size=vocab, max_requests=6, device=mesh, backend_options=options) as sampler,
-        Sampler("torch_ref", vocab_size=vocab, device="cpu") as reference,
+        Sampler("tt", vocab_size=VOCAB, max_requests=6, device=mesh, backend_options=options) as sampler,
+        Sampler("torch_ref", vocab_size=VOCAB, device="cpu") as reference,
     ):
         replay = sampler.capture(sampler.from_torch(values))
         for batch in BATCHES[2:]:

@@ -5,6 +5,8 @@
 
 #if SAMPLING_KERNEL_scan
 #include "scan.hpp"
+#elif SAMPLING_KERNEL_shortlist
+#include "shortlist.hpp"
 #elif SAMPLING_KERNEL_finish
 #include "finish.hpp"
 #elif SAMPLING_KERNEL_penalties

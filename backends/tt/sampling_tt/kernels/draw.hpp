@@ -72,8 +72,8 @@ inline uint32_t list_length(const Settings& settings) {
     return draws_from_a_list(settings) && settings.top_k ? settings.top_k : 1;
 }
 
-inline Drawn draw(Ranking& ranking, const Header& header, bool has_weights, bool needs_floor) {
-    const uint32_t count = ranking.sort_first(list_length(header.settings));
+// The ranking holds the row's list: `count` sorted keys.
+inline Drawn draw(Ranking& ranking, uint32_t count, const Header& header, bool has_weights, bool needs_floor) {
     if (!count || draws_from_a_list(header.settings) || key_order(ranking.sorted()[0]) == kInfinite) {
         return draw_among(ranking.sorted(), count, header);
     }

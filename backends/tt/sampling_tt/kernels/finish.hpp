@@ -1,19 +1,12 @@
-// A step's second kernel, one core for each row: draws the token, reports on it, and appends it.
+// A step's last kernel, one core for each row: draws the token, reports on it, and appends it.
 // Each row branches on its own settings, so one recorded launch serves every mix of parameters.
 #pragma once
 
-#include "draw.hpp"
+#include "candidates.hpp"
 #include "history.hpp"
 #include "report.hpp"
 
 namespace sampling::finish {
-
-// What one shard tells the others about a row: its best token, and then all that may be drawn.
-struct alignas(64) Candidates {
-    static constexpr uint32_t kMost = 64;
-    Key keys[kMost];
-    uint32_t count, has_nan;
-};
 
 class Kernel {
 public:
@@ -42,13 +35,26 @@ private:
     uint32_t slot() const { return entry_ >> kSlotShift; }
 
     [[gnu::noinline]] void open_ranking(bool of_raw) {
+        ranking_.open(*arguments_, header_.settings, source_of(*arguments_, table_.columns, row_, entry_, of_raw));
+    }
+
+    // Sorts the row's first list_length tokens into the ranking's list, and returns how many there are.
+    [[gnu::noinline]] uint32_t sort_list() {
         const Arguments& arguments = *arguments_;
-        const Tiles& tiles = of_raw && arguments.raw.buffer.page_size ? arguments.raw : arguments.logits;
-        const bool adjust = !of_raw && arguments.adjust, has_hashes = !of_raw && entry_ & kScanHashes;
-        const bool bounds_only = adjust && !(entry_ & kScanAdjusts) && !arguments.masked;
-        ranking_.open(
-            arguments, header_.settings,
-            {tiles, row_, slot(), table_.columns, of_raw, adjust, has_hashes, bounds_only});
+        const uint32_t wanted = list_length(header_.settings);
+        if (!is_shortlisted(arguments, header_.settings)) return ranking_.sort_first(wanted);
+        uint32_t count = 0;
+        for (uint32_t part = 0; part < arguments.parts; part++) {
+            const uint32_t offset = arguments.shortlists_offset + part * sizeof(Candidates);
+            count = std::min(wanted, merge_candidates(arguments.state, slot(), offset, count));
+        }
+        return count == wanted ? count : ranking_.sort_first(wanted, kHighestKey, 1);
+    }
+
+    [[gnu::noinline]] uint32_t merge_candidates(const Buffer& from, uint32_t page, uint32_t offset, uint32_t count) {
+        read(from, page, offset, &candidates_, sizeof(Candidates));
+        wait_for_reads();
+        return candidates_.merge_into(ranking_.sorted(), count);
     }
 
     // Leaves the ranking of the adjusted logits open.
@@ -66,7 +72,7 @@ private:
         const Settings& settings = header_.settings;
         const bool has_nan = find_nans(), reports = settings.logprobs != kNone;
         const bool has_weights = entry_ & kScanWeights, processed = reports && arguments_->processed_logprobs;
-        const Drawn drawn = draw(ranking_, header_, has_weights, processed);
+        const Drawn drawn = draw(ranking_, sort_list(), header_, has_weights, processed);
         if (drawn.best && processed) {
             const Distribution odds{
                 drawn.best, drawn.floor, settings.lead_scale, settings.inverse_temperature,
@@ -82,6 +88,7 @@ private:
         conclude(drawn, has_nan);
     }
 
+    // Tells the other shards this one's best token, and then all that may be drawn.
     // For rows without logprobs that are greedy, have a top-k of up to kMost, or have no top-k and no top-p.
     void summarise_shard() {
         const Settings& settings = header_.settings;
@@ -89,7 +96,7 @@ private:
         const bool knows_best = arguments_->all_candidates.page_size && gather_candidates();
         const Order best_of_all = knows_best ? key_order(ranking_.sorted()[0]) : kNothing;
         const bool has_nan = find_nans();
-        uint32_t count = ranking_.sort_first(list_length(settings));
+        uint32_t count = sort_list();
         const Key best = ranking_.sorted()[0];
         if (count && !draws_from_a_list(settings) && (knows_best || settings.min_p == kNone)) {
             const Order reference = std::max(best_of_all, key_order(best));
@@ -112,16 +119,11 @@ private:
 
     // Sorts the first of all shards' candidates into the ranking's list, and returns how many.
     [[gnu::noinline]] uint32_t gather_candidates() {
-        Key* keys = ranking_.sorted();
         uint32_t count = 0;
         shards_have_nan_ = false;
         for (uint32_t shard = 0; shard < arguments_->shards; shard++) {
-            read(arguments_->all_candidates, shard * arguments_->rows + row_, 0, &candidates_, sizeof(Candidates));
-            wait_for_reads();
+            count = merge_candidates(arguments_->all_candidates, shard * arguments_->rows + row_, 0, count);
             shards_have_nan_ |= candidates_.has_nan;
-            std::copy_n(candidates_.keys, candidates_.count, keys + count);
-            count += candidates_.count;
-            std::sort(keys, keys + count, std::greater<Key>());
             if (draws_from_a_list(header_.settings)) count = std::min(count, Candidates::kMost);
         }
         return count;

@@ -110,10 +110,10 @@ enum Stage : uint32_t {
 struct Arguments {
     uint32_t cores, workers;
     uint32_t vocab_size, shard_width, shards, max_rows, max_logprobs, processed_logprobs;
-    uint32_t array_pitch, max_biased_ids, summaries_offset, summary_groups;
+    uint32_t array_pitch, max_biased_ids, summaries_offset, summary_groups, shortlists_offset;
     Buffer state, row_table;
 
-    uint32_t rows, rows_per_item, item_groups, helped, stage, adjust, commit, keep_nans;
+    uint32_t rows, rows_per_item, item_groups, helped, parts, stage, adjust, commit, keep_nans;
     Tiles logits, raw, adjusted;
     uint32_t masked;
     Words grammar;

@@ -102,10 +102,13 @@ private:
 
     int64_t scaled(Order order) const {
         const uint32_t bits = bits_of(order), field = bits >> 23 & 0xFF;
-        const uint64_t product = uint64_t{(bits & 0x7FFFFF) | (field ? 0x800000 : 0)} * scale_.mantissa;
+        const uint32_t mantissa = (bits & 0x7FFFFF) | (field ? 0x800000 : 0);
         const int32_t drop = 126 - static_cast<int32_t>(field ? field : 1) - scale_.exponent;
         if (drop < -4) return kHuge;
-        const int64_t magnitude = drop > 56 ? 0 : product << 4 >> (drop + 4);
+        // Ordinary logits need only the product's high word, which spares a 64-bit shift.
+        const int64_t magnitude = drop > 55    ? 0
+                                  : drop >= 24 ? high_product(mantissa << 8, scale_.mantissa) >> (drop - 24)
+                                               : uint64_t{mantissa} * scale_.mantissa << 4 >> (drop + 4);
         return bits & kSignBit ? -magnitude : magnitude;
     }
 

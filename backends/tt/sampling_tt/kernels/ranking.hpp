@@ -61,6 +61,18 @@ struct Source {
     bool bounds_only;  // the summaries are of raw logits, which no adjustment raises
 };
 
+inline Source source_of(const Arguments& arguments, Span columns, uint32_t row, uint32_t entry, bool of_raw) {
+    const Tiles& tiles = of_raw && arguments.raw.buffer.page_size ? arguments.raw : arguments.logits;
+    const bool adjust = !of_raw && arguments.adjust, has_hashes = !of_raw && entry & kScanHashes;
+    const bool bounds_only = adjust && !(entry & kScanAdjusts) && !arguments.masked;
+    return {tiles, row, entry >> kSlotShift, columns, of_raw, adjust, has_hashes, bounds_only};
+}
+
+// Every `stride`-th group. Parts interleave, since a vocabulary's likely tokens crowd at its start.
+struct Part {
+    uint32_t first = 0, stride = 1;
+};
+
 class Ranking {
 public:
     static constexpr uint32_t kMostSorted = 1024;
@@ -92,16 +104,18 @@ public:
     }
 
     // Sorts the first `count` <= kMostSorted tokens below `ceiling` into `sorted()`, and returns how many there are.
-    [[gnu::noinline]] uint32_t sort_first(uint32_t count, Key ceiling = kHighestKey) {
-        // If k groups each hold a logit of at least x, so does the k-th token. Bounds promise less.
-        uint32_t groups = bounds_only_ && adjuster_.changes_logits() ? count + count / 2 : count;
-        for (;; groups = 2 * groups + 4) {
-            const Key floor = group_floor(groups);
-            const uint32_t found = collect(floor, ceiling, count);
-            if (found < count && floor > kLowestKey) continue;
-            std::sort(sorted_, sorted_ + found, std::greater<Key>());
-            return std::min(found, count);
+    [[gnu::noinline]] uint32_t sort_first(uint32_t count, Key ceiling = kHighestKey, uint32_t attempt = 0) {
+        for (;; attempt++) {
+            const Key floor = guess_floor(count, attempt);
+            const uint32_t found = collect(floor, ceiling, count, {});
+            if (found >= count || floor == kLowestKey) return sort_collected(found, count);
         }
+    }
+
+    // A part's share of sort_first's first attempt. All parts have the same floor, so if they find `count`
+    // tokens between them, the best of those are the row's.
+    uint32_t sort_part(uint32_t count, Part part) {
+        return sort_collected(collect(guess_floor(count, 0), kHighestKey, count, part), count);
     }
 
     uint32_t count_from(Key floor) {
@@ -204,8 +218,10 @@ private:
         }
     }
 
-    // The best logit of the group that comes `rank`-th by that measure.
-    Key group_floor(uint32_t rank) {
+    // If k groups each hold a logit of at least x, so does the k-th token. Bounds promise less.
+    Key guess_floor(uint32_t count, uint32_t attempt) {
+        const uint32_t first_rank = bounds_only_ && adjuster_.changes_logits() ? count + count / 2 : count;
+        const uint32_t rank = ((first_rank + 4) << attempt) - 4;
         if (rank > group_count_) return kLowestKey;
         for_each_group([&](uint32_t index, const GroupSummary& group) { group_bests_[index] = group.best; });
         std::nth_element(group_bests_, group_bests_ + rank - 1, group_bests_ + group_count_, std::greater<Order>());
@@ -213,9 +229,9 @@ private:
     }
 
     // Gathers keys in `sorted()`. Whenever there are twice as many as wanted, the better half raises the floor.
-    uint32_t collect(Key floor, Key ceiling, uint32_t wanted) {
+    uint32_t collect(Key floor, Key ceiling, uint32_t wanted, Part part) {
         uint32_t found = 0;
-        for (start(floor, nullptr); const uint32_t count = next();) {
+        for (start(floor, nullptr, part); const uint32_t count = next();) {
             for (uint32_t i = 0; i < count; i++) {
                 if (keys_[i] < ceiling) sorted_[found++] = keys_[i];
             }
@@ -227,9 +243,14 @@ private:
         return found;
     }
 
-    void start(Key floor, const Race* race) {
+    uint32_t sort_collected(uint32_t found, uint32_t wanted) {
+        std::sort(sorted_, sorted_ + found, std::greater<Key>());
+        return std::min(found, wanted);
+    }
+
+    void start(Key floor, const Race* race, Part part = {}) {
         floor_ = std::max(floor, kLowestKey), race_ = race;
-        next_group_ = taken_ = queued_ = 0, end_group_ = group_count_;
+        next_group_ = part.first, group_stride_ = part.stride, end_group_ = group_count_, taken_ = queued_ = 0;
     }
 
     // Puts the keys from the floor up of the next few chunks into keys_, and returns how many; 0 at the end.
@@ -274,12 +295,14 @@ private:
         taken_ = queued_ = 0;
         while (next_group_ < end_group_ && queued_ <= kQueue - kGroupChunks) {
             const uint32_t end = std::min(end_group_, (next_group_ / kSummaryWindow + 1) * kSummaryWindow);
-            const GroupSummary *first = &groups_[next_group_], *last = first + (end - next_group_), *group = first;
-            while (group != last && group->best < least) group++;
-            next_group_ += group - first;
-            if (group == last) continue;
-            if (race_) queue_contenders(next_group_++, group->best);
-            else queue_reaching(next_group_++, least);
+            const GroupSummary* groups = &groups_[next_group_];
+            uint32_t ahead = 0;
+            while (ahead < end - next_group_ && groups[ahead].best < least) ahead += group_stride_;
+            next_group_ += ahead;
+            if (next_group_ >= end) continue;
+            if (race_) queue_contenders(next_group_, groups[ahead].best);
+            else queue_reaching(next_group_, least);
+            next_group_ += group_stride_;
         }
         wait_for_reads();
         return queued_;
@@ -349,7 +372,8 @@ private:
     const Race* race_;
     Span span_;
     Key floor_;
-    uint32_t first_page_, fetch_offset_, line_offset_, group_count_, next_group_, end_group_, taken_, queued_;
+    uint32_t first_page_, fetch_offset_, line_offset_, group_count_;
+    uint32_t next_group_, group_stride_, end_group_, taken_, queued_;
     bool is_float32_, has_hashes_, bounds_only_;
     uint32_t queue_[kQueue];
     Key keys_[2 * kChunk];
