@@ -1,4 +1,4 @@
-"""Spare cores share the search for a row's top-k. However many there are, the tokens are the specification's."""
+"""Spare cores share the search for a row's top-k. Their number must change no result."""
 
 import pytest
 import torch
