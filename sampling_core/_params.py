@@ -102,6 +102,9 @@ class SamplingParams:
         return forks
 
 
+FIELD_NAMES = tuple(field.name for field in dataclasses.fields(SamplingParams))
+
+
 @dataclass(frozen=True, eq=False)
 class Request:
     """One row of a batch. `prompt` and `output` are read at admission, and may be left out afterwards."""
@@ -127,8 +130,7 @@ class Request:
             [None] * len(row_ids) if given is None else one_per_row(name, given, len(row_ids))
             for name, given in (("prompts", prompts), ("outputs", outputs))
         ]
-        known = [field.name for field in dataclasses.fields(SamplingParams)]
-        arguments = split_fields(fields, [each is not None for each in row_ids], known)
+        arguments = split_fields(fields, [each is not None for each in row_ids], FIELD_NAMES)
         batch: list[Request | None] = []
         for row, (request_id, own, *history) in enumerate(zip(row_ids, arguments, *histories, strict=True)):
             try:

@@ -60,12 +60,12 @@ class Sampler:
             raise invalid("salt_duplicate_seeds", salt_duplicate_seeds, "True or False")
         ranks = None if process_group is None else Ranks(process_group)
         self._name, self._device_info, backend_type = resolve(backend, device)
+        self._converts_tensors = backend_type.to_torch is not Backend.to_torch
         if ranks is None:
             check_offered(self._config, backend_type.capabilities, self._name)
             self._backend = _build(backend_type, self._config)
         else:
             self._backend = self._build_on_ranks(backend_type, ranks, salt_duplicate_seeds)
-        self._converts_tensors = backend_type.to_torch is not Backend.to_torch
         self._check = TensorChecks(self._backend, self._name)
         seeds = () if ranks is None else (ranks.seed,)
         self._roster = Roster(
@@ -239,7 +239,7 @@ class Sampler:
         self.close()
 
     def _build_on_ranks(self, backend_type: type[Backend[Any]], ranks: Ranks, salts: bool) -> Backend[Any]:
-        if backend_type.to_torch is not Backend.to_torch:
+        if self._converts_tensors:
             raise Unsupported(
                 f"backend {self._name!r} does not support process_group: its tensors are not torch's"
             )

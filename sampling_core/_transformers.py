@@ -16,10 +16,10 @@ import torch
 
 from ._errors import BackendUnavailable, InvalidParams, SamplingError, Unsupported, invalid
 from ._fields import refuse_unknown
-from ._params import Request, SamplingParams, fixed_seed
+from ._params import FIELD_NAMES, Request, SamplingParams, fixed_seed
 from ._result import Status
 from ._sampler import Sampler
-from ._transformers_options import read_options
+from ._transformers_options import lacking, read_options
 
 RowParams = SamplingParams | Mapping[str, Any]
 # Most versions of `generate` keep these from a custom function, which would then ignore them in silence.
@@ -47,8 +47,8 @@ def custom_generate(
     callers = frame.f_back.f_locals if frame and frame.f_back else {}
     withheld = {name: model_kwargs.pop(name, callers.get(name)) for name in _WITHHELD}
     for name in ("assistant_model", "synced_gpus"):
-        if withheld.get(name):
-            raise Unsupported(f"{name} is an option that sampling-core's custom_generate lacks; remove it")
+        if withheld[name]:
+            raise lacking(name, "remove it")
     defaults = read_options(generation_config, logits_processor, input_ids.shape[1])
     params = _params_by_row(
         sampling_params, defaults, len(input_ids), generation_config.num_return_sequences or 1
@@ -68,7 +68,7 @@ def custom_generate(
             stopping_criteria=stopping_criteria,
             generation_config=greedy_config,
             synced_gpus=False,
-            streamer=withheld.get("streamer"),
+            streamer=withheld["streamer"],
             **model_kwargs,
         )
 
@@ -124,7 +124,7 @@ def _read(given: object, defaults: dict[str, Any]) -> SamplingParams:
         raise invalid("an entry of sampling_params", given, "a SamplingParams, a dict or None")
     if isinstance(given, Mapping):
         # from_dict would pass over a key such as max_tokens, which nothing here could honour.
-        refuse_unknown(given, [field.name for field in dataclasses.fields(SamplingParams)])
+        refuse_unknown(given, FIELD_NAMES)
     params = (
         given
         if isinstance(given, SamplingParams)

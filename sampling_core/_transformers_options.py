@@ -47,7 +47,7 @@ def read_options(config: Any, processors: Sequence[Any], prompt_width: int) -> d
     """A body for `SamplingParams.from_dict`. What would change the output otherwise is refused by name."""
     for name, off in _OTHER_LOOPS.items():
         if getattr(config, name, None) not in off:
-            raise _lacking(name)
+            raise lacking(name)
     if config.return_dict_in_generate and config.output_scores:
         raise Unsupported("output_scores cannot be honoured, since no such tensor is made: use output_logits")
     ends = [] if config.eos_token_id is None else torch.as_tensor(config.eos_token_id).flatten().tolist()
@@ -74,7 +74,7 @@ def read_options(config: Any, processors: Sequence[Any], prompt_width: int) -> d
     for processor in processors:
         kind = type(processor).__name__
         if kind not in readers or kind in seen or not _is_plain(processor):
-            raise _lacking(_LACKING.get(kind, f"the logits processor {kind}"))
+            raise lacking(_LACKING.get(kind, f"the logits processor {kind}"))
         seen.add(kind)
         body |= readers[kind](processor)
     return body
@@ -92,5 +92,5 @@ def _is_plain(processor: Any) -> bool:
     )
 
 
-def _lacking(name: str) -> Unsupported:
-    return Unsupported(f"{name} is an option that sampling-core's custom_generate lacks; turn it off")
+def lacking(name: str, advice: str = "turn it off") -> Unsupported:
+    return Unsupported(f"{name} is an option that sampling-core's custom_generate lacks; {advice}")

@@ -1,13 +1,12 @@
 """Decides what becomes of each key of a request: it is honoured, passed over as harmless, or refused."""
 
-import dataclasses
 from typing import Any
 
 from .._errors import InvalidParams, Unsupported, closest, invalid
-from .._params import SamplingParams
+from .._params import FIELD_NAMES
 from .._request_body import _ALIASES, _LACKING, _NESTED, _TRANSLATED
 
-SAMPLING_KEYS = {field.name for field in dataclasses.fields(SamplingParams)} | {*_TRANSLATED, *_LACKING}
+SAMPLING_KEYS = {*FIELD_NAMES, *_TRANSLATED, *_LACKING}
 """Those that SamplingParams.from_dict reads or refuses."""
 
 _OWN_KEYS = {"prompt", "messages", "max_tokens", "n", "stop", "ignore_eos", "id", "model"}

@@ -1,11 +1,10 @@
 """A flag for each field of SamplingParams. They only parse: SamplingParams does the checking."""
 
 import argparse
-import dataclasses
 from typing import Any
 
 from .._errors import InvalidParams
-from .._params import SamplingParams
+from .._params import FIELD_NAMES
 
 SHOWN_ALTERNATIVES = 5
 
@@ -37,7 +36,7 @@ def add_sampling_flags(parser: argparse.ArgumentParser) -> None:
 
 def sampling_defaults(arguments: argparse.Namespace) -> dict[str, Any]:
     """The sampling flags that were given, as the keys of a request."""
-    flags = {field.name: getattr(arguments, field.name) for field in dataclasses.fields(SamplingParams)}
+    flags = {name: getattr(arguments, name) for name in FIELD_NAMES}
     given = {name: value for name, value in flags.items() if value is not None}
     if arguments.show_probs:
         given.setdefault("logprobs", SHOWN_ALTERNATIVES)
