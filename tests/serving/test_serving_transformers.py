@@ -1,5 +1,7 @@
 """custom_generate, on a real model and on tiny random ones."""
 
+import functools
+
 import pytest
 import torch
 import transformers
@@ -20,6 +22,13 @@ PADDED = {
     "input_ids": torch.tensor([[5, 6, 7, 8], [0, 0, 9, 10]]),
     "attention_mask": torch.tensor([[1] * 4, [0, 0, 1, 1]]),
 }
+
+
+class Streamer(list):
+    put = list.append
+
+    def end(self):
+        self.append("end")
 
 
 @pytest.fixture(scope="module")
@@ -93,12 +102,6 @@ def test_options_act_as_in_stock_generate(model, options):
 
 
 def test_stopping_criteria_streamers_and_outputs_work(model):
-    class Streamer(list):
-        put = list.append
-
-        def end(self):
-            self.append("end")
-
     streamer, criteria = (
         Streamer(),
         transformers.StoppingCriteriaList([lambda ids, scores: torch.tensor([ids.shape[1] == 7] * 2)]),
@@ -134,15 +137,8 @@ def test_an_encoder_decoder_model_works():
     ("options", "name"),
     [
         ({"num_beams": 2}, "num_beams"),
-        ({"do_sample": True, "typical_p": 0.5}, "typical_p"),
-        ({"no_repeat_ngram_size": 2}, "no_repeat_ngram_size"),
-        ({"prefix_allowed_tokens_fn": lambda row, ids: [3]}, "prefix_allowed_tokens_fn"),
         ({"prompt_lookup_num_tokens": 3}, "prompt_lookup_num_tokens"),
-        ({"logits_processor": [lambda ids, scores: scores]}, "the logits processor function"),
-        ({"logits_processor": [transformers.TopKLogitsWarper(3, filter_value=-5.0)]}, "TopKLogitsWarper"),
-        ({"return_dict_in_generate": True, "output_scores": True}, "output_scores"),
         ({"sampling_params": {"logprobs": 1}}, "logprobs"),
-        ({"synced_gpus": True}, "synced_gpus"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused_by_name(model, options, name):
@@ -162,3 +158,115 @@ def test_mistakes_are_named(model):
         ours(model, sampling_params={"max_tokens": 3})
     with pytest.raises(SamplingError, match="row 1 has no token left"):
         ours(model, sampling_params=[None, {"allowed_token_ids": [3], "bad_words": [[3]]}])
+
+
+def wrapper(model, input_ids, logits_processor, stopping_criteria, generation_config, **kwargs):
+    return custom_generate(model, input_ids, logits_processor, stopping_criteria, generation_config, **kwargs)
+
+
+def wrapper_that_names_the_streamer(model, input_ids, streamer=None, **kwargs):
+    return wrapper(model, input_ids, streamer=streamer, **kwargs)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        wrapper,
+        wrapper_that_names_the_streamer,
+        functools.partial(custom_generate, sampling_backend="torch_ref"),
+    ],
+)
+def test_a_wrapper_feeds_and_ends_the_streamer(model, function):
+    streamer = Streamer()
+    output = model.generate(**PADDED, max_new_tokens=3, streamer=streamer, custom_generate=function)
+    assert torch.equal(torch.stack(streamer[1:-1], dim=1), output[:, 4:]) and streamer[-1] == "end"
+
+
+def test_a_wrapper_cannot_hide_an_assistant(model):
+    with pytest.raises(Unsupported, match="assistant_model"):
+        model.generate(torch.tensor([[5]]), max_new_tokens=3, assistant_model=model, custom_generate=wrapper)
+
+
+@pytest.mark.parametrize("edit", [lambda list_: list_.append(transformers.TopKLogitsWarper(1)), list.reverse])
+def test_a_wrapper_may_edit_the_list(model, edit):
+    def editing(model, input_ids, logits_processor, **kwargs):
+        edit(logits_processor)
+        seen.append(logits_processor(input_ids, torch.arange(40.0).expand(2, -1)))
+        return custom_generate(model, input_ids, logits_processor, **kwargs)
+
+    seen = []
+    options = {"do_sample": True, "temperature": 5.0, "top_p": 0.5, "max_new_tokens": 1}
+    with model.lm_head.register_forward_hook(lambda _, __, logits: torch.arange(40.0).expand_as(logits)):
+        drawn = {int(model.generate(**PADDED, **options, custom_generate=editing)[0, -1]) for _ in range(20)}
+    assert drawn == {39} == set(seen[0][0].isfinite().nonzero().flatten().tolist())
+
+
+@pytest.mark.parametrize("error", [RuntimeError, KeyboardInterrupt])
+def test_an_exception_ends_the_streamer_and_closes_the_sampler(model, monkeypatch, error):
+    def failing(input_ids, scores):
+        if input_ids.shape[1] == 6:
+            raise error
+        return scores
+
+    streamer, closed, close = Streamer(), [], Sampler.close
+    monkeypatch.setattr(Sampler, "close", lambda self: closed.append(close(self)))
+    with pytest.raises(error):
+        ours(model, streamer=streamer, logits_processor=[failing])
+    assert len(streamer) == 4 and streamer[-1] == "end" and len(closed) == 1
+
+
+@pytest.mark.parametrize("params", [{"top_q": 1}, {"logprobs": 1}, {"stop_token_ids": [40]}], ids=str)
+def test_a_refusal_ends_the_streamer(model, params):
+    streamer = Streamer()
+    with pytest.raises(SamplingError):
+        ours(model, streamer=streamer, sampling_params=params)
+    assert streamer[1:] == ["end"]
+
+
+def test_a_model_with_a_loop_of_its_own_is_refused(model, monkeypatch):
+    monkeypatch.setattr(type(model), "_sample", lambda *args, **kwargs: None)
+    with pytest.raises(Unsupported, match="LlamaForCausalLM has a loop of its own"):
+        ours(model)
+
+
+def test_synced_gpus_reaches_the_loop(model, monkeypatch):
+    def has_unfinished(finished, synced_gpus, device):
+        seen.add(synced_gpus)
+        return not finished
+
+    seen = set()
+    monkeypatch.setattr(model, "_has_unfinished_sequences", has_unfinished)
+    ours(model, synced_gpus=True)
+    assert seen == {True}
+
+
+@pytest.mark.parametrize("options", [{}, {"typical_p": 0.9}], ids=str)
+def test_the_history_is_handed_to_the_sampler_once(model, monkeypatch, options):
+    calls, prepare_step = [], Sampler.prepare_step
+    monkeypatch.setattr(Sampler, "prepare_step", lambda *args: calls.append(prepare_step(*args)))
+    params = {"frequency_penalty": 1}
+    output = ours(model, do_sample=True, min_new_tokens=8, sampling_params=params, **options)
+    assert output.shape[1] == 12 and len(calls) == 1
+
+
+def test_the_configs_penalty_and_filters_are_fused(model, monkeypatch):
+    for name in ("RepetitionPenaltyLogitsProcessor", "TemperatureLogitsWarper", "TopPLogitsWarper"):
+        monkeypatch.setattr(getattr(transformers, name), "__call__", lambda *_: pytest.fail("not fused"))
+    options = {"repetition_penalty": 1.5, "temperature": 2.0, "top_p": 0.9}
+    output = ours(
+        model,
+        {"input_ids": torch.tensor(PROMPTS[:1])},
+        do_sample=True,
+        sampling_params={"seed": 1},
+        **options,
+    )
+    assert written(output) == [by_hand(model, PROMPTS[0], SamplingParams(**options, seed=1))]
+
+
+@pytest.mark.parametrize("backend", ["torch_ref", "triton"])
+def test_our_own_adjustments_keep_their_order_around_a_callers_processor(model, backend):
+    params = {"seed": 1, "frequency_penalty": 1.5, "logit_bias": {7: 4.0}, "bad_words": [[7, 7]]}
+    options = {"do_sample": True, "repetition_penalty": 3.0, "top_k": 9, "sampling_backend": backend}
+    output = ours(model, sampling_params=params, logits_processor=[lambda ids, scores: scores], **options)
+    expected = SamplingParams(**params, repetition_penalty=3, top_k=9).fork(2)
+    assert written(output) == [by_hand(model, *each) for each in zip(PROMPTS, expected, strict=True)]
