@@ -4,13 +4,14 @@ import math
 import numbers
 import struct
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ._errors import InvalidParams, invalid
+from ._errors import InvalidParams, invalid, shorten
 
 TokenIds = Sequence[int] | NDArray[np.integer[Any]] | torch.Tensor
 
@@ -131,3 +132,55 @@ def choice(field: str, value: object, options: Iterable[str]) -> str:
     if not isinstance(value, str) or value not in names:
         raise invalid(field, value, "one of " + ", ".join(map(repr, names)))
     return value
+
+
+def biases(field: str, value: object) -> dict[int, float]:
+    """A bias for each of some tokens."""
+    if not isinstance(value, Mapping):
+        raise invalid(field, value, "a mapping from token id to bias")
+    return bias_pairs(field, value.items())
+
+
+def bias_pairs(field: str, pairs: Iterable[tuple[object, object]]) -> dict[int, float]:
+    """Biases from (token id, bias) pairs. An id may be a string of digits, as JSON's keys are."""
+    found: dict[int, float] = {}
+    for key, bias in pairs:
+        number = (
+            int(key) if isinstance(key, str) and key.isascii() and key.isdigit() and len(key) < 20 else key
+        )
+        token = token_id(f"a key of {field}", number)
+        if token in found:
+            raise InvalidParams(f"{field} names token {token} twice")
+        # The plain case skips the full check, which is slow for a whole vocabulary.
+        if type(bias) is not float or not bias < 1e38:
+            bias = real(f"{field}[{token}]", bias, "a finite number or -inf", lambda x: x < math.inf)
+        found[token] = bias
+    return found
+
+
+def stops_for_min_tokens(field: str, min_tokens: int, stop_token_ids: Sequence[int] | None) -> None:
+    """A minimum length works by banning the stop tokens, so it needs some."""
+    if min_tokens and not stop_token_ids:
+        raise InvalidParams(f"{field}={shorten(min_tokens)} needs stop_token_ids, such as the EOS token's")
+
+
+_FRACTION = partial(real, accepted="a number from 0 to 1", holds=lambda x: 0 <= x <= 1)
+_FINITE = partial(real, accepted="a finite number", holds=math.isfinite)
+
+FIELDS: dict[str, Callable[[str, Any], object]] = {
+    "temperature": partial(real, accepted="a finite number >= 0", holds=lambda x: 0 <= x < math.inf),
+    "top_k": partial(integer, low=-1, accepted="a positive integer, or 0 or -1 for off"),
+    "top_p": _FRACTION,
+    "min_p": _FRACTION,
+    "repetition_penalty": partial(real, accepted="a finite number > 0", holds=lambda x: 0 < x < math.inf),
+    "frequency_penalty": _FINITE,
+    "presence_penalty": _FINITE,
+    "logit_bias": biases,
+    "allowed_token_ids": some_tokens,
+    "bad_words": token_sequences,
+    "min_tokens": partial(integer, low=0),
+    "stop_token_ids": token_tuple,
+    "logprobs": partial(integer, low=0),
+    "seed": partial(integer, low=-(2**63), high=2**64 - 1, accepted="an integer in [-2^63, 2^64)"),
+}
+"""The check of each field of SamplingParams. It takes the name to refuse a value under, and the value."""

@@ -44,5 +44,6 @@ def shorten(value: object) -> str:
 
 def closest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
     """The known word that `word` is most likely a misspelling of."""
-    matches = difflib.get_close_matches(word.lower(), list(known), n=1, cutoff=cutoff)
+    # No known word is this long, and the comparison's cost grows with the length.
+    matches = difflib.get_close_matches(word[:200].lower(), list(known), n=1, cutoff=cutoff)
     return matches[0] if matches else None

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ._errors import InvalidParams, closest
+from ._errors import InvalidParams, closest, shorten
 
 # How deep the lists of one row's value go.
 _DEPTHS = {"allowed_token_ids": 1, "stop_token_ids": 1, "bad_words": 2}
@@ -39,7 +39,7 @@ def refuse_unknown(names: Iterable[str], known: Sequence[str]) -> None:
         if name not in known:
             meant = closest(str(name), known)
             advice = f"did you mean {meant!r}?" if meant else "SamplingParams has no such field"
-            raise InvalidParams(f"unknown parameter {name!r}; {advice}")
+            raise InvalidParams(f"unknown parameter {shorten(name)}; {advice}")
 
 
 def one_per_row(name: str, values: Any, rows: int | None) -> list[Any]:

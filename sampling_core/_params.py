@@ -4,25 +4,15 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from . import _checks
 from ._checks import TokenIds
-from ._errors import InvalidParams, invalid
+from ._errors import InvalidParams
 from ._fields import one_per_row, split_fields
 from ._request_body import read_request_body
-
-_REAL_FIELDS: dict[str, tuple[str, Callable[[float], bool]]] = {
-    "temperature": ("a finite number >= 0", lambda x: 0 <= x < math.inf),
-    "top_p": ("a number from 0 to 1", lambda x: 0 <= x <= 1),
-    "min_p": ("a number from 0 to 1", lambda x: 0 <= x <= 1),
-    "repetition_penalty": ("a finite number > 0", lambda x: 0 < x < math.inf),
-    "frequency_penalty": ("a finite number", math.isfinite),
-    "presence_penalty": ("a finite number", math.isfinite),
-}
 
 
 class _FrozenBias(dict[int, float]):
@@ -63,30 +53,23 @@ class SamplingParams:
     seed: int | None = None
 
     def __post_init__(self) -> None:
-        checked: dict[str, object] = {
-            name: _checks.real(name, getattr(self, name), accepted, holds)
-            for name, (accepted, holds) in _REAL_FIELDS.items()
-        }
-        checked["top_k"] = _checks.integer(
-            "top_k", self.top_k, -1, accepted="a positive integer, or 0 or -1 for off"
-        )
-        checked["min_tokens"] = _checks.integer("min_tokens", self.min_tokens, 0)
-        for name, check in _OPTIONAL_FIELDS.items():
-            if getattr(self, name) is not None:
-                checked[name] = check(getattr(self, name))
+        self._take({name: _checked(name, getattr(self, name)) for name in _checks.FIELDS})
+
+    def _take(self, checked: Mapping[str, object]) -> SamplingParams:
+        """Sets fields whose values are checked already, on parameters that no caller holds yet."""
         for name, value in checked.items():
             object.__setattr__(self, name, value)
-        if self.min_tokens and not self.stop_token_ids:
-            raise InvalidParams(f"min_tokens={self.min_tokens} needs stop_token_ids, such as the EOS token's")
+        _checks.stops_for_min_tokens("min_tokens", self.min_tokens, self.stop_token_ids)
+        return self
 
     @classmethod
     def from_dict(cls, body: Mapping[str, Any]) -> SamplingParams:
-        """Read an OpenAI or vLLM request body, or a generation_config.json.
+        """Read an engine's request body, or a generation_config.json (docs/request-bodies.md).
 
         Nulls and keys that have nothing to do with sampling are passed over. A sampling option that
         the library lacks raises `Unsupported`, and a misspelt one `InvalidParams`.
         """
-        return cls(**read_request_body(body, [field.name for field in dataclasses.fields(cls)]))
+        return cls(**read_request_body(body, tuple(field.name for field in dataclasses.fields(cls))))
 
     def fork(self, n: int) -> list[SamplingParams]:
         """Parameters for `n` completions of one prompt: seed + i each, or all unseeded."""
@@ -94,12 +77,8 @@ class SamplingParams:
         seed = fixed_seed(self)
         if seed is None:
             return [self] * count
-        forks = [self]
-        for offset in range(1, count):
-            # dataclasses.replace would check a vocabulary-sized list again for each one.
-            forks.append(copy.copy(self))
-            object.__setattr__(forks[-1], "seed", (seed + offset) % 2**64)
-        return forks
+        # dataclasses.replace would check a vocabulary-sized list again for each one.
+        return [self, *(copy.copy(self)._take({"seed": (seed + i) % 2**64}) for i in range(1, count))]
 
 
 FIELD_NAMES = tuple(field.name for field in dataclasses.fields(SamplingParams))
@@ -131,13 +110,21 @@ class Request:
             for name, given in (("prompts", prompts), ("outputs", outputs))
         ]
         arguments = split_fields(fields, [each is not None for each in row_ids], FIELD_NAMES)
+        defaults = SamplingParams()
+        # A value that rows share is checked and copied once, or a long list would cost its length in each.
+        checked: dict[tuple[str, int], object] = {}
+
+        def params_of(own: Mapping[str, object]) -> SamplingParams:
+            for name, value in own.items():
+                if (name, id(value)) not in checked:
+                    checked[name, id(value)] = _checked(name, value)
+            return copy.copy(defaults)._take({name: checked[name, id(value)] for name, value in own.items()})
+
         batch: list[Request | None] = []
         for row, (request_id, own, *history) in enumerate(zip(row_ids, arguments, *histories, strict=True)):
             try:
                 tokens = [() if each is None else each for each in history]
-                batch.append(
-                    None if request_id is None else Request(request_id, SamplingParams(**own), *tokens)
-                )
+                batch.append(None if request_id is None else Request(request_id, params_of(own), *tokens))
             except InvalidParams as error:
                 raise InvalidParams(f"row {row}: {error}") from None
         return batch
@@ -148,31 +135,9 @@ def fixed_seed(params: SamplingParams) -> int | None:
     return None if params.seed is None or params.seed == -1 else params.seed % 2**64
 
 
-def _logit_bias(value: object) -> _FrozenBias:
-    if not isinstance(value, Mapping):
-        raise invalid("logit_bias", value, "a mapping from token id to bias")
-    biases: dict[int, float] = {}
-    for key, bias in value.items():
-        is_digits = isinstance(key, str) and key.isascii() and key.isdigit() and len(key) < 20
-        token = _checks.token_id("a key of logit_bias", int(key) if is_digits else key)
-        if token in biases:
-            raise InvalidParams(f"logit_bias names token {token} twice")
-        # The plain case skips the full check, which is slow for a whole vocabulary.
-        if type(bias) is not float or not bias < 1e38:
-            bias = _checks.real(f"logit_bias[{token}]", bias, "a finite number or -inf", _below_infinity)
-        biases[token] = bias
-    return _FrozenBias(biases)
-
-
-def _below_infinity(number: float) -> bool:
-    return number < math.inf
-
-
-_OPTIONAL_FIELDS: dict[str, Callable[[object], object]] = {
-    "logit_bias": _logit_bias,
-    "allowed_token_ids": lambda value: _checks.some_tokens("allowed_token_ids", value),
-    "bad_words": lambda value: _checks.token_sequences("bad_words", value),
-    "stop_token_ids": lambda value: _checks.token_tuple("stop_token_ids", value),
-    "logprobs": lambda value: _checks.integer("logprobs", value, 0),
-    "seed": lambda value: _checks.integer("seed", value, -(2**63), 2**64 - 1, "an integer in [-2^63, 2^64)"),
-}
+def _checked(name: str, value: object) -> object:
+    """A field's value as SamplingParams keeps it. None passes where it is the default."""
+    if value is None and getattr(SamplingParams, name) is None:
+        return None
+    checked = _checks.FIELDS[name](name, value)
+    return _FrozenBias(checked) if isinstance(checked, dict) else checked

@@ -1,116 +1,129 @@
 """Translates other engines' request bodies and generation configs into SamplingParams' fields."""
 
+import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections import ChainMap
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from . import _checks
-from ._errors import InvalidParams, Unsupported, invalid, shorten
-from ._spelling import intended_option
+from ._errors import InvalidParams, Unsupported, shorten
+from ._request_conditions import Body
+from ._request_envelopes import ENVELOPES, open_envelopes
+from ._request_options import OPTIONS, Lacking, Read, Rule
+from ._request_values import is_empty
+from ._spelling import Speller
 
-_ALIASES = {"min_new_tokens": "min_tokens", "bad_words_ids": "bad_words"}
-# These put both spellings in one form, and refuse a value under the name that it came with.
-_ALIAS_CHECKS: dict[str, Callable[[str, object], object]] = {
-    "min_tokens": lambda field, value: _checks.integer(field, value, 0),
-    "bad_words": _checks.token_sequences,
-}
-# Where OpenAI's client and vLLM's token endpoint keep further options.
+# Bodies carry these values for options that are not set, so they give way to another spelling.
+_UNSET = {"min_tokens": 0, "bad_words": (), "repetition_penalty": 1, "seed": -1}
+
+# The command sorts the keys of a request line by these.
+_ALIASES = {"min_new_tokens": "min_tokens", "bad_words_ids": "bad_words", "end_id": "eos_token_id"}
+_ALIASES |= {"sampling_seed": "seed", "random_seed": "seed"}
 _NESTED = ("extra_body", "sampling_params")
-_TRANSLATED = ("do_sample", "top_logprobs", "eos_token_id", "suppress_tokens")
-
-# Options that change which token is drawn, or what is reported, each with the value that turns it off.
-_LACKING: dict[str, object] = {
-    **dict.fromkeys(
-        ["typical_p", "tfs", "tfs_z", "num_beams", "num_beam_groups", "best_of", "guidance_scale"], 1
-    ),
-    **dict.fromkeys(["length_penalty", "encoder_repetition_penalty", "repeat_penalty"], 1),
-    **dict.fromkeys(["top_a", "epsilon_cutoff", "eta_cutoff", "penalty_alpha", "diversity_penalty"], 0),
-    **dict.fromkeys(["no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "min_length"], 0),
-    **dict.fromkeys(["mirostat", "mirostat_mode", "dry_multiplier", "xtc_probability", "dynatemp_range"], 0),
-    **dict.fromkeys(["top_n_sigma", "smoothing_factor", "use_beam_search"], 0),
-    **dict.fromkeys(["top_h", "sequence_bias", "begin_suppress_tokens", "force_words_ids", "constraints"]),
-    **dict.fromkeys(["forced_bos_token_id", "forced_eos_token_id", "forced_decoder_ids", "dola_layers"]),
-    **dict.fromkeys(["exponential_decay_length_penalty", "watermarking_config", "logits_processors"]),
-    **dict.fromkeys(["prompt_logprobs", "logprob_token_ids", "prompt_logprob_token_ids"]),
-    "trace_decode_token_ids": None,
-    "thinking_token_budget": -1,
-    "watermarking": False,
-}
+_LACKING = {key: rule for key, rule in OPTIONS.items() if not isinstance(rule, Read)}
+_TRANSLATED = tuple(OPTIONS.keys() - _LACKING.keys() - _ALIASES.keys() - _checks.FIELDS.keys())
 
 
-def read_request_body(body: Mapping[str, Any], fields: Sequence[str]) -> dict[str, Any]:
+class _Given(NamedTuple):
+    """An option's checked value, and the key that gave it, with the envelopes around that."""
+
+    name: str
+    value: Any
+
+
+def read_request_body(body: Mapping[str, Any], fields: tuple[str, ...]) -> dict[str, Any]:
     """The keyword arguments for SamplingParams that `body` amounts to. The first bad key is reported."""
-    given = _without_nulls("a request body", body)
-    for key in _NESTED:
-        given |= _without_nulls(key, given.pop(key, {}))
-    known = [*fields, *_ALIASES, *_TRANSLATED]
-    for key in given:
-        if key in _LACKING:
-            _refuse_unless_off(key, given)
-        elif isinstance(key, str) and key not in known and (meant := intended_option(key, known)):
-            raise InvalidParams(f"unknown parameter {key!r}; did you mean {meant!r}?")
-
-    arguments = {key: given[key] for key in fields if key in given}
-    for alias, name in _ALIASES.items():
-        if alias in given:
-            check = _ALIAS_CHECKS[name]
-            arguments[name] = check(alias, given[alias])
-            # vLLM's bodies carry 0 and [] for these when they are not set.
-            if name in given and check(name, given[name]) not in (arguments[name], 0, ()):
-                raise InvalidParams(f"{alias} and {name} are the same option, and they disagree")
-    if not isinstance(given.get("do_sample", True), bool):
-        raise invalid("do_sample", given["do_sample"], "true or false")
-    if given.get("do_sample") is False:
-        arguments["temperature"] = 0.0
-    if "eos_token_id" in given:
-        arguments["stop_token_ids"] = _with_eos(given.get("stop_token_ids", ()), given["eos_token_id"])
-    if "suppress_tokens" in given:
-        arguments["logit_bias"] = _with_suppressed(given.get("logit_bias", {}), given["suppress_tokens"])
-    arguments["logprobs"] = _logprobs(given.get("logprobs"), given.get("top_logprobs"))
-    return arguments
+    rules, speller = _rules_for(fields)
+    layers = open_envelopes(body, fields)
+    whole = {key: value for _, layer in layers for key, value in layer.items()}
+    refuse_misspelling = speller.checker()
+    options: dict[str, _Given] = {}
+    for path, layer in layers:
+        for key, value in layer.items():
+            rule = rules.get(key)
+            if isinstance(rule, Read) and not rule.unless(whole):
+                check = rule.check or _checks.FIELDS[rule.option]
+                _set(options, rule.option, _Given(path + key, check(path + key, _checks.plain(value))))
+            elif isinstance(rule, Lacking):
+                _refuse_unless_off(path, key, rule, ChainMap({key: value}, whole))
+            elif rule is None and isinstance(key, str) and key not in ENVELOPES:
+                refuse_misspelling(path, key)
+    # A subclass of SamplingParams checks the fields that it adds.
+    added = {
+        name: _checks.plain(whole[name]) for name in fields if name in whole and name not in _checks.FIELDS
+    }
+    return _arguments(options) | added
 
 
-def _without_nulls(name: str, body: object) -> dict[str, Any]:
-    if not isinstance(body, Mapping):
-        raise invalid(name, body, "a mapping (a JSON object)")
-    return {key: _checks.plain(value) for key, value in body.items() if value is not None}
+@functools.cache
+def _rules_for(fields: tuple[str, ...]) -> tuple[dict[str, Rule], Speller]:
+    """The table and its speller. A field that a subclass adds is neither lacking nor misspelt."""
+    added = [name for name in fields if not isinstance(OPTIONS.get(name), Read)]
+    rules = OPTIONS | {name: Read(name, lambda key, value: None) for name in added}
+    # A key of one word, such as "details" or "samplers", is too close to other plain words.
+    names = [key for key in [*rules, *ENVELOPES] if key in fields or "_" in key]
+    # Real keys lie close to the options that the library lacks: guidance_rescale is not guidance_scale.
+    read = [key for key in names if key in ENVELOPES or isinstance(rules[key], Read)]
+    return rules, Speller(read, rare=names)
 
 
-def _refuse_unless_off(key: str, given: Mapping[str, Any]) -> None:
-    value = given[key]
-    # With as many candidates as completions, best_of chooses nothing.
-    off = (1, given.get("n")) if key == "best_of" else (_LACKING[key],)
-    if isinstance(value, int | float) and value in off:
+def _refuse_unless_off(path: str, key: str, rule: Lacking, body: Body) -> None:
+    value = _checks.plain(body[key])
+    is_off = isinstance(value, int | float | str) and value in rule.off
+    if not (is_off or (rule.empty_is_off and is_empty(value)) or rule.unless(body)):
+        raise Unsupported(
+            f"{path}{key}={shorten(value)} is a sampling option that sampling-core lacks; {rule.advice}"
+        )
+
+
+def _set(options: dict[str, _Given], option: str, given: _Given) -> None:
+    if given.value is None:
         return
-    if isinstance(value, list | tuple | Mapping) and not value:
+    earlier = options.setdefault(option, given)
+    if earlier is given or earlier.value == given.value:
         return
-    advice = "use repetition_penalty" if key == "repeat_penalty" else "remove it"
-    raise Unsupported(f"{key}={shorten(value)} is a sampling option that sampling-core lacks; {advice}")
+    unset = _UNSET.get(option)
+    is_same_key = earlier.name.rpartition(".")[2] == given.name.rpartition(".")[2]
+    if is_same_key or unset not in (earlier.value, given.value):
+        raise _disagreement(earlier, given)
+    if earlier.value == unset:
+        options[option] = given
 
 
-def _with_eos(stop_token_ids: object, eos: object) -> tuple[int, ...]:
-    if isinstance(eos, int | float | str):
-        eos = [_checks.token_id("eos_token_id", eos)]
-    eos_ids = _checks.token_tuple("eos_token_id", eos)
-    return tuple(dict.fromkeys(_checks.token_tuple("stop_token_ids", stop_token_ids) + eos_ids))
+def _disagreement(one: _Given, other: _Given) -> InvalidParams:
+    return InvalidParams(
+        f"{one.name} and {other.name} are the same option, and they disagree: "
+        f"{shorten(one.value)} and {shorten(other.value)}"
+    )
 
 
-def _with_suppressed(logit_bias: object, suppressed: object) -> dict[object, object]:
-    if not isinstance(logit_bias, Mapping):
-        raise invalid("logit_bias", logit_bias, "a mapping from token id to bias")
-    bans = dict.fromkeys(_checks.token_tuple("suppress_tokens", suppressed), -math.inf)
-    spellings = {*bans, *map(str, bans)}
-    return {key: bias for key, bias in logit_bias.items() if key not in spellings} | bans
+def _arguments(options: Mapping[str, _Given]) -> dict[str, Any]:
+    """Folds the options that are no fields into those that are."""
+    values = {option: given.value for option, given in options.items()}
+    if values.get("do_sample") is False:
+        values["temperature"] = 0.0
+    if "eos_token_id" in values:
+        values["stop_token_ids"] = [*dict.fromkeys(values.get("stop_token_ids", ()) + values["eos_token_id"])]
+    for option in ("suppress_tokens", "bad_token_ids"):
+        if option in values:  # As biases, bans need none of a sampler's room for bad words.
+            values["logit_bias"] = values.get("logit_bias", {}) | dict.fromkeys(values[option], -math.inf)
+    if "min_tokens" in options:
+        _checks.stops_for_min_tokens(*options["min_tokens"], values.get("stop_token_ids"))
+    values["logprobs"] = _logprobs(options)
+    return {name: values[name] for name in _checks.FIELDS if name in values}
 
 
-def _logprobs(logprobs: object, top_logprobs: object) -> int | None:
-    """OpenAI's completions give a count, its chat a switch and `top_logprobs`, its responses that alone."""
-    top = 0 if top_logprobs is None else _checks.integer("top_logprobs", top_logprobs, 0)
-    if logprobs is None:
-        return top or None
-    if logprobs is True:
-        return top
-    count = None if logprobs is False else _checks.integer("logprobs", logprobs, 0)
-    if top and count != top:
-        raise InvalidParams(f"top_logprobs={top} needs logprobs to be true, got {logprobs!r}")
-    return count
+def _logprobs(options: Mapping[str, _Given]) -> int | None:
+    """Engines ask with a switch, a count or both. `logprobs` itself may be either."""
+    own, switch, top = (options.get(option) for option in ("logprobs", "return_logprobs", "top_logprobs"))
+    if own and switch and switch.value != (own.value is not False):
+        raise _disagreement(own, switch)
+    asked = own or switch
+    if asked is None or asked.value is True:
+        return int(top.value) if top else 0 if asked else None
+    if top and top.value != asked.value:
+        raise InvalidParams(
+            f"{top.name}={shorten(top.value)} needs {asked.name} to be true, got {shorten(asked.value)}"
+        )
+    return None if asked.value is False else int(asked.value)

@@ -1,12 +1,13 @@
 """SamplingParams.from_dict on what servers and model repositories really hold."""
 
 import copy
+import dataclasses
 import math
 
 import numpy as np
 import pytest
 
-from sampling_core import InvalidParams, SamplingParams, Unsupported
+from sampling_core import InvalidParams, SamplingParams, Unsupported, _spelling
 
 read = SamplingParams.from_dict
 
@@ -34,7 +35,8 @@ UNRELATED = """
     vllm_xargs extra_args repetition_detection stream_interval prompt_embeds prompt_token_ids token_ids
     prompt_logprob_start _eos_token_id _bad_words_token_ids bos_token_id pad_token_id eot_token_id
     eoi_token_id sep_token_id decoder_start_token_id eos_token stop_strings stop_tokens num_tokens n_tokens
-    min_pixels mean speed feed seen topic top_level type id step tokens template timeout
+    min_pixels mean speed feed seen topic top_level type id step tokens template timeout guidance_rescale
+    token_logprobs key_multiplier
 """.split()  # noqa: SIM905
 
 
@@ -104,7 +106,7 @@ def test_unrelated_keys_are_passed_over():
         ("top_p", "topp topP top-p top_pp tpo_p"),
         ("top_k", "topk TOP_K top_kk"),
         ("min_p", "minp"),
-        ("seed", "sed seeed sede random_seed"),
+        ("seed", "sed seeed sede"),
         ("frequency_penalty", "frequency_penality freq_penalty frequencyPenalty"),
         ("repetition_penalty", "repitition_penalty rep_penalty"),
         ("logit_bias", "logits_bias"),
@@ -113,6 +115,11 @@ def test_unrelated_keys_are_passed_over():
         ("stop_token_ids", "stop_token_id stop_ids"),
         ("allowed_token_ids", "allowed_tokens"),
         ("eos_token_id", "eos_token_ids"),
+        ("repeat_penalty", "repeatPenalty repeat_penality"),
+        ("typical_p", "typicalP"),
+        ("num_beams", "numBeams"),
+        ("sampling_params", "samplingParams sampling_param"),
+        ("n_probs", "nProbs"),
     ],
 )
 def test_a_misspelling_gets_a_suggestion(meant, keys):
@@ -191,3 +198,82 @@ def test_translated_keys_join_the_fields_that_they_stand_for():
 def test_a_bad_body_is_refused_in_its_own_words(body, message):
     with pytest.raises(InvalidParams, match=message):
         read(body)
+
+
+@pytest.mark.parametrize("envelope", ["extra_body", "sampling_params", "body", "options", "parameters"])
+def test_an_envelope_wins_over_what_holds_it_and_errors_name_it(envelope):
+    body = {"temperature": 2, "top_k": 3, envelope: {"temperature": 0, "top_k": None}}
+    assert read(body) == SamplingParams(temperature=0, top_k=3)
+    assert read({"body": body}) == read(body)
+    assert read({"typical_p": 0.5, envelope: {"typical_p": 1}}) == SamplingParams()
+    for key in ("sampling_seed", "typical_p", "temprature"):
+        with pytest.raises((InvalidParams, Unsupported), match=rf"body\.{envelope}\.{key}"):
+            read({"body": {envelope: {key: 0.5}}})
+
+
+def test_envelopes_side_by_side_must_agree_but_extra_body_is_part_of_what_holds_it():
+    assert read({"options": {"top_k": 2}, "parameters": {"top_k": 2.0, "seed": 1}}).top_k == 2
+    assert read({"sampling_params": {"top_k": 2}, "extra_body": {"top_k": 3}}).top_k == 2
+    with pytest.raises(InvalidParams, match=r"options\.seed and parameters\.seed .* disagree"):
+        read({"options": {"seed": -1}, "parameters": {"seed": 3}})
+    with pytest.raises(Unsupported, match=r"options\.top_n_sigma"):
+        read({"options": {"top_n_sigma": 2}, "parameters": {"top_n_sigma": -1}})
+
+
+def test_a_plain_word_is_an_envelope_only_if_it_holds_an_object():
+    assert read({"options": ["yes", "no"], "body": "Dear all", "parameters": 7e9}) == SamplingParams()
+    with pytest.raises(InvalidParams, match="body must be a mapping"):
+        read({"body": '{"temperature": 0}'})
+
+
+def test_nesting_has_a_limit():
+    body = {"temperature": 0}
+    for _ in range(8):
+        body = {"body": body}
+    assert read(body).temperature == 0
+    circle = {}
+    circle["options"] = circle["extra_body"] = circle
+    for each in ({"body": body}, circle):
+        with pytest.raises(InvalidParams, match="may hold 8 envelopes"):
+            read(each)
+
+
+def test_a_field_that_a_subclass_adds_is_read_as_it_stands():
+    @dataclasses.dataclass(frozen=True, kw_only=True)
+    class Wider(SamplingParams):
+        max_tokens: int = 16
+        options: object = None
+        eos_token_id: int = 0
+
+    body = {"max_tokens": 3, "options": {"top_k": 2}, "eos_token_id": 1}
+    assert Wider.from_dict(body) == Wider(**body, stop_token_ids=[1])
+
+
+@pytest.fixture
+def comparisons(monkeypatch):
+    words = []
+    closest = _spelling.closest
+
+    def counted(word, *args, **kwargs):
+        words.append(word)
+        return closest(word, *args, **kwargs)
+
+    monkeypatch.setattr(_spelling, "closest", counted)
+    return words
+
+
+def test_many_unknown_keys_cost_no_comparisons_and_hide_no_misspelling(comparisons):
+    body = {f"field_{index}": 1 for index in range(20_000)} | {"temperature" * 10_000: 1}
+    assert read(body) == SamplingParams()
+    with pytest.raises(InvalidParams, match="did you mean 'temperature'"):
+        read(body | {"temprature": 1})
+    assert comparisons == ["temprature"]
+
+
+def test_keys_that_resemble_options_have_a_limit(comparisons, monkeypatch):
+    monkeypatch.setattr(_spelling, "MAX_LOOK_ALIKES", 50)
+    keys = [f"tempo_{index:06}" for index in range(500)]
+    assert read(dict.fromkeys(keys[:50], 1)) == SamplingParams()
+    with pytest.raises(InvalidParams, match=r"may hold 50 unknown keys .* 'tempo_000050'"):
+        read(dict.fromkeys(keys, 1))
+    assert len(comparisons) == 100

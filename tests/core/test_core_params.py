@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from sampling_core import InvalidParams, SamplingError, SamplingParams
+from sampling_core import InvalidParams, Request, SamplingError, SamplingParams
 
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 REALS = ["temperature", "top_p", "min_p", "repetition_penalty", "frequency_penalty", "presence_penalty"]
@@ -166,3 +166,21 @@ def test_fork_changes_only_the_seed(seed, seeds):
 def test_fork_needs_a_positive_count():
     with pytest.raises(InvalidParams, match="n must be"):
         EVERYTHING.fork(0)
+
+
+def test_forks_share_their_lists():
+    assert all(fork.logit_bias is EVERYTHING.logit_bias for fork in EVERYTHING.fork(3))
+
+
+def test_a_list_that_rows_share_is_read_and_stored_once():
+    bias = {1: 1.0}
+    rows = Request.from_fields(range(3), allowed_token_ids=iter([1, 2]), logit_bias=[bias] * 3, seed=range(3))
+    assert [row.params for row in rows] == [
+        SamplingParams(allowed_token_ids=[1, 2], logit_bias=bias, seed=seed) for seed in range(3)
+    ]
+    assert len({(id(row.params.allowed_token_ids), id(row.params.logit_bias)) for row in rows}) == 1
+
+
+def test_each_row_needs_stop_ids_for_its_min_tokens():
+    with pytest.raises(InvalidParams, match="row 1: min_tokens=2 needs stop_token_ids"):
+        Request.from_fields(["a", "b"], min_tokens=2, stop_token_ids=[[1], None])
