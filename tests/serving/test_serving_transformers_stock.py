@@ -54,6 +54,7 @@ def stock(model, inputs=PADDED, unseen=None, **options):
         return process(self, input_ids, scores)
 
     def draw(probs, num_samples):
+        assert not probs.isnan().any(), "stock's own draw would refuse these"
         copies = max(len(probs) // len(unseen), 1)
         with Sampler("torch_ref", vocab_size=probs.shape[1], max_requests=len(probs)) as sampler:
             sampler.prepare_step(
