@@ -1,13 +1,13 @@
 """One sequence being generated: what it has so far, and when it ends."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
 
 from .._params import SamplingParams
 from .._result import Status, StepResult
-from ._grammar import Schema
+from ._grammar import Follower, Grammar
 from ._model import LanguageModel
 from ._order import Order
 from ._text_stream import TextStream
@@ -30,11 +30,10 @@ class Completion:
         prompt: list[int],
         params: SamplingParams,
         model: LanguageModel,
-        schema: Schema | None,
+        grammar: Grammar | None,
     ) -> None:
-        self.grammar = None if schema is None else schema.follower()
+        self.grammar = None if grammar is None else Follower(grammar, order.stop_ids)
         self.schema_fault: str | None = None
-        self._schema = schema
         self.prompt = prompt
         self.params = params
         self.tokens: list[int] = []
@@ -45,7 +44,9 @@ class Completion:
         self._max_tokens = order.max_tokens
         self._context_limit = model.context_limit
         self._stop_ids = {*order.stop_ids, *([] if order.ignore_eos else model.end_tokens)}
-        self._stream = TextStream(model.decode, prompt, order.stop_texts)
+        # A stop text could only cut the JSON short, since nothing follows it.
+        stop_texts = () if grammar else order.stop_texts
+        self._stream = TextStream(model.decode, prompt, stop_texts, model.textless)
 
     @property
     def tokens_left(self) -> int:
@@ -55,15 +56,23 @@ class Completion:
     def has_failed(self) -> bool:
         return self.finish_reason == "empty" or self.schema_fault is not None
 
-    def accept(self, result: StepResult[torch.Tensor], row: int) -> None:
-        """Take this completion's row of a step's result."""
+    def accept(self, result: StepResult[torch.Tensor], row: int) -> bool:
+        """Take this completion's row of a step's result. False asks for the step again, with new `params`."""
         status = int(result.status[row])
+        if status == Status.EMPTY and self.grammar and len(self.tokens) < self.params.min_tokens:
+            # The JSON may be complete, with only the end left to draw. Then min_tokens gives way, as in vLLM.
+            self.params = replace(self.params, min_tokens=0)
+            return False
         if status == Status.EMPTY:
             self._finish("empty")
-            return
+        else:
+            self._append(result, row)
+        return True
+
+    def _append(self, result: StepResult[torch.Tensor], row: int) -> None:
         token = int(result.tokens[row])
         self.tokens.append(token)
-        self.nan_steps += status == Status.NAN
+        self.nan_steps += int(result.status[row]) == Status.NAN
         if self.params.logprobs is not None:
             listed = zip(result.top_ids[row].tolist(), result.top_logprobs[row].tolist(), strict=True)
             likeliest = [pair for pair in listed if pair[0] >= 0]
@@ -87,4 +96,6 @@ class Completion:
     def _finish(self, reason: FinishReason) -> None:
         self.text += self._stream.finish(self._may_stop())
         self.finish_reason = "stop" if self._stream.stopped else reason
-        self.schema_fault = None if self._schema is None else self._schema.fault_in(self.text)
+        if self.grammar:
+            self.schema_fault = self.grammar.schema.fault_in(self.text, is_whole=reason == "stop")
+            self.grammar = None  # The result may wait long for its turn, and a matcher is large.

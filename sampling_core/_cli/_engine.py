@@ -24,15 +24,23 @@ def run_steps(
         if joining:
             logits.append(batch.admit([completion.prompt for completion in joining]))
         running = running + joining
-        sampler.prepare_step([Request(each, each.params, each.prompt) for each in running])
-        bitmasks = [each.grammar.bitmask() for each in running if each.grammar]
-        bitmask = sampler.from_torch(torch.stack(bitmasks)) if bitmasks else None
-        result = sampler.step(sampler.from_torch(torch.cat(logits)), bitmask).cpu()
-        for row, completion in enumerate(running):
-            completion.accept(result, row)
-            if completion.finish_reason:
-                sampler.release(completion)
+        _draw(running, torch.cat(logits), sampler)
         yield running
         unfinished = [row for row, completion in enumerate(running) if not completion.finish_reason]
         batch.keep(unfinished)
         running = [running[row] for row in unfinished]
+
+
+def _draw(completions: list[Completion], logits: torch.Tensor, sampler: Sampler) -> None:
+    sampler.prepare_step([Request(each, each.params, each.prompt) for each in completions])
+    bitmasks = [each.grammar.bitmask() for each in completions if each.grammar]
+    bitmask = sampler.from_torch(torch.stack(bitmasks)) if bitmasks else None
+    result = sampler.step(sampler.from_torch(logits), bitmask).cpu()
+    again = []
+    for row, completion in enumerate(completions):
+        if not completion.accept(result, row):
+            again.append(row)
+        elif completion.finish_reason:
+            sampler.release(completion)
+    if again:
+        _draw([completions[row] for row in again], logits[again], sampler)

@@ -1,43 +1,27 @@
 """Holds a completion to a JSON schema, with xgrammar's bitmasks."""
 
 import json
-from collections.abc import Sequence
+import re
+from collections.abc import Collection, Sequence
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from ._model import LanguageModel, summary_of
-from ._request_file import read_text
-from ._terminal import FAILURE, CommandError
+from ._schema import Schema
+from ._terminal import CommandError
+
+_CONTROL_CHARACTER = re.compile(rb"[\x00-\x1f]")
+_SOURCE_LINE = re.compile(r"^\[[\d:]+\] \S+: ")
+"""The time and the place in its own code with which xgrammar starts a message."""
 
 
-class Schema:
-    """A schema from a file, checked as far as it can be before the model is loaded."""
+class Grammar:
+    """A schema in one model's tokens."""
 
-    def __init__(self, path: str) -> None:
-        try:
-            import jsonschema
-            import xgrammar  # noqa: F401
-        except ImportError as error:
-            advice = "run `pip install '.[grammar]'` in sampling-core's folder"
-            raise CommandError(f"--json-schema needs {error.name}: {advice}", status=FAILURE) from None
-        self._label = f"--json-schema: {path}"
-        try:
-            self._schema = json.loads(read_text(path))
-            if not isinstance(self._schema, dict):
-                raise CommandError(f"{self._label} must hold a JSON object")
-            validator = jsonschema.validators.validator_for(self._schema)
-            validator.check_schema(self._schema)
-        except json.JSONDecodeError as error:
-            raise CommandError(f"{self._label}, line {error.lineno}: not JSON: {error.msg}") from None
-        except jsonschema.SchemaError as error:
-            raise CommandError(f"{self._label} is no schema at {error.json_path}: {error.message}") from None
-        if outside := _outside_reference(self._schema):
-            raise CommandError(f"{self._label} refers to {outside}; only a $ref within the file is followed")
-        self._validator = validator(self._schema)
-        self._compiled: Any = None
-
-    def compile_for(self, model: LanguageModel) -> None:
+    def __init__(self, schema: Schema, model: LanguageModel) -> None:
         import xgrammar
 
         if not model.end_tokens:
@@ -48,30 +32,33 @@ class Schema:
             )
             # Free whitespace would let a model pad its output for ever.
             compiler = xgrammar.GrammarCompiler(vocabulary)
-            self._compiled = compiler.compile_json_schema(json.dumps(self._schema), any_whitespace=False)
+            self.compiled: Any = compiler.compile_json_schema(
+                json.dumps(schema.contents), any_whitespace=False
+            )
         except (RuntimeError, ValueError) as error:
-            raise CommandError(f"{self._label} cannot be compiled: {summary_of(error)}") from None
-
-    def follower(self) -> "Follower":
-        return Follower(self._compiled)
-
-    def fault_in(self, text: str) -> str | None:
-        """A grammar cannot express every keyword, and a text may have been cut short."""
-        try:
-            error = next(self._validator.iter_errors(json.loads(text)), None)
-        except json.JSONDecodeError:
-            return "the text stops before its JSON is complete"
-        return None if error is None else f"the JSON breaks the schema at {error.json_path}: {error.message}"
+            reason = _SOURCE_LINE.sub("", summary_of(error))
+            raise CommandError(f"{schema.label} cannot be compiled: {reason}") from None
+        self.schema = schema
+        self.end_token = model.end_tokens[0]
+        # xgrammar lets raw control characters into some strings, which JSON forbids. It also takes a
+        # special token for its spelling, which the text leaves out.
+        unusable = {
+            token for token, text in enumerate(vocabulary.decoded_vocab) if _CONTROL_CHARACTER.search(text)
+        }
+        self.usable = _all_but({*unusable, *model.textless} - {*model.end_tokens}, model.vocab_size)
 
 
 class Follower:
-    """One completion's place in the grammar."""
+    """One completion's place in a grammar."""
 
-    def __init__(self, compiled: Any) -> None:
+    def __init__(self, grammar: Grammar, stop_ids: Collection[int]) -> None:
         import xgrammar
 
-        self._matcher = xgrammar.GrammarMatcher(compiled)
-        self._bitmask = xgrammar.allocate_token_bitmask(1, compiled.tokenizer_info.vocab_size)
+        vocab_size = grammar.compiled.tokenizer_info.vocab_size
+        self.schema = grammar.schema
+        self._grammar = grammar
+        self._matcher = xgrammar.GrammarMatcher(grammar.compiled)
+        self._not_stopping = _all_but(stop_ids, vocab_size)
 
     @property
     def has_ended(self) -> bool:
@@ -84,20 +71,18 @@ class Follower:
         """What may follow these further tokens, which the grammar allows. After its end, nothing."""
         for token in pending:
             self.accept(token)
-        if self.has_ended:
-            self._bitmask.zero_()
-        else:
-            self._matcher.fill_next_token_bitmask(self._bitmask)
+        words = np.zeros_like(self._grammar.usable)
+        if not self.has_ended:
+            self._matcher.fill_next_token_bitmask(torch.from_numpy(words)[None])
         if pending:
             self._matcher.rollback(len(pending))
-        bitmask: torch.Tensor = self._bitmask[0].clone()
-        return bitmask
+        word, bit = divmod(self._grammar.end_token, 32)
+        if not words[word] >> bit & 1:  # The JSON is not complete, so a stop token would cut it short.
+            words &= self._not_stopping
+        return torch.from_numpy(words & self._grammar.usable)
 
 
-def _outside_reference(schema: object) -> str | None:
-    if isinstance(schema, dict):
-        reference = schema.get("$ref")
-        if isinstance(reference, str) and not reference.startswith("#"):
-            return reference
-        schema = list(schema.values())
-    return next(filter(None, map(_outside_reference, schema)), None) if isinstance(schema, list) else None
+def _all_but(tokens: Collection[int], vocab_size: int) -> NDArray[np.int32]:
+    allowed = np.ones(-(-vocab_size // 32) * 32, dtype=np.bool_)
+    allowed[list(tokens)] = False
+    return np.packbits(allowed, bitorder="little").view("<i4")

@@ -5,7 +5,7 @@ import math
 import sys
 import time
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
@@ -18,10 +18,21 @@ from ._text_output import report_statuses
 
 
 def write_results(
-    work: Sequence[tuple[Job, list[Completion]]], steps: Iterable[list[Completion]], model: LanguageModel
-) -> None:
-    """Write each job's result as soon as it and all before it have finished."""
-    unwritten = deque(work)
+    jobs: Sequence[Job],
+    start: Callable[[Job], list[Completion]],
+    run_steps: Callable[[Iterable[Completion]], Iterable[list[Completion]]],
+    model: LanguageModel,
+) -> bool:
+    """Write each job's result as soon as it and all before it have finished. True if none failed."""
+    unwritten: deque[tuple[Job, list[Completion]]] = deque()
+    troubled: list[tuple[Job, Completion]] = []
+
+    def waiting() -> Iterator[Completion]:
+        """A job's completions are made only when a row is free for the first, and dropped once written."""
+        for job in jobs:
+            unwritten.append((job, start(job)))
+            yield from unwritten[-1][1]
+
     started, tokens = time.perf_counter(), 0
     counted_tokens: dict[Completion, int] = {}
     console = stderr_console()
@@ -29,22 +40,23 @@ def write_results(
     with Progress(
         *columns, console=console, transient=True, redirect_stdout=False, disable=not console.is_terminal
     ) as progress:
-        task = progress.add_task("", total=sum(len(completions) for _, completions in work))
-        for advanced in steps:
+        task = progress.add_task("", total=sum(job.order.choices for job in jobs))
+        for advanced in run_steps(waiting()):
             for each in advanced:
-                tokens += len(each.tokens) - counted_tokens.get(each, 0)
-                counted_tokens[each] = len(each.tokens)
+                tokens += len(each.tokens) - counted_tokens.pop(each, 0)
+                if not each.finish_reason:
+                    counted_tokens[each] = len(each.tokens)
             finished = sum(each.finish_reason is not None for each in advanced)
             progress.update(task, advance=finished, description=counted(tokens, "token"))
             while unwritten and all(each.finish_reason for each in unwritten[0][1]):
-                _print_clear_of(
-                    progress, json.dumps(_result(*unwritten.popleft(), model), ensure_ascii=False)
-                )
-    for job, completions in work:
-        for completion in completions:
-            report_statuses(completion, f"{job.order.place}: ")
+                job, completions = unwritten.popleft()
+                _print_clear_of(progress, json.dumps(_result(job, completions, model), ensure_ascii=False))
+                troubled += [(job, each) for each in completions if each.has_failed or each.nan_steps]
+    for job, completion in troubled:
+        report_statuses(completion, f"{job.order.place}: ")
     seconds = time.perf_counter() - started
-    note(f"{counted(len(work), 'request')}, {counted(tokens, 'token')} in {seconds:.1f} s")
+    note(f"{counted(len(jobs), 'request')}, {counted(tokens, 'token')} in {seconds:.1f} s")
+    return not any(completion.has_failed for _, completion in troubled)
 
 
 def _print_clear_of(progress: Progress, line: str) -> None:

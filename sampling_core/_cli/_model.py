@@ -11,6 +11,9 @@ from .._errors import InvalidParams
 from ._order import Chat, Prompt
 from ._terminal import FAILURE, CommandError, counted, stderr_console
 
+_PIECE = 2**15
+"""The characters of a long text that are tokenized at a time, to count its tokens."""
+
 
 class LanguageModel:
     """A causal language model with its tokenizer. It is on the CPU until `network` is moved."""
@@ -21,8 +24,17 @@ class LanguageModel:
         with stderr_console().status(f"Loading {name}" + ("" if os.path.isdir(name) else _MAY_DOWNLOAD)):
             self.network, self.tokenizer = _load(name, getattr(torch, dtype))
         config = self.network.config.get_text_config()
+        known = set(self.tokenizer.get_vocab().values())
         # Many models round their logits up to a width that suits the hardware; those columns have no text.
-        self.vocab_size: int = min(config.vocab_size, max(self.tokenizer.get_vocab().values()) + 1)
+        self.vocab_size: int = min(config.vocab_size, max(known) + 1)
+        added = self.tokenizer.added_tokens_decoder
+        special = {*self.tokenizer.all_special_ids, *(token for token in added if added[token].special)}
+        self.textless: dict[int, str] = {
+            token: self.tokenizer.convert_ids_to_tokens(token) if token in known else ""
+            for token in range(self.vocab_size)
+            if token not in known or (token in special and not self.decode([token]))
+        }
+        """The tokens that `decode` leaves out, each with its spelling."""
         limit = getattr(config, "max_position_embeddings", None)
         self.context_limit: int | None = limit if limit and limit > 0 else None
         ends = self.network.generation_config.eos_token_id
@@ -40,12 +52,12 @@ class LanguageModel:
         if system is not None or (use_template and self.tokenizer.chat_template):
             field = "prompt" if system is None else "--system"
             return self._chat_tokens(field, [{"role": "user", "content": prompt}], system)
-        return list(self.tokenizer.encode(prompt))
+        return self._encode("prompt", prompt, add_special_tokens=True)
 
     def spellings(self, word: str) -> list[list[int]]:
         """The tokens of `word` at the start of a text, and after a space."""
         bare = word.lstrip()
-        return [self.tokenizer.encode(text, add_special_tokens=False) for text in (bare, " " + bare)]
+        return [self._encode("a word of bad_words", text) for text in (bare, " " + bare)]
 
     def decode(self, tokens: list[int]) -> str:
         """The text of `tokens`, in which special tokens have none."""
@@ -64,10 +76,23 @@ class LanguageModel:
         if system is not None and chat[0]["role"] != "system":
             chat = [{"role": "system", "content": system}, *chat]
         try:
-            encoded = self.tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True)
+            text = self.tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
         except Exception as error:  # A template is the model's own code, and raises what it likes.
             raise InvalidParams(f"the model's chat template refuses {field}: {summary_of(error)}") from None
-        return list(encoded["input_ids"])
+        return self._encode("messages" if field == "messages" else "prompt", text)
+
+    def _encode(self, field: str, text: str, add_special_tokens: bool = False) -> list[int]:
+        """A tokenizer takes over 100 bytes a character, so a text far too long is refused from its start."""
+        if self.context_limit is not None and len(text) > _PIECE:
+            count = 0
+            for start in range(0, len(text), _PIECE):
+                count += len(self.tokenizer.encode(text[start : start + _PIECE]))
+                if count > 2 * self.context_limit:  # Each cut may add a few tokens.
+                    raise InvalidParams(
+                        f"{field} has {len(text):,} characters, which leaves no room in the model's context "
+                        f"of {self.context_limit} tokens"
+                    )
+        return list(self.tokenizer.encode(text, add_special_tokens=add_special_tokens))
 
 
 _MAY_DOWNLOAD = " (its first use downloads it)"

@@ -2,7 +2,7 @@
 
 import inspect
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -12,49 +12,77 @@ from ._terminal import CommandError
 _ATTENTION_LAYERS = {"DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer"}
 
 
+def position_switches(network: Any) -> set[int]:
+    """The lengths past which a model treats positions in another way, judging by the batch's longest row."""
+    config = network.config.get_text_config().to_dict()
+    switches = set(_longrope_switches(config, config))
+    if config.get("attn_temperature_tuning"):  # Llama 4 scales its queries by the width of the cache.
+        switches.add(config["floor_scale"] - 1)
+    return switches
+
+
+def _longrope_switches(settings: dict[str, Any], config: dict[str, Any]) -> Iterator[int]:
+    """Versions of transformers differ in where they read the length, and each kind of layer may have one."""
+    if "long_factor" in settings or "long_mscale" in settings:
+        lengths = [each.get("original_max_position_embeddings") for each in (settings, config)]
+        yield from filter(None, lengths)
+    for value in settings.values():
+        if isinstance(value, dict):
+            yield from _longrope_switches(value, config)
+
+
 class ModelBatch:
-    """Rows are padded on the left, so that all of them write their next token to the cache's last column."""
+    """Rows are padded on the left, so that all of them write their next token to the cache's last column.
+
+    A row that may grow past one of the model's `switches` must be the only row.
+    """
 
     _CANNOT_SHARE = "cannot run in a padded batch: pass --batch-size 1"
 
     def __init__(self, network: Any, max_rows: int) -> None:
         self._network = network
         self._accepted = inspect.signature(network.forward).parameters.keys()
-        # transformers renamed this argument in its fifth version.
-        names = [name for name in ("cache", "past_key_values") if name in self._accepted]
+        # transformers renamed this argument in its fifth version, and Mamba had its own name for it.
+        names = [name for name in ("cache", "past_key_values", "cache_params") if name in self._accepted]
         if not names:
             raise CommandError(f"{type(network).__name__} takes no standard cache; try a newer transformers")
         self._cache_name = names[0]
         self._shared = max_rows > 1
         self._cache: Any = None
-        self._lengths: list[int] = []
+        self._rows: list[list[int]] = []
+        self.switches = position_switches(network)
         if self._shared and not self._can_share_cache():
             raise CommandError(f"{type(network).__name__} {self._CANNOT_SHARE}")
 
     def admit(self, prompts: Sequence[Sequence[int]]) -> torch.Tensor:
         """Add a row for each prompt, and return their logits. Each runs alone, so no work goes on padding."""
         outputs = [self._forward([prompt], [len(prompt)], self._new_cache()) for prompt in prompts]
-        caches = ([self._cache] if self._lengths else []) + [cache for _, cache in outputs]
-        self._lengths += map(len, prompts)
+        caches = ([self._cache] if self._rows else []) + [cache for _, cache in outputs]
+        self._rows += map(list, prompts)
         self._cache = caches[0]
         if len(caches) > 1:
-            width = max(self._lengths)
+            width = max(map(len, self._rows))
             _rewrite(caches, lambda parts: torch.cat([_pad_left(part, width) for part in parts]))
         return torch.cat([logits[:, -1] for logits, _ in outputs])
 
     def advance(self, tokens: Sequence[int]) -> torch.Tensor:
         """Append a token to each row, and return the logits that follow."""
-        self._lengths = [length + 1 for length in self._lengths]
-        logits, self._cache = self._forward([[token] for token in tokens], self._lengths, self._cache)
+        for row, token in zip(self._rows, tokens, strict=True):
+            row.append(token)
+        lengths = [len(row) for row in self._rows]
+        if max(lengths) - 1 in self.switches:  # The cached keys hold positions of the earlier kind.
+            rows, self._rows = self._rows, []
+            return self.admit(rows)
+        logits, self._cache = self._forward([[token] for token in tokens], lengths, self._cache)
         return logits[:, -1]
 
     def keep(self, rows: list[int]) -> None:
         """Drop the other rows, and the columns that only they used."""
-        if len(rows) == len(self._lengths):
+        if len(rows) == len(self._rows):
             return
-        self._lengths = [self._lengths[row] for row in rows]
+        self._rows = [self._rows[row] for row in rows]
         if rows:
-            width = max(self._lengths)
+            width = max(map(len, self._rows))
             _rewrite([self._cache], lambda parts: parts[0][rows, :, -width:])
         else:
             self._cache = None
@@ -66,6 +94,10 @@ class ModelBatch:
             "position_ids" in self._accepted
             and type(cache).__name__ == "DynamicCache"
             and {type(layer).__name__ for layer in cache.layers} <= _ATTENTION_LAYERS
+            # RoBERTa and its kin start their positions after the padding id, and not at 0.
+            and not any(
+                hasattr(each, "create_position_ids_from_inputs_embeds") for each in self._network.modules()
+            )
         )
 
     def _new_cache(self) -> Any:
@@ -111,6 +143,8 @@ class ModelRow(ModelBatch):
         """Those that follow each of the last `count` tokens. What the last call ran is not run again."""
         pairs = zip(self._tokens, tokens[:-count], strict=False)
         same = sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
+        if any((len(self._tokens) > switch) != (len(tokens) > switch) for switch in self.switches):
+            same = 0
         if same:
             _rewrite([self._cache], lambda parts: parts[0][:, :, :same])
         else:

@@ -1,17 +1,21 @@
 """One request as the user wrote it, checked as far as it can be before the model is loaded."""
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from .. import _checks
-from .._errors import InvalidParams, Unsupported, invalid
+from .._errors import InvalidParams, SamplingError, Unsupported, invalid
 from .._params import SamplingParams
 from ._request_file import Place
-from ._request_keys import SAMPLING_KEYS, honoured_keys
+from ._request_keys import EXTENDED_FIELDS, REPLACED_FIELDS, SAMPLING_KEYS, engine_marks, honoured_keys
 
 MAX_CHOICES = 1024
 
+# A name without an underscore may be a plain word, unless it starts the message.
+_OPTION_NAME = re.compile(r"^\w+|(?<= )\w+_\w+")
 _ROLES = ("system", "developer", "user", "assistant")
 
 Chat = list[dict[str, str]]
@@ -31,34 +35,63 @@ class Order:
     """The request's own, without the model's end tokens."""
     ignore_eos: bool
     sampling: Mapping[str, Any]
+    given_as: Mapping[str, str]
+    """The key or the flag from which each option came."""
 
     def params(
         self, end_tokens: Sequence[int], spellings: Callable[[str], Sequence[Sequence[int]]]
     ) -> SamplingParams:
         """The sampling parameters, given a model's end tokens and its ways to spell a bad word."""
         body = {**self.sampling, "stop_token_ids": [*self.stop_ids, *end_tokens]}
-        if isinstance(body.get("bad_words"), list):
-            body["bad_words"] = [
-                tokens
-                for word in body["bad_words"]
-                for tokens in (spellings(_words("bad_words", word)) if isinstance(word, str) else [word])
-            ]
+        for key in ("bad_words", "bad_words_ids"):
+            if isinstance(body.get(key), list):
+                body[key] = [
+                    tokens
+                    for word in body[key]
+                    if word != ""
+                    for tokens in (spellings(_words(key, word)) if isinstance(word, str) else [word])
+                ]
         return SamplingParams.from_dict(body)
 
 
-def read_order(request: object, defaults: Mapping[str, Any], model: str, place: Place | None) -> Order:
-    """Check `request`, with `defaults` for what it leaves out."""
-    own = honoured_keys(request)
-    keys = {**defaults, **own}
-    if "top_logprobs" in own:  # The request's own count replaces a flag's.
-        keys["logprobs"] = own.get("logprobs")
+def read_order(request: object, flags: Mapping[str, Any], model: str, place: Place | None) -> Order:
+    """Check `request`, with `flags` for what it leaves out."""
+    own, spelt = honoured_keys(request)
+    replaced = {REPLACED_FIELDS[key]: key for key in own if key in REPLACED_FIELDS}
+    extended = {EXTENDED_FIELDS[key]: key for key in own if key in EXTENDED_FIELDS}
+    defaults = {name: value for name, value in flags.items() if name not in replaced}
+    given_as = extended | {name: "--" + name.replace("_", "-") for name in defaults} | replaced | spelt
+    with named_as_given(given_as):
+        return _order(defaults | own, engine_marks(request), given_as, model, place)
+
+
+@contextlib.contextmanager
+def named_as_given(given_as: Mapping[str, str]) -> Iterator[None]:
+    """Make an error call each option by the key or the flag that the user wrote."""
+    try:
+        yield
+    except SamplingError as error:
+        rule, got, value = str(error).partition(", got ")
+        rule = _OPTION_NAME.sub(lambda name: given_as.get(name[0], name[0]), rule)
+        raise type(error)(rule + got + value) from None
+
+
+def _order(
+    keys: Mapping[str, Any],
+    marks: Mapping[str, Any],
+    given_as: Mapping[str, str],
+    model: str,
+    place: Place | None,
+) -> Order:
     if keys.get("model", model) != model:
         raise Unsupported(f"model is {keys['model']!r}, but {model!r} would run: remove it, or pass --model")
     if type(keys.get("id", "")) not in (str, int):
         raise invalid("id", keys["id"], "a string or an integer")
     if not isinstance(keys.get("ignore_eos", False), bool):
         raise invalid("ignore_eos", keys["ignore_eos"], "true or false")
-    stops = SamplingParams.from_dict({key: keys.get(key) for key in ("stop_token_ids", "eos_token_id")})
+    stops = SamplingParams.from_dict(
+        {key: keys.get(key) for key in ("stop_token_ids", "eos_token_id", "end_id")}
+    )
     order = Order(
         place=place,
         id=keys.get("id"),
@@ -69,7 +102,9 @@ def read_order(request: object, defaults: Mapping[str, Any], model: str, place: 
         stop_ids=tuple(stops.stop_token_ids or ()),
         ignore_eos=keys.get("ignore_eos", False),
         # from_dict compares best_of with n.
-        sampling={key: value for key, value in keys.items() if key in SAMPLING_KEYS or key == "n"},
+        sampling={key: value for key, value in keys.items() if key in SAMPLING_KEYS or key == "n"}
+        | dict(marks),
+        given_as=given_as,
     )
     # Token 0 stands in for the model's tokens, so that mistakes show before a long download.
     min_tokens = order.params([0], lambda word: [[0]]).min_tokens

@@ -1,6 +1,7 @@
 """Splits a file of requests, JSON Lines or one JSON array, into entries that know their line numbers."""
 
 import bisect
+import itertools
 import json
 import re
 import sys
@@ -52,12 +53,13 @@ def read_text(path: str) -> str:
         raise CommandError(f"{place}: not valid {error.encoding.upper()}; save the file as UTF-8") from None
 
 
-def read_entries(path: str) -> list[Entry]:
-    """The file's entries in order, the unreadable ones included."""
-    entries = list(_Scanner(_name(path), read_text(path)).entries())
-    if not entries:
+def read_entries(path: str) -> Iterator[Entry]:
+    """The file's entries in order, the unreadable ones included. Each is parsed only when it is asked for."""
+    entries = _Scanner(_name(path), read_text(path)).entries()
+    first = next(entries, None)
+    if first is None:
         raise CommandError(f'{_name(path)} holds no requests; each line is like {{"prompt": "Hello"}}')
-    return entries
+    return itertools.chain([first], entries)
 
 
 def _name(path: str) -> str:
@@ -108,7 +110,9 @@ class _Scanner:
             where = f"line {error.lineno}, " if error.lineno != place.line else ""
             reason = error.msg.removesuffix(" at")
             return Entry(place, fault=f"not valid JSON: {reason} at {where}column {error.colno}")
-        except (ValueError, RecursionError) as error:
+        except RecursionError:
+            return Entry(place, fault="its objects and arrays are nested too deeply")
+        except ValueError as error:
             return Entry(place, fault=str(error))
         return Entry(place, value)
 

@@ -24,8 +24,8 @@ class Speculation:
     def run_steps(self, completions: Iterable[Completion], sampler: Sampler) -> Iterator[list[Completion]]:
         """As `_engine.run_steps`."""
         for completion in completions:
-            sampler.prepare_step([Request(completion, completion.params, completion.prompt)])
             while not completion.finish_reason:
+                sampler.prepare_step([Request(completion, completion.params, completion.prompt)])
                 self._advance(completion, sampler)
                 yield [completion]
             sampler.release(completion)
@@ -63,6 +63,8 @@ class Speculation:
         """The drafts, and under a grammar the bitmask of each position."""
         context, grammar = completion.prompt + completion.tokens, completion.grammar
         limits = [model.context_limit - len(context) for model in self._models if model.context_limit]
+        # The target scores all the drafts in one call, so they must lie on one side of a switch.
+        limits += [switch - len(context) for switch in self._target.switches if switch >= len(context)]
         drafts: list[int] = []
         bitmasks = [grammar.bitmask()] if grammar else []
         for _ in range(min(self._most_drafts, completion.tokens_left - 1, *limits)):

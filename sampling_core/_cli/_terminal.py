@@ -1,14 +1,15 @@
 """Everything that is not a subcommand's output: notes and errors, on stderr."""
 
+import contextlib
 import os
 import sys
-from collections.abc import Callable, Iterable
-from pathlib import Path
+from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
+import torch
 from rich.console import Console
 
-from .._errors import SamplingError
+from .._errors import CapacityError, SamplingError
 
 FAILURE = 1
 """The exit status when the work could not be done."""
@@ -53,15 +54,17 @@ def divert_native_output() -> None:
     os.dup2(sys.stderr.fileno(), descriptor)
 
 
-def check_writable(flag: str, path: Path) -> None:
-    """Leaves the file as it was, so that a run that is cut short spoils no earlier report."""
-    existed = os.path.lexists(path)
+@contextlib.contextmanager
+def memory_for(demand: str) -> Iterator[None]:
+    """Blame a lack of memory on `demand`, the flags that asked for it, and not on a sampler's arguments."""
     try:
-        path.open("a").close()
-    except OSError as error:
-        raise CommandError(f"{flag}: cannot write {path}: {error.strerror}") from None
-    if not existed:
-        path.unlink()
+        yield
+    except (MemoryError, RuntimeError, CapacityError) as error:
+        # torch's CPU allocator has no error type of its own, and a CapacityError names the size to lower.
+        sign = "max_requests" if isinstance(error, CapacityError) else "DefaultCPUAllocator"
+        if not (sign in str(error) or isinstance(error, MemoryError | torch.OutOfMemoryError)):
+            raise
+        raise CommandError(f"there is not enough memory for {demand}", status=FAILURE) from None
 
 
 def counted(count: int, noun: str) -> str:
@@ -69,16 +72,19 @@ def counted(count: int, noun: str) -> str:
 
 
 def check_all(items: Iterable[T], check: Callable[[T], U], place_of: Callable[[T], object]) -> list[U]:
-    """`check` of each item; or, if any is refused, one error that names them all by their places."""
-    checked, problems = [], []
+    """`check` of each item; or, if any is refused, one error that names the first ones by their places."""
+    checked: list[U] = []
+    problems: list[str] = []
     for item in items:
         try:
             checked.append(check(item))
         except SamplingError as error:
+            if (
+                len(problems) == _MOST_PROBLEMS
+            ):  # A refusal can cost much more than a pass, so these are the last.
+                raise CommandError(*problems, "and more; the rest was not checked") from None
             place = place_of(item)
             problems.append(f"{place}: {error}" if place else str(error))
-    if len(problems) > _MOST_PROBLEMS:
-        problems[_MOST_PROBLEMS:] = [f"and {len(problems) - _MOST_PROBLEMS:,} more"]
     if problems:
         raise CommandError(*problems)
     return checked

@@ -13,8 +13,10 @@ from .._bench.report import FLOOR, Entry, as_json, as_table, heading
 from .._bench.steps import Bench, WrongTokens
 from .._bench.workloads import COMMON_MODES, HEAD, MODES
 from .._configure import MAX_VOCAB_SIZE
-from ._terminal import FAILURE, CommandError, check_writable, divert_native_output, note
+from ._reports import check_writable, write_reports
+from ._terminal import FAILURE, CommandError, divert_native_output, memory_for, note
 
+_MOST_LOGITS = 2**31
 _ROWS_ON_A_GPU = [1, 8, 32, 128, 512]
 _ROWS_ELSEWHERE = [1, 32]
 
@@ -52,11 +54,17 @@ def run(arguments: argparse.Namespace) -> int:
     lines = [
         (name, bench.vocab_size_of(MODES[name], size)) for size in arguments.vocab_size for name in modes
     ]
+    widest = max(size for _, size in lines)
+    if rows[-1] * widest > _MOST_LOGITS:
+        raise CommandError(
+            f"--rows must be at most {_MOST_LOGITS // widest:,} at a vocabulary of {widest:,}, got {rows[-1]}"
+        )
     for name, size in dict.fromkeys(lines):
         note(f"timing {name} at vocabulary {size:,}")
         for count in rows:
             try:
-                timing = bench.time(bench.batches(MODES[name], count, size))
+                with memory_for(f"{name} with --rows {count} at a vocabulary of {size:,}"):
+                    timing = bench.time(bench.batches(MODES[name], count, size))
             except WrongTokens as error:
                 problem = f"{name} with --rows {count} gives wrong tokens, so nothing is reported: {error}"
                 raise CommandError(problem, status=FAILURE) from None
@@ -66,10 +74,12 @@ def run(arguments: argparse.Namespace) -> int:
 
         for size, count in itertools.product(dict.fromkeys(size for _, size in lines), rows):
             entries.append(Entry(FLOOR, FLOOR, size, count, time_one_read(count, size)))
-    if arguments.json is not None:
-        arguments.json.write_text(as_json(bench, entries), encoding="utf-8")
     console = Console(markup=False, emoji=False, highlight=False, width=1000)
-    console.print(heading(bench), as_table(entries), sep="\n")
+    try:
+        console.print(heading(bench), as_table(entries), sep="\n")
+    finally:
+        if arguments.json is not None:
+            write_reports([("--json", arguments.json, as_json(bench, entries))])
     return 0
 
 
@@ -85,6 +95,10 @@ def read_logits(path: Path) -> torch.Tensor:
         raise CommandError(f"--logits: {path} must hold floats [rows, vocabulary], alone or under 'logits'")
     if not len(logits) or logits.shape[1] < HEAD:
         raise CommandError(f"--logits: {path} needs a row of {HEAD} or more, and has {list(logits.shape)}")
+    if logits.shape[1] > MAX_VOCAB_SIZE:
+        raise CommandError(
+            f"--logits: {path} has rows of {logits.shape[1]}, and the limit is {MAX_VOCAB_SIZE}"
+        )
     return logits
 
 

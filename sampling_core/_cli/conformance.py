@@ -15,7 +15,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from .. import _checks
 from .._registry import _offers
-from ._terminal import FAILURE, CommandError, check_writable, note, stderr_console
+from ._reports import check_writable, write_reports
+from ._terminal import FAILURE, CommandError, note, stderr_console
 
 if TYPE_CHECKING:
     from sampling_conformance._outcome import CaseResult
@@ -72,9 +73,9 @@ def run(arguments: argparse.Namespace) -> int:
     try:
         print_report(results, heading, Console(markup=False, emoji=False, highlight=False))
     finally:
-        for path, render in ((arguments.json, as_json), (arguments.junit, as_junit)):
-            if path is not None:
-                path.write_text(render(results, settings | {"patterns": patterns}), encoding="utf-8")
+        files = ("--json", arguments.json, as_json), ("--junit", arguments.junit, as_junit)
+        described = settings | {"patterns": patterns}
+        write_reports((flag, path, render(results, described)) for flag, path, render in files if path)
     return FAILURE if objections(results) else 0
 
 

@@ -1,6 +1,7 @@
 """Generate text with a Hugging Face model, for one prompt or a file of requests."""
 
 import argparse
+from collections.abc import Iterable, Iterator
 
 import torch
 
@@ -9,17 +10,19 @@ from .._errors import InvalidParams
 from .._plan import PRESETS, BackendConfig
 from .._registry import resolve
 from .._sampler import Sampler
+from ._completion import Completion
 from ._engine import run_steps
-from ._grammar import Schema
+from ._grammar import Grammar
 from ._job import Job, make_job, try_admission
 from ._json_output import write_results
 from ._model import LanguageModel
-from ._model_batch import ModelBatch
+from ._model_batch import ModelBatch, position_switches
 from ._order import Order, checked_text, read_order
 from ._request_file import Entry, read_entries, read_text
 from ._sampling_flags import add_sampling_flags, sampling_defaults
+from ._schema import Schema
 from ._speculation import Speculation
-from ._terminal import FAILURE, CommandError, check_all, divert_native_output, note
+from ._terminal import FAILURE, CommandError, check_all, divert_native_output, memory_for, note
 from ._text_output import stream_text
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -76,31 +79,35 @@ def run(arguments: argparse.Namespace) -> int:
         lambda order: make_job(order, model, arguments.system, not arguments.no_chat_template),
         lambda order: order.place,
     )
-    if schema is not None:
-        schema.compile_for(model)
+    grammar = None if schema is None else Grammar(schema, model)
     models, speculation = [model], None
-    rows = min(arguments.batch_size, sum(order.choices for order in orders))
+    rows = _rows_for(jobs, model, arguments.batch_size)
     if arguments.draft_model is not None:
         models.append(LanguageModel(arguments.draft_model, arguments.dtype, "--draft-model"))
         rows, speculation = 1, Speculation(model, models[1], arguments.draft_tokens or _DRAFT_TOKENS)
-    with _sampler_for(jobs, rows, model, arguments) as sampler:
+    demand = f"--batch-size {arguments.batch_size}" if rows > 1 else f"--model {model.name}"
+    with memory_for(demand), _sampler_for(jobs, rows, model, arguments) as sampler:
         check_all(jobs, lambda job: try_admission(job, sampler), lambda job: job.order.place)
         for each in models if isinstance(sampler.device, torch.device) else ():
             each.network.to(sampler.device)
-        work = [(job, job.completions(model, schema)) for job in jobs]
-        completions = [completion for _, choices in work for completion in choices]
         if speculation is None:
-            steps = run_steps(completions, ModelBatch(model.network, rows), sampler, rows)
-        else:
-            steps = speculation.run_steps(completions, sampler)
+            batch = ModelBatch(model.network, rows)
+
+        def steps(completions: Iterable[Completion]) -> Iterator[list[Completion]]:
+            if speculation is None:
+                return run_steps(completions, batch, sampler, rows)
+            return speculation.run_steps(completions, sampler)
+
         note(_heading(jobs, model, sampler))
         if arguments.requests is None:
-            stream_text(completions[0], steps, model)
+            (completion,) = jobs[0].completions(model, grammar)
+            stream_text(completion, steps([completion]), model)
+            succeeded = not completion.has_failed
         else:
-            write_results(work, steps, model)
+            succeeded = write_results(jobs, lambda job: job.completions(model, grammar), steps, model)
     if speculation is not None:
         note(speculation.summary())
-    return FAILURE if any(completion.has_failed for completion in completions) else 0
+    return 0 if succeeded else FAILURE
 
 
 def _check_flags(arguments: argparse.Namespace) -> None:
@@ -112,6 +119,7 @@ def _check_flags(arguments: argparse.Namespace) -> None:
         checked_text("--system", arguments.system)
         if arguments.no_chat_template:
             raise CommandError("--system needs the chat template, which --no-chat-template turns off")
+    _checks.integer("--max-tokens", arguments.max_tokens, 1)
     _checks.integer("--batch-size", arguments.batch_size, 1)
     if arguments.draft_tokens is not None:
         _checks.integer("--draft-tokens", arguments.draft_tokens, 1, BackendConfig.max_pending)
@@ -132,7 +140,6 @@ def _read_orders(arguments: argparse.Namespace) -> list[Order]:
     # A wrong flag is reported once, rather than against every line. Lines may raise max_tokens themselves.
     enough = max(arguments.max_tokens, arguments.min_tokens or 0)
     read_order({"prompt": [0], "max_tokens": enough}, defaults, arguments.model, None)
-    _checks.integer("--max-tokens", arguments.max_tokens, 1)
 
     def read(entry: Entry) -> Order:
         if entry.fault:
@@ -140,6 +147,18 @@ def _read_orders(arguments: argparse.Namespace) -> list[Order]:
         return read_order(entry.value, defaults, arguments.model, entry.place)
 
     return check_all(read_entries(arguments.requests), read, lambda entry: entry.place)
+
+
+def _rows_for(jobs: list[Job], model: LanguageModel, batch_size: int) -> int:
+    rows = min(batch_size, sum(job.order.choices for job in jobs))
+    longest = max(len(job.prompt) + job.order.max_tokens for job in jobs)
+    # The model never reads a text's last token.
+    longest = min(longest, model.context_limit or longest) - 1
+    switch = min(position_switches(model.network), default=longest)
+    if rows > 1 and longest > switch:
+        note(f"running one request at a time: the model's positions change past {switch:,} tokens")
+        return 1
+    return rows
 
 
 def _sampler_for(jobs: list[Job], rows: int, model: LanguageModel, arguments: argparse.Namespace) -> Sampler:

@@ -29,6 +29,16 @@ def byte_tokenizer(template):
     )
 
 
+def save_model(config, folder, template=None, special=()):
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    tokenizer = byte_tokenizer(template)
+    tokenizer.add_tokens(list(special), special_tokens=True)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
 @pytest.fixture(scope="session")
 def models(tmp_path_factory):
     """Folders of tiny random models, with a context of 64 tokens and logits wider than the vocabulary."""
@@ -37,20 +47,42 @@ def models(tmp_path_factory):
     sizes = {"hidden_size": 32, "num_hidden_layers": 2}
     attention = {"num_attention_heads": 4, "max_position_embeddings": 64}
     grouped = {"intermediate_size": 32, "num_key_value_heads": 2}
+    llama = {**common, **sizes, **attention, **grouped}
+    longrope = {"type": "longrope", "short_factor": [1.0] * 4, "long_factor": [9.0] * 4}
     configs = {
-        "chat": transformers.LlamaConfig(**common, **sizes, **attention, **grouped),
+        "chat": transformers.LlamaConfig(**llama),
         "plain": transformers.GPT2Config(**common, **sizes, **attention),
-        "sliding": transformers.MistralConfig(**common, **sizes, **attention, **grouped, sliding_window=6),
+        "sliding": transformers.MistralConfig(**llama, sliding_window=6),
         "recurrent": transformers.MambaConfig(**common, **sizes),
+        # Its token 257 is special, and does not end a text.
+        "special": transformers.GPT2Config(**common, **sizes, **attention),
+        # The positions of these depend on the length, and change at 16 tokens or at the context's end.
+        "longrope": transformers.Phi3Config(
+            **llama, pad_token_id=None, original_max_position_embeddings=16, rope_scaling=longrope
+        ),
+        "dynamic": transformers.LlamaConfig(**llama, rope_scaling={"rope_type": "dynamic", "factor": 4.0}),
+        "tuned": transformers.Llama4TextConfig(
+            **llama,
+            head_dim=8,
+            intermediate_size_mlp=32,
+            moe_layers=[],
+            no_rope_layers=[1, 0],
+            floor_scale=16,
+            attn_scale=2.0,
+        ),
+        "offset": transformers.RobertaConfig(
+            **common, **sizes, **attention, intermediate_size=32, is_decoder=True
+        ),
     }
-    folders = {}
-    for name, config in configs.items():
-        folders[name] = str(tmp_path_factory.mktemp(name))
-        with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(0)
-            transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folders[name])
-        byte_tokenizer(TEMPLATE if name == "chat" else None).save_pretrained(folders[name])
-    return folders
+    return {
+        name: save_model(
+            config,
+            tmp_path_factory.mktemp(name),
+            TEMPLATE if name == "chat" else None,
+            ["<turn>"] if name == "special" else [],
+        )
+        for name, config in configs.items()
+    }
 
 
 @dataclass
@@ -89,6 +121,16 @@ def generate(command, models):
         return command("generate", *fixed, *arguments)
 
     return run
+
+
+@pytest.fixture
+def schema_file(tmp_path):
+    def save(contents, encoding="utf-8"):
+        text = contents if isinstance(contents, str) else json.dumps(contents, indent=1)
+        (tmp_path / "schema.json").write_bytes(text.replace("\n", "\r\n").encode(encoding))
+        return tmp_path / "schema.json"
+
+    return save
 
 
 @pytest.fixture

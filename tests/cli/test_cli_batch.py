@@ -16,16 +16,25 @@ MIXED = [
 ]
 
 
-@pytest.mark.parametrize(("model", "rows"), [("chat", 3), ("plain", 3), ("sliding", 3), ("recurrent", 1)])
-def test_a_batch_follows_the_model_run_without_cache_or_padding(run_requests, models, model, rows):
+@pytest.mark.parametrize(
+    ("model", "rows", "draft"),
+    [
+        *[(model, 3, None) for model in ("chat", "plain", "sliding", "longrope", "dynamic", "tuned")],
+        *[(model, 1, None) for model in ("recurrent", "longrope", "offset")],
+        *[(model, 1, model) for model in ("longrope", "tuned")],
+    ],
+)
+def test_a_batch_follows_the_model_run_without_cache_or_padding(run_requests, models, model, rows, draft):
     requests = [request | {"seed": 1, "ignore_eos": True, "logprobs": 0} for request in MIXED]
-    choices = run_requests(requests, "--batch-size", rows, "--no-chat-template", model=model).choices
+    flags = ["--draft-model", models[draft], "--draft-tokens", 5] if draft else ["--batch-size", rows]
+    choices = run_requests(requests, *flags, "--no-chat-template", model=model).choices
     network = transformers.AutoModelForCausalLM.from_pretrained(models[model])
     for request, choice in zip(requests, choices, strict=True):
         prompt, tokens = list(request["prompt"].encode()), choice["token_ids"]
         assert len(tokens) == request["max_tokens"]
         with torch.no_grad():
-            logits = network(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1, : END + 1]
+            texts = [torch.tensor([prompt + tokens[:drawn]]) for drawn in range(len(tokens))]
+            logits = torch.stack([network(text, use_cache=False).logits[0, -1, : END + 1] for text in texts])
         expected = logits.log_softmax(1)[range(len(tokens)), tokens].tolist()
         assert [entry["logprob"] for entry in choice["logprobs"]] == pytest.approx(expected, abs=1e-3)
 
@@ -56,8 +65,16 @@ def test_a_free_row_is_taken_at_the_next_step_and_results_keep_their_order(run_r
     assert [each["usage"]["completion_tokens"] for each in results] == [8, 1, 2, 3]
 
 
-def test_a_model_that_cannot_be_padded_is_refused_with_the_remedy(run_requests):
-    outcome = run_requests(MIXED, model="recurrent")
+@pytest.mark.parametrize(("max_tokens", "is_alone"), [(14, False), (15, True)])
+def test_requests_share_a_batch_until_one_may_pass_a_switch_of_positions(run_requests, max_tokens, is_alone):
+    outcome = run_requests([{"prompt": "abc", "n": 2, "max_tokens": max_tokens}], model="longrope")
+    assert outcome.status == 0
+    assert ("one request at a time: the model's positions change past 16 tokens" in outcome.err) == is_alone
+
+
+@pytest.mark.parametrize("model", ["recurrent", "offset"])
+def test_a_model_that_cannot_be_padded_is_refused_with_the_remedy(run_requests, model):
+    outcome = run_requests(MIXED, model=model)
     assert (outcome.status, outcome.out) == (2, "")
     assert "--batch-size 1" in outcome.err
 

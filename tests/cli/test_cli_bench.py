@@ -37,6 +37,13 @@ def test_wrong_tokens_are_never_timed(command, monkeypatch, from_rows):
     assert f"greedy with --rows {from_rows} gives wrong tokens" in outcome.err
 
 
+def test_a_lack_of_memory_names_the_rows(command, monkeypatch):
+    monkeypatch.setattr(torch, "randn", lambda *shape, **options: torch.empty(2**60, dtype=torch.uint8))
+    outcome = command(*SMALL, "--modes", "greedy")
+    assert outcome.status == 1
+    assert "not enough memory for greedy with --rows 1 at a vocabulary of 100" in outcome.err
+
+
 def test_workloads_are_what_their_names_say():
     def batch(mode):
         return make_batch(MODES[mode], 16, 32_000, torch.device("cpu"))
@@ -56,6 +63,7 @@ def test_mistakes_are_named(command, tmp_path):
         (["--modes", "top-p-real"], "give --logits FILE"),
         (["--modes", "top_p"], "invalid choice"),
         (["--rows", 0], "--rows must be"),
+        (["--rows", 100_000, "--vocab-size", 128_256], "--rows must be at most 16,743"),
         (["--vocab-size", 8], "--vocab-size must be"),
         (["--logits", tmp_path / "none"], "cannot read"),
         (["--logits", tmp_path / "text"], "not a file of tensors"),

@@ -100,6 +100,15 @@ def test_a_stop_text_ends_the_text_before_it(generate):
     assert generate("hi", "--seed", 3, *LETTERS, "--stop", stop).out == whole[: whole.index(stop)] + "\n"
 
 
+def test_a_stop_text_that_is_a_special_token_ends_the_text(run_requests):
+    request = {"prompt": "hi", "logit_bias": {257: 100}, "stop": "<turn>"}
+    choices = run_requests([request, request | {"min_tokens": 2}], model="special").choices
+    assert [(each["text"], each["token_ids"], each["finish_reason"]) for each in choices] == [
+        ("", [257], "stop"),
+        ("", [257] * 3, "stop"),
+    ]
+
+
 def test_text_stops_at_the_context_limit(generate):
     outcome = generate("x" * 60, *LETTERS, model="plain")
     assert (outcome.status, len(outcome.out)) == (0, 4 + 1)

@@ -8,6 +8,7 @@ import safetensors.torch
 
 from sampling_core import Sampler, available_backends
 from sampling_core._registry import survey
+from sampling_torch_ref._backend import TorchRefBackend
 
 
 @pytest.mark.parametrize(
@@ -21,13 +22,14 @@ from sampling_core._registry import survey
         (["--requests", "no such file"], 2, "cannot read no such file"),
         (["hi", "--temprature", "1"], 2, "did you mean --temperature?"),
         (["hi", "--top_k=1"], 2, "did you mean --top-k?"),
-        (["hi", "--temperature", "nan"], 2, "temperature must be"),
-        (["hi", "--max-tokens", "0"], 2, "max_tokens must be"),
+        (["hi", "--temperature", "nan"], 2, "--temperature must be"),
+        (["hi", "--max-tokens", "0"], 2, "--max-tokens must be"),
         (["hi", "--batch-size", "0"], 2, "--batch-size must be"),
         (["hi", "--logit-bias", "3"], 2, "expected pairs"),
         (["hi", "--logit-bias", "3=1,3=2"], 2, "twice"),
         (["hi", "--stop-token-ids", "a"], 2, "expected token ids"),
-        (["hi", "--allowed-token-ids", "257"], 2, "from 0 to 256"),
+        (["hi", "--allowed-token-ids", "257"], 2, "--allowed-token-ids must be token ids from 0 to 256"),
+        (["hi", "--min-tokens", "13"], 2, "--min-tokens is 13, which is more than --max-tokens, 12"),
         (["hi", "--system", "x", "--no-chat-template"], 2, "--system needs the chat template"),
         (["hi", "--model", "./absent"], 2, "there is no folder ./absent"),
         (["hi", "--model", __file__], 2, "is a file"),
@@ -41,6 +43,15 @@ def test_a_mistake_gets_a_message_and_a_status(generate, arguments, status, mess
     outcome = generate(*arguments)
     assert (outcome.status, outcome.out) == (status, "")
     assert message in outcome.err
+
+
+def test_a_lack_of_memory_names_the_batch_size(run_requests, monkeypatch):
+    def no_room(*arguments):
+        raise MemoryError
+
+    monkeypatch.setattr(TorchRefBackend, "__init__", no_room)
+    outcome = run_requests([{"prompt": "hi", "n": 9}], "--batch-size", 99)
+    assert (outcome.status, outcome.err) == (1, "error: there is not enough memory for --batch-size 99\n")
 
 
 def test_a_chat_needs_a_template(generate, run_requests):

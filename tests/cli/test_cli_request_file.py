@@ -26,7 +26,7 @@ SAVED_AS = {
 @pytest.mark.parametrize(("data", "lines"), SAVED_AS.values(), ids=SAVED_AS)
 def test_files_read_the_same_however_they_were_saved(tmp_path, data, lines):
     (tmp_path / "saved").write_bytes(data)
-    entries = read_entries(str(tmp_path / "saved"))
+    entries = list(read_entries(str(tmp_path / "saved")))
     assert [entry.value for entry in entries] == REQUESTS
     assert [entry.place.line for entry in entries] == lines
 
@@ -42,6 +42,7 @@ def test_files_read_the_same_however_they_were_saved(tmp_path, data, lines):
         (b'[{"prompt": "a"},\n{"prompt": "b"}', "line 2: the file ends before"),
         (b'[{"prompt": "a"}]\n[{"prompt": "b"}]', "line 2: there is more after the array"),
         (b'[{"prompt": "a"}, {"prompt": "b", "n": 0}]', "line 1 (item 2): n must be"),
+        pytest.param(b'{"prompt": ' + b"[" * 100_000, "line 1: its objects and arrays are nested", id="deep"),
         (b'"just a prompt"', "line 1: a request must be a JSON object"),
     ],
 )
@@ -66,7 +67,12 @@ REFUSED_AT_ONCE = [
     ({"temperature": "0.5"}, "temperature must be"),
     ({"max_tokens": 0}, "max_tokens must be"),
     ({"max_tokens": 1, "max_completion_tokens": 2}, "disagree"),
-    ({"min_tokens": 13}, "more than max_tokens"),
+    ({"min_tokens": 13}, "min_tokens is 13, which is more than --max-tokens"),
+    ({"min_new_tokens": 3, "n_predict": 2}, "min_new_tokens is 3, which is more than n_predict"),
+    ({"max_completion_tokens": 0}, "max_completion_tokens must be"),
+    ({"options": {"num_predict": 0}}, "num_predict must be"),
+    ({"custom_id": 1.5}, "custom_id must be"),
+    ({"add_special_tokens": False}, "add_special_tokens would change the output"),
     ({"n": True}, "n must be"),
     ({"stop": [""]}, "stop must be"),
     ({"ignore_eos": "no"}, "ignore_eos must be"),
@@ -88,7 +94,12 @@ REFUSED_WITH_THE_MODEL = [
     ({"prompt": [257]}, "prompt must be token ids from 0 to 256"),
     ({"logit_bias": {"257": 1}}, "logit_bias must be token ids"),
     ({"stop_token_ids": [999]}, "stop_token_ids must be token ids"),
-    ({"stop_token_ids": list(range(129))}, "stop_token_ids has 130 ids"),
+    ({"end_id": 999}, "end_id must be token ids"),
+    ({"suppress_tokens": [999]}, "suppress_tokens must be token ids"),
+    ({"stop_token_ids": list(range(128)), "min_tokens": 1}, "has 128 ids, and min_tokens can hold back 127"),
+    ({"bad_words": [f"w{index}" for index in range(65)]}, "has 65 words, and there is room for 64 texts"),
+    ({"bad_words": ["x" * 16]}, "'xxxxxxxxxxxxxxxx', which is 17 tokens"),
+    ({"top_logprobs": 258}, "top_logprobs must be at most"),
     ({"bad_words": [[1] * 17]}, "bad_words has 17 tokens"),
     ({"logprobs": 258}, "logprobs must be at most"),
     ({"prompt": [1] * 64}, "no room in the model's context of 64"),
@@ -113,9 +124,9 @@ def test_all_bad_lines_are_named_before_the_model_is_looked_for(run_requests, tm
 
 def test_a_long_list_of_problems_is_cut_short(run_requests):
     problems = run_requests([{}] * 50).err.splitlines()
-    assert (len(problems), problems[-1]) == (21, "error: and 30 more")
+    assert (len(problems), problems[-1]) == (21, "error: and more; the rest was not checked")
 
 
 def test_a_bad_flag_is_reported_once_and_blamed_on_no_line(run_requests):
     outcome = run_requests([{"prompt": "a"}] * 3, "--top-p", 2)
-    assert outcome.err == "error: top_p must be a number from 0 to 1, got 2.0\n"
+    assert outcome.err == "error: --top-p must be a number from 0 to 1, got 2.0\n"

@@ -1,6 +1,7 @@
 """`sampling-core conformance`, with real worker processes."""
 
 import contextlib
+import errno
 import io
 import json
 import os
@@ -163,6 +164,19 @@ def test_a_mistake_is_refused_before_anything_runs(site, arguments, message):
     run = conformance(*arguments.split())
     assert (run.status, run.out, set(site.iterdir())) == (2, "", before)
     assert message in run.err
+
+
+def test_a_full_disk_costs_neither_the_printed_report_nor_the_earlier_files(site, monkeypatch, tmp_path):
+    def full_disk(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(_suite.BackendRun, "run", lambda self, cases: None)
+    monkeypatch.setattr("os.fsync", full_disk)
+    for name in ("a.json", "a.xml"):
+        (tmp_path / name).write_text("earlier")
+    run = conformance("--backend", "unruly", f"--json={tmp_path}/a.json", f"--junit={tmp_path}/a.xml")
+    assert (run.status, run.err.count("No space left")) == (1, 2) and "unruly" in run.out
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["earlier"] * 2
 
 
 def test_a_missing_library_names_the_extra(monkeypatch):
