@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar, cast
 
@@ -33,6 +33,8 @@ class Capabilities:
     """Whether `shard_width` may be given."""
     options: tuple[str, ...] = ()
     """The keys that `backend_options` may hold."""
+    features: tuple[str, ...] = ()
+    """With "caller_graphs": `step`, `propose` and `verify` can be recorded in the caller's own graph."""
 
 
 class Backend(ABC, Generic[T]):
@@ -40,12 +42,15 @@ class Backend(ABC, Generic[T]):
 
     Only a `Sampler` calls a backend, and it has checked order, shapes and types by then. Logits are
     `[rows, width >= vocab_size]` and are never written; rows past `StepPlan.slots` are idle. A bitmask is
-    int32 `[rows, words]`, of any width. A method that raises must leave the state as it was. Until the first
-    plan the batch has no rows, and a step or a capture may come before it.
+    int32 `[rows, words]`, of any width. A method that raises must leave the state as it was, unless it has
+    called `begin_change`. Until the first plan the batch has no rows, and a step or a capture may come then.
     """
 
     capabilities: Capabilities = Capabilities()
     """Set it on the class. An instance may turn `capture` off, if its device cannot record."""
+
+    change_begun: bool = False
+    """Whether the present call may have written to the state. The sampler resets it before each call."""
 
     def __init__(self, config: BackendConfig) -> None:
         self.config = config
@@ -76,6 +81,17 @@ class Backend(ABC, Generic[T]):
         With `undo`, take back these very tokens, which the last call appended.
         """
 
+    def begin_change(self) -> None:
+        """Call this before the first write of a change that could fail half way.
+
+        If the method then raises, the sampler refuses to go on, so nothing has to be rolled back.
+        """
+        self.change_begun = True
+
+    def idle_row(self, row: int, slots: Sequence[int]) -> None:
+        """Make one row idle, because its request is released. `slots` is the whole batch after that."""
+        self.prepare_step(StepPlan(slots=tuple(slots)))
+
     def step(self, logits: T, bitmask: T | None, out: T | None) -> StepResult[T]:
         """The three calls in turn (7.3). `out`, if given, receives the tokens and stands in the result."""
         result = self.propose(logits, None, bitmask)
@@ -89,11 +105,14 @@ class Backend(ABC, Generic[T]):
         """What `step` would draw after `pending`, leaving the state as it was (7.1)."""
         if pending is None:
             return self.sample(self.apply_penalties(logits, bitmask), logits)
+        begun_before = self.change_begun
         self.accumulate_counts(pending)
+        self.begin_change()
         try:
             return self.propose(logits, None, bitmask)
         finally:
             self.accumulate_counts(pending, undo=True)
+            self.change_begun = begun_before
 
     def verify(self, logits: T, drafts: T, bitmask: T | None) -> StepResult[T]:
         """Section 8, one position at a time. Logits and bitmask have a second axis of n + 1."""
@@ -114,6 +133,7 @@ class Backend(ABC, Generic[T]):
                 columns[name].append(torch.where(emitted, values, padding))
             tokens = columns["tokens"][-1]
             self.accumulate_counts(self.from_torch(tokens))
+            self.begin_change()
             if position < count:
                 running = running & (tokens == guesses[:, position])
         stacked = {name: torch.stack(column, dim=1) for name, column in columns.items()}

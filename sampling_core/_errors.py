@@ -39,6 +39,8 @@ def shorten(value: object) -> str:
         shown = repr(value)
     except ValueError:  # Python refuses to print integers of thousands of digits.
         return "a huge number"
+    except RecursionError:
+        return "a value that is nested too deeply"
     return shown if len(shown) <= 80 else shown[:77] + "..."
 
 

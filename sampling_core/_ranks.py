@@ -5,6 +5,7 @@ Each rank computes the whole step. So ranks agree without a word, given the same
 
 import contextlib
 import hashlib
+import re
 import secrets
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -14,11 +15,17 @@ import torch.distributed as dist
 
 from ._backend import Backend
 from ._errors import BackendUnavailable, InvalidParams, invalid
-from ._plan import StepPlan
 from ._profiling import phase
 from ._result import StepResult
 
 Tensor = torch.Tensor
+
+# gloo and NCCL give these failures no type of their own, so only their words tell them from a local fault.
+_LOST_RANK = re.compile(
+    r"by peer|broken pipe|socket (unexpectedly )?closed|timed out|collective operation timeout|"
+    r"application timeout|remote process exited",
+    re.IGNORECASE,
+)
 
 
 class Ranks:
@@ -55,55 +62,32 @@ class Ranks:
         return torch.cat(list(parts), dim=-1, out=whole)
 
 
-class GatheringBackend(Backend[Tensor]):
-    """Stands before a backend, which then sees whole logits where the caller gives one rank's shard."""
+class WholeLogits:
+    """The way from the caller's logits to the backend, where the caller has every column."""
 
-    def __init__(self, inner: Backend[Tensor], ranks: Ranks, shard_width: int) -> None:
-        super().__init__(inner.config)
-        self._inner, self._ranks, self._shard_width = inner, ranks, shard_width
-        self.device, self.capabilities = inner.device, inner.capabilities
-
-    def prepare_step(self, plan: StepPlan) -> None:
-        self._inner.prepare_step(plan)
-
-    def apply_penalties(self, logits: Tensor, bitmask: Tensor | None) -> Tensor:
-        return self._inner.apply_penalties(self._ranks.gather(logits), bitmask)
-
-    def sample(self, adjusted: Tensor, raw: Tensor | None) -> StepResult[Tensor]:
-        return self._inner.sample(adjusted, None if raw is None else self._ranks.gather(raw))
-
-    def accumulate_counts(self, tokens: Tensor, status: Tensor | None = None, undo: bool = False) -> None:
-        self._inner.accumulate_counts(tokens, status, undo)
-
-    def step(self, logits: Tensor, bitmask: Tensor | None, out: Tensor | None) -> StepResult[Tensor]:
-        return self._inner.step(self._ranks.gather(logits), bitmask, out)
-
-    def propose(self, logits: Tensor, pending: Tensor | None, bitmask: Tensor | None) -> StepResult[Tensor]:
-        return self._inner.propose(self._ranks.gather(logits), pending, bitmask)
-
-    def verify(self, logits: Tensor, drafts: Tensor, bitmask: Tensor | None) -> StepResult[Tensor]:
-        return self._inner.verify(self._ranks.gather(logits), drafts, bitmask)
-
-    def capture(
-        self, logits: Tensor, bitmask: Tensor | None, out: Tensor | None
-    ) -> Callable[[], StepResult[Tensor]]:
-        with torch.inference_mode(False):  # A replay may come outside it.
-            whole = torch.zeros(
-                len(logits), self._ranks.count * self._shard_width, dtype=logits.dtype, device=logits.device
-            )
-        recording = self._inner.capture(whole, bitmask, out)
-
-        def replay() -> StepResult[Tensor]:
-            self._ranks.gather(logits, whole)
-            return recording()
-
-        return replay
-
-    def close(self) -> None:
-        self._inner.close()
+    def __init__(self, backend: Backend[Any]) -> None:
+        self._backend = backend
 
     def describe(self, name: str, tensor: object) -> tuple[tuple[int, ...], str]:
-        shape, dtype = self._inner.describe(name, tensor)
+        """A tensor's shape and type, as the backend will see it."""
+        return self._backend.describe(name, tensor)
+
+    def gather(self, logits: Any) -> Any:
+        return logits
+
+    def capture(self, logits: Any, bitmask: Any, out: Any) -> Callable[[], StepResult[Any]]:
+        return self._backend.capture(logits, bitmask, out)
+
+
+class ShardedLogits(WholeLogits):
+    """The same where the caller has one rank's shard. The backend still sees every column."""
+
+    def __init__(self, backend: Backend[Tensor], ranks: Ranks, shard_width: int) -> None:
+        super().__init__(backend)
+        self._ranks, self._shard_width = ranks, shard_width
+
+    def describe(self, name: str, tensor: object) -> tuple[tuple[int, ...], str]:
+        shape, dtype = super().describe(name, tensor)
         if name not in ("logits", "raw") or not shape:
             return shape, dtype
         if shape[-1] != self._shard_width:
@@ -112,6 +96,22 @@ class GatheringBackend(Backend[Tensor]):
                 f"{self._shard_width}: pad the last shards"
             )
         return (*shape[:-1], self._ranks.count * self._shard_width), dtype
+
+    def gather(self, logits: Tensor) -> Tensor:
+        return self._ranks.gather(logits)
+
+    def capture(
+        self, logits: Tensor, bitmask: Tensor | None, out: Tensor | None
+    ) -> Callable[[], StepResult[Tensor]]:
+        with torch.inference_mode(False):  # A replay may come outside it.
+            whole = logits.new_zeros(len(logits), self._ranks.count * self._shard_width)
+        recording = super().capture(whole, bitmask, out)
+
+        def replay() -> StepResult[Tensor]:
+            self._ranks.gather(logits, whole)
+            return recording()
+
+        return replay
 
 
 def _bytes(tensor: Tensor) -> Tensor:
@@ -123,6 +123,6 @@ def _reporting_lost_ranks() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        if isinstance(error, torch.OutOfMemoryError):
+        if not _LOST_RANK.search(str(error)):
             raise
         raise BackendUnavailable(f"another rank of process_group has failed or is late: {error}") from error

@@ -2,13 +2,14 @@
 
 import secrets
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import torch
 
-from ._backend import Capabilities
+from ._backend import Backend
 from ._checks import token_count
 from ._encode import encode_history, encode_settings
 from ._errors import CapacityError, InvalidParams, SamplingError, Unsupported, invalid
@@ -38,67 +39,85 @@ class _Changes:
 
 
 class Roster:
-    """The host's record of the live requests. `upload` hands each plan to the backend."""
+    """The host's record of the live requests. It tells the backend of each change before making its own."""
 
     def __init__(
         self,
+        backend: Backend[Any],
         config: BackendConfig,
-        capabilities: Capabilities,
         backend_name: str,
         salt_seeds: bool,
         new_seed: Callable[[int], int] = lambda admitted: secrets.randbits(64),
     ) -> None:
         """`new_seed` is for unseeded requests. It is told how many requests were admitted before."""
         self._new_seed, self._admitted = new_seed, 0
-        self._config = config
-        self._capabilities = capabilities
+        self._backend, self._config, self._capabilities = backend, config, backend.capabilities
         self._backend_name = backend_name
         self._salt_seeds = salt_seeds
         self._members: dict[Hashable, _Member] = {}
-        self._free_slots = list(reversed(range(config.max_requests)))
+        self._free_slots = list(reversed(range(self._config.max_requests)))
         self._seeds: Counter[int] = Counter()
-        self.slots: tuple[int, ...] = ()
+        self.slots: list[int] = []
+        self._row_of_slot: dict[int, int] = {}
 
-    def declare(self, requests: Sequence[Request | None], upload: Callable[[StepPlan], None]) -> None:
-        """Make `requests` the batch. Nothing changes here unless `upload` returns."""
+    def declare(self, requests: Sequence[Request | None]) -> bool:
+        """Make `requests` the batch. Returns whether its rows or their parameters changed."""
         changes = _Changes()
-        slots = tuple([-1 if request is None else self._place(request, changes) for request in requests])
-        if len(set(slots) - {-1}) != len(slots) - slots.count(-1):
+        slots = [-1 if request is None else self._place(request, changes) for request in requests]
+        if slots == self.slots and not changes.settings:
+            return False
+        row_of_slot = {slot: row for row, slot in enumerate(slots) if slot >= 0}
+        if len(row_of_slot) != len(slots) - slots.count(-1):
             repeated = Counter(request.id for request in requests if request).most_common(1)[0][0]
             raise InvalidParams(f"request {repeated!r} is in the batch twice")
-        if slots != self.slots or changes.settings:
-            upload(StepPlan(slots=slots, histories=changes.histories, settings=changes.settings))
-        self.slots = slots
+        plan = StepPlan(slots=tuple(slots), histories=changes.histories, settings=changes.settings)
+        self._backend.prepare_step(plan)
+        self._backend.begin_change()
+        self.slots, self._row_of_slot = slots, row_of_slot
         self._members.update(changes.members)
         self._admitted += len(changes.histories)
         for history in changes.histories.values():
             self._free_slots.pop()
             self._seeds[history.seed] += 1
+        return True
 
-    def release(self, ids: Iterable[Hashable], upload: Callable[[StepPlan], None]) -> None:
-        """Forget these requests. Their rows, if they have any, become idle."""
-        leaving = {request_id: self._member(request_id) for request_id in ids}
-        freed = {member.slot for member in leaving.values()}
-        if not freed.isdisjoint(self.slots):
-            slots = tuple([-1 if slot in freed else slot for slot in self.slots])
-            upload(StepPlan(slots=slots))
-            self.slots = slots
-        for request_id, member in leaving.items():
-            del self._members[request_id]
-            self._free_slots.append(member.slot)
-            self._seeds[member.seed] -= 1
-            if not self._seeds[member.seed]:
-                del self._seeds[member.seed]
+    def release(self, request_id: Hashable) -> bool:
+        """Forget a request. Returns whether it had a row, which is now idle."""
+        slot = self._member(request_id).slot
+        row = self._row_of_slot.get(slot)
+        if row is not None:
+            # The list is changed in place, since a copy for each release would cost time in its length.
+            try:
+                self.slots[row] = -1
+                self._backend.idle_row(row, self.slots)
+            except BaseException:
+                self.slots[row] = slot
+                raise
+        self._forget(request_id)
+        return row is not None
 
-    def ids(self) -> list[Hashable]:
-        return list(self._members)
+    def release_all(self) -> bool:
+        """Forget every request. Returns whether any had a row."""
+        had_rows = self.declare([None] * len(self.slots))
+        for request_id in list(self._members):
+            self._forget(request_id)
+        return had_rows
 
     def seed_of(self, request_id: Hashable) -> int:
         return self._member(request_id).seed
 
     def batch_wants_logprobs(self) -> bool:
-        rows = set(self.slots)
+        rows = self._row_of_slot
         return any(m.params.logprobs is not None and m.slot in rows for m in self._members.values())
+
+    def _forget(self, request_id: Hashable) -> None:
+        self._backend.begin_change()
+        member = self._members.pop(request_id)
+        self._row_of_slot.pop(member.slot, None)
+        self._free_slots.append(member.slot)
+        self._seeds[member.seed] -= 1
+        if not self._seeds[member.seed]:
+            del self._seeds[member.seed]
 
     def _member(self, request_id: Hashable) -> _Member:
         try:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from typing import Any
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import torch
 
@@ -13,20 +14,41 @@ from ._backend import Backend, Capabilities
 from ._configure import check_offered, configure
 from ._errors import CapacityError, InvalidParams, StepOrderError, Unsupported, invalid
 from ._params import Request
-from ._plan import BackendConfig, StepPlan
+from ._plan import BackendConfig
 from ._profiling import phase
-from ._ranks import GatheringBackend, Ranks
+from ._ranks import Ranks, ShardedLogits, WholeLogits
 from ._registry import DeviceInfo, resolve
 from ._result import StepResult
 from ._roster import Roster
 from ._tensors import TensorChecks
 
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def _changes_state(call: Callable[Concatenate[Sampler, P], R]) -> Callable[Concatenate[Sampler, P], R]:
+    """If the call fails where it may have changed only part of the state, the sampler goes no further."""
+
+    @functools.wraps(call)
+    def guarded(sampler: Sampler, /, *arguments: P.args, **options: P.kwargs) -> R:
+        sampler._backend.change_begun = False
+        try:
+            return call(sampler, *arguments, **options)
+        except BaseException as error:
+            # An interrupt can land anywhere, so no backend can promise that it changed nothing.
+            if sampler._backend.change_begun or not isinstance(error, Exception):
+                name = call.__name__.lstrip("_")
+                sampler._failure = sampler._failure or f"{name} was cut short by {type(error).__name__}"
+            raise
+
+    return guarded
+
 
 class Sampler:
     """Turns logits into tokens for a changing batch of requests, as docs/semantics.md specifies.
 
-    Tensors are the backend's own. A refused call changes nothing. Use a sampler from one thread and one
-    stream at a time.
+    Tensors are the backend's own. A call that raises has changed nothing, or else the sampler refuses to go
+    on and says why. Use a sampler from one thread and one stream at a time.
     """
 
     def __init__(
@@ -66,15 +88,18 @@ class Sampler:
             self._backend = _build(backend_type, self._config)
         else:
             self._backend = self._build_on_ranks(backend_type, ranks, salt_duplicate_seeds)
-        self._check = TensorChecks(self._backend, self._name)
+        if ranks is None or self._config.shard_width is None:
+            self._logits = WholeLogits(self._backend)
+        else:
+            self._logits = ShardedLogits(self._backend, ranks, self._config.shard_width)
+        self._check = TensorChecks(self._backend, self._name, self._logits.describe)
         seeds = () if ranks is None else (ranks.seed,)
-        self._roster = Roster(
-            self._config, backend_type.capabilities, self._name, salt_duplicate_seeds, *seeds
-        )
+        self._roster = Roster(self._backend, self._config, self._name, salt_duplicate_seeds, *seeds)
         # Results drawn from the present batch and history: the ones that accumulate_counts takes.
         self._current_results: weakref.WeakSet[StepResult[Any]] = weakref.WeakSet()
         self._prepared = False
         self._closed = False
+        self._failure = ""
 
     @property
     def backend_name(self) -> str:
@@ -96,13 +121,14 @@ class Sampler:
         """What the backend offers."""
         return self._backend.capabilities
 
+    @_changes_state
     def prepare_step(self, requests: Iterable[Request | None]) -> None:
         """Declare the rows of the following steps; None is an idle row.
 
         An unknown id is admitted with its prompt and output. A known id keeps its history and seed, and
         takes its new parameters. A request that is left out keeps its slot until it is released.
         """
-        self._require_open()
+        self._require_whole()
         if not isinstance(requests, Iterable):
             raise invalid("requests", requests, "a list with a Request or None for each row")
         rows = list(requests)
@@ -113,20 +139,22 @@ class Sampler:
                 "raise the sampler's max_requests"
             )
         with phase("prepare_step"):
-            self._roster.declare(rows, self._upload)
+            if self._roster.declare(rows):
+                self._current_results.clear()
         self._prepared = True
 
+    @_changes_state
     def step(self, logits: Any, bitmask: Any = None, out: Any = None) -> StepResult[Any]:
         """Draw a token for each row and append it to the row's request. `out` receives the tokens."""
         self._check_step(logits, bitmask, out, self._declared_rows("step"))
         with phase("step"):
-            return self._committed(self._backend.step(logits, bitmask, out))
+            return self._committed(self._backend.step(self._logits.gather(logits), bitmask, out))
 
     def apply_penalties(self, logits: Any, bitmask: Any = None) -> Any:
         """The logits after bias, penalties and bans, as new float32 `[rows, vocab_size]`."""
         self._check_step(logits, bitmask, None, self._declared_rows("apply_penalties"))
         with phase("apply_penalties"):
-            return self._backend.apply_penalties(logits, bitmask)
+            return self._backend.apply_penalties(self._logits.gather(logits), bitmask)
 
     def sample(self, adjusted: Any, raw: Any = None) -> StepResult[Any]:
         """Draw from adjusted logits, appending nothing. `raw` is the source of NAN and of raw logprobs."""
@@ -138,8 +166,10 @@ class Sampler:
         elif self._check.logits("raw", raw, declared) != rows:
             raise InvalidParams(f"raw must have as many rows as adjusted, which has {rows[0]}")
         with phase("sample"):
+            raw = None if raw is None else self._logits.gather(raw)
             return self._uncommitted(self._backend.sample(adjusted, raw))
 
+    @_changes_state
     def accumulate_counts(self, tokens: Any) -> None:
         """Append a result of `sample` or `propose`, or a tensor of ids (`[rows]` or `[rows, m]`)."""
         declared = self._declared_rows("accumulate_counts")
@@ -155,63 +185,58 @@ class Sampler:
             )
         with phase("accumulate_counts"):
             self._backend.accumulate_counts(ids, status)
+            self._backend.begin_change()
         self._current_results.clear()
 
     def propose(self, logits: Any, pending: Any = None, bitmask: Any = None) -> StepResult[Any]:
         """What `step` would draw had `pending` (`[rows]` or `[rows, m]`) been appended. Changes nothing."""
         declared = self._declared_rows("propose")
         self._check_step(logits, bitmask, None, declared)
-        if pending is not None:
-            self._check.pending(pending, declared)
         with phase("propose"):
-            result = self._backend.propose(logits, pending, bitmask)
-        return self._uncommitted(result) if pending is None else self._bound(result)
+            if pending is None:
+                return self._uncommitted(self._backend.propose(self._logits.gather(logits), None, bitmask))
+            self._check.pending(pending, declared)
+            return self._propose(logits, pending, bitmask)
 
+    @_changes_state
     def verify(self, logits: Any, drafts: Any, bitmask: Any = None) -> StepResult[Any]:
         """Step through `[rows, n + 1, width]` logits while the tokens equal the `[rows, n]` drafts."""
         rows, positions = self._check.logits("logits", logits, self._declared_rows("verify"), axes=3)
         self._check.exact_tokens("drafts", drafts, (rows, positions - 1))
         self._check.bitmask(bitmask, (rows, positions))
         with phase("verify"):
-            return self._committed(self._backend.verify(logits, drafts, bitmask))
+            return self._committed(self._backend.verify(self._logits.gather(logits), drafts, bitmask))
 
     def capture(self, logits: Any, bitmask: Any = None, out: Any = None) -> Callable[[], StepResult[Any]]:
         """Record a step on these buffers, and return the function that replays it. Recording draws nothing.
 
         A replay serves any batch that fits the rows of `logits`, and refills one and the same result.
         """
-        self._require_open()
+        self._require_whole()
         if not self.capabilities.capture:
             raise Unsupported(f"backend {self._name!r} does not support capture")
         rows = self._check_step(logits, bitmask, out, 0)
-        recording = self._backend.capture(logits, bitmask, out)
-
-        def replay() -> StepResult[Any]:
-            declared = self._declared_rows("a replay")
-            if declared > rows:
-                raise CapacityError(
-                    f"the batch has {declared} rows, but this replay was captured for {rows}: "
-                    "capture logits with more rows"
-                )
-            with phase("replay"):
-                return self._committed(recording())
-
-        return replay
+        return functools.partial(self._replay, self._logits.capture(logits, bitmask, out), rows)
 
     def seed_of(self, request_id: Hashable) -> int:
         """The seed in use, from 0 to 2^64. Give it to the request to resume it after an eviction."""
         self._require_open()
         return self._roster.seed_of(request_id)
 
+    @_changes_state
     def release(self, request_id: Hashable) -> None:
         """Forget a request and free its slot. Its row is idle until the next `prepare_step`."""
         self._require_open()
-        self._roster.release([request_id], self._upload)
+        # After a failure there is nothing worth freeing, and a caller's clean-up should not hide the cause.
+        if not self._failure and self._roster.release(request_id):
+            self._current_results.clear()
 
+    @_changes_state
     def release_all(self) -> None:
         """Release every request."""
         self._require_open()
-        self._roster.release(self._roster.ids(), self._upload)
+        if not self._failure and self._roster.release_all():
+            self._current_results.clear()
 
     def from_torch(self, tensor: torch.Tensor) -> Any:
         """Logits, a bitmask or token ids in the backend's own layout, on its device."""
@@ -255,15 +280,38 @@ class Sampler:
             )
         whole = dataclasses.replace(self._config, shard_width=None)
         check_offered(whole, backend_type.capabilities, self._name)
-        backend = _build(backend_type, whole)
-        return backend if width is None else GatheringBackend(backend, ranks, width)
+        return _build(backend_type, whole)
+
+    @_changes_state
+    def _propose(self, logits: Any, pending: Any, bitmask: Any) -> StepResult[Any]:
+        """A backend may append the pending tokens for the time of the draw."""
+        return self._bound(self._backend.propose(self._logits.gather(logits), pending, bitmask))
+
+    @_changes_state
+    def _replay(self, recording: Callable[[], StepResult[Any]], rows: int) -> StepResult[Any]:
+        declared = self._declared_rows("a replay")
+        if declared > rows:
+            raise CapacityError(
+                f"the batch has {declared} rows, but this replay was captured for {rows}: "
+                "capture logits with more rows"
+            )
+        with phase("replay"):
+            return self._committed(recording())
 
     def _require_open(self) -> None:
         if self._closed:
             raise StepOrderError("the sampler is closed")
 
-    def _declared_rows(self, call: str) -> int:
+    def _require_whole(self) -> None:
         self._require_open()
+        if self._failure:
+            raise StepOrderError(
+                f"an earlier {self._failure}, and may have left the requests half changed: admit them to a "
+                "new sampler, each with its prompt, its output and its seed_of"
+            )
+
+    def _declared_rows(self, call: str) -> int:
+        self._require_whole()
         if not self._prepared:
             raise StepOrderError(f"call prepare_step before {call}; to warm up, an empty batch will do")
         return len(self._roster.slots)
@@ -274,10 +322,6 @@ class Sampler:
         if out is not None:
             self._check.exact_tokens("out", out, leading)
         return leading[0]
-
-    def _upload(self, plan: StepPlan) -> None:
-        self._backend.prepare_step(plan)
-        self._current_results.clear()
 
     def _bound(self, result: StepResult[Any]) -> StepResult[Any]:
         # A result of torch tensors needs no tie to its backend, whose state a pickle would drag along.
@@ -290,8 +334,14 @@ class Sampler:
         return self._bound(result)
 
     def _committed(self, result: StepResult[Any]) -> StepResult[Any]:
+        self._backend.begin_change()
         self._current_results.clear()
         return self._bound(result)
+
+
+def backend_of(sampler: Sampler) -> Backend[Any]:
+    """The backend behind a sampler, for tests. Calls on it pass by all of the sampler's checks."""
+    return sampler._backend
 
 
 def _build(backend_type: type[Backend[Any]], config: BackendConfig) -> Backend[Any]:
@@ -304,6 +354,6 @@ def _build(backend_type: type[Backend[Any]], config: BackendConfig) -> Backend[A
         if isinstance(error, MemoryError | torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error):
             raise CapacityError(
                 f"the device has no memory for {config.max_requests} requests at vocab_size "
-                f"{config.vocab_size}: lower the sampler's max_requests or max_biased_ids"
+                f"{config.vocab_size}: lower max_requests or max_biased_ids"
             ) from error
         raise

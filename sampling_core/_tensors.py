@@ -1,5 +1,6 @@
 """Checks the shapes and types of a caller's tensors, without reading them."""
 
+from collections.abc import Callable
 from typing import Any
 
 from ._backend import Backend
@@ -10,8 +11,13 @@ _TOKEN_DTYPES = ("int32", "int64", "uint32")
 
 
 class TensorChecks:
-    def __init__(self, backend: Backend[Any], backend_name: str) -> None:
-        self._describe = backend.describe
+    def __init__(
+        self,
+        backend: Backend[Any],
+        backend_name: str,
+        describe: Callable[[str, object], tuple[tuple[int, ...], str]],
+    ) -> None:
+        self._describe = describe
         self._config = backend.config
         self._offered = backend.capabilities
         self._backend = f"backend {backend_name!r}"

@@ -12,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from sampling_core import Request, Sampler, SamplingParams, Status, StepResult
+from sampling_core._sampler import backend_of
 
 from ._agreement import Agreement
 from ._incident import GivenRow, Incident, describe
@@ -110,6 +111,12 @@ class ShadowedSampler:
             require_equal("7.3", "tokens in out", written, host.tokens.tolist())
         self._append(_appended_tokens(host))
         return host
+
+    def check_proposal(
+        self, result: StepResult[Any], logits: torch.Tensor, pending: torch.Tensor
+    ) -> HostResult:
+        """Likewise for `propose`. Rows that `pending` lacks have no pending tokens."""
+        return self._check_result("propose", result, len(logits), self._rows(logits, None, pending))
 
     def capture(
         self, logits: torch.Tensor, bitmask: torch.Tensor | None = None, out: torch.Tensor | None = None
@@ -242,7 +249,7 @@ class ShadowedSampler:
             if request is None:
                 yield None
             else:
-                extra = [] if pending is None else self._in_vocabulary(pending[index])
+                extra = [] if pending is None else self._in_vocabulary(pending[index : index + 1])
                 yield self._row(request, logits[index], None if bitmask is None else bitmask[index], extra)
 
     def _check_result(
@@ -346,7 +353,7 @@ class ShadowedReplay:
         sampler = self._shadow.sampler
         for buffer, contents in ((self.logits, logits), (self.bitmask, bitmask)):
             if contents is not None:
-                sampler._backend.copy_into(sampler.from_torch(contents), buffer)
+                backend_of(sampler).copy_into(sampler.from_torch(contents), buffer)
         with _unwritten(sampler, [self.logits, self.bitmask]):
             result = self._replay()
         mask = None if self.bitmask is None else sampler.to_torch(self.bitmask)

@@ -94,3 +94,11 @@ def test_the_seed_alone_decides_the_fuzzing_and_nothing_is_written(tmp_path, mon
     assert dataclasses.replace(first, seconds=0) == dataclasses.replace(again, seconds=0)
     assert first.message != other.message
     assert not list(tmp_path.iterdir())
+
+
+def test_the_guards_catch_scratch_space_that_is_sized_for_fewer_rows_than_the_logits(monkeypatch):
+    launcher = pytest.importorskip("sampling_triton._launch").Launcher
+    new_scratch = launcher.new_scratch
+    monkeypatch.setattr(launcher, "new_scratch", lambda self, logits: new_scratch(self, logits[:1]))
+    case = next(case for case in QUICK if case.name == "bounds.token_ids_may_have_fewer_rows_than_the_logits")
+    assert "guard bytes overwritten by a recorded propose" in first_failure([case], "triton").message

@@ -1,4 +1,4 @@
-"""The built-in backends pass the quick profile, which leaves no clause out."""
+"""The built-in backends pass the quick profile, which leaves out no clause that few draws can check."""
 
 import re
 from pathlib import Path
@@ -25,10 +25,11 @@ def test_a_backend_passes(backend, case):
     assert result.outcome == "passed", failure_text(result)
 
 
-def test_every_clause_is_cited_by_a_quick_case():
+def test_every_clause_is_cited_by_a_quick_case_but_the_one_that_needs_10_000_draws():
     undivided = SECTIONS - {clause.partition(".")[0] for clause in CLAUSES}
     assert {"1", "10.3"} <= undivided | CLAUSES
-    assert (undivided | CLAUSES) - {clause for case in QUICK for clause in case.clauses} == set()
+    assert (undivided | CLAUSES) - {clause for case in QUICK for clause in case.clauses} == {"10.3"}
+    assert any("10.3" in case.clauses for case in all_cases())
 
 
 def test_every_case_has_its_own_name_and_cites_clauses_that_exist():

@@ -1,11 +1,12 @@
 """Requests joining, changing and leaving: ids, slots and seeds."""
 
 import math
+import sys
 
 import pytest
 import torch
 
-from sampling_core import CapacityError, InvalidParams, Request, SamplingParams
+from sampling_core import CapacityError, InvalidParams, Request, Sampler, SamplingParams, Status
 
 
 def seeded(name, seed, **params):
@@ -156,3 +157,24 @@ def test_a_salted_seed_lasts_and_a_released_one_is_free_again(recorded):
     sampler.release("a")
     sampler.prepare_step([seeded("b", 21, top_k=2), seeded("c", 21)])
     assert (sampler.seed_of("b"), sampler.seed_of("c")) == (salted, 21)
+
+
+@pytest.mark.parametrize("backend", ["torch_ref", "triton"])
+def test_a_release_runs_the_same_lines_however_long_the_batch_is(backend):
+    def lines_of_a_release(rows):
+        lines = []
+
+        def trace(frame, event, argument):
+            lines.append(event)
+            return trace
+
+        with Sampler(backend, vocab_size=2, max_requests=rows) as sampler:
+            sampler.prepare_step([Request(row) for row in range(rows)])
+            sys.settrace(trace)
+            sampler.release(1)
+            sys.settrace(None)
+            statuses = sampler.step(sampler.from_torch(torch.zeros(rows, 2))).status.tolist()
+        assert statuses == [Status.OK, Status.IDLE, *[Status.OK] * (rows - 2)]
+        return len(lines)
+
+    assert lines_of_a_release(3) == lines_of_a_release(12)

@@ -82,7 +82,9 @@ def launch_everything(nvidia_arch):
     launcher.adjust(logits, None, logits.float())
     launcher.append(result.tokens[:, None], result.status, undo=False)
     # The other side of each compile-time branch: `sample`, speculation, other logits, processed logprobs.
-    other = Draw(logits.float(), commit=False, raw=logits.half(), pending=result.tokens[:, None])
+    other = Draw(
+        logits.float(), False, None, logits.half(), result.tokens[:, None], launcher.new_scratch(logits)
+    )
     make_launcher("processed", nvidia_arch)[1].draw(other, result)
 
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 from churn import Churn, synthetic_logits
 
+from sampling_conformance._cases._fences import Fences
 from sampling_conformance._shadow import ShadowedSampler
 from sampling_core import CapacityError, Request, Sampler, SamplingParams, Status, StepOrderError
 
@@ -149,3 +150,19 @@ def test_the_smallest_and_largest_vocabulary_with_the_longest_history(vocab_size
         shadow.prepare_step([Request(row, each, output=history) for row, each in enumerate(params)])
         shadow.step(synthetic_logits(4, vocab_size, generator))
     assert shadow.draws_compared == 4
+
+
+def test_a_recorded_propose_with_one_row_of_pending_serves_64_requests():
+    logits = torch.zeros(64, VOCAB_SIZE, device="cuda", dtype=torch.bfloat16)
+    logits[:, :2] = torch.tensor([3, 2.5])
+    pending = torch.zeros(64, dtype=torch.int64, device="cuda")[:1]
+    requests = [Request(row, SamplingParams(temperature=0, frequency_penalty=1)) for row in range(64)]
+    with Sampler("triton", vocab_size=VOCAB_SIZE, max_requests=64) as sampler:
+        sampler.prepare_step(requests[:1])
+        graph = torch.cuda.CUDAGraph()
+        with Fences() as fences, torch.cuda.graph(graph):
+            result = sampler.propose(logits, pending)
+        sampler.prepare_step(requests)
+        graph.replay()
+        fences.require_intact("the replay")
+        assert result.tokens.tolist() == [1] + [0] * 63

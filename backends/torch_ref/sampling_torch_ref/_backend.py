@@ -1,7 +1,7 @@
 """The backend's calls. Each works through the batch in slices of rows, which bounds its temporaries."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import torch
@@ -36,7 +36,8 @@ class TorchRefBackend(Backend[Tensor]):
         self.device = resolve_device(config.device)
         self._histories = Histories(config, self.device)
         self._occupants: dict[int, Occupant] = {}
-        self._batch = Rows([], [], self.device)
+        self._slot_of_row: dict[int, int] = {}
+        self._listed: Rows | None = None
         slice_logits = _CPU_SLICE_LOGITS if self.device.type == "cpu" else _ACCELERATOR_SLICE_LOGITS
         self._slice_rows = min(max(slice_logits // config.vocab_size, 1), _SLICE_ROWS)
 
@@ -45,11 +46,18 @@ class TorchRefBackend(Backend[Tensor]):
         # These slots are free, so a failure half way through harms no request.
         for slot, history in plan.histories.items():
             self._histories.admit(slot, history)
+        self.begin_change()
         for slot, settings in plan.settings.items():
             seed = plan.histories[slot].seed if slot in plan.histories else self._occupants[slot].seed
             self._occupants[slot] = Occupant(slot, seed, settings)
-        places = [place for place, slot in enumerate(plan.slots) if slot >= 0]
-        self._batch = Rows(places, [self._occupants[plan.slots[place]] for place in places], self.device)
+        self._slot_of_row = {row: slot for row, slot in enumerate(plan.slots) if slot >= 0}
+        self._listed = None
+
+    def idle_row(self, row: int, slots: Sequence[int]) -> None:
+        self._refuse_cuda_capture()
+        self.begin_change()
+        del self._slot_of_row[row]
+        self._listed = None
 
     def apply_penalties(self, logits: Tensor, bitmask: Tensor | None) -> Tensor:
         self._refuse_cuda_capture()
@@ -82,6 +90,7 @@ class TorchRefBackend(Backend[Tensor]):
         if status is not None:
             wanted &= self._batch.take(status)[:, None] <= Status.NAN
         change = self._histories.undo if undo else self._histories.append
+        self.begin_change()
         with phase("append"):
             change(self._batch.slots, ids, wanted)
 
@@ -120,7 +129,15 @@ class TorchRefBackend(Backend[Tensor]):
             out.copy_(tokens)
 
     def close(self) -> None:
-        del self._histories, self._occupants, self._batch
+        del self._histories, self._occupants, self._listed
+
+    @property
+    def _batch(self) -> Rows:
+        """The rows that are not idle. They are listed when first needed, so that a release costs little."""
+        if self._listed is None:
+            occupants = [self._occupants[slot] for slot in self._slot_of_row.values()]
+            self._listed = Rows(list(self._slot_of_row), occupants, self.device)
+        return self._listed
 
     def _slices(self) -> Iterator[Rows]:
         return self._batch.slices(self._slice_rows)

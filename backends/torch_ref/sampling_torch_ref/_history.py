@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from sampling_core import BackendConfig, CapacityError, History
+from sampling_core import BackendConfig, History
 
 _RING = BackendConfig.tail_length
 
@@ -30,19 +30,10 @@ class Histories:
 
     def __init__(self, config: BackendConfig, device: torch.device) -> None:
         slots = config.max_requests
-        try:
-            # Tensors made in inference mode could never be updated outside it.
-            with torch.inference_mode(False):
-                self._marks = torch.empty((slots, config.vocab_size), dtype=torch.int32, device=device)
-                self._tails = torch.empty((slots, _RING), dtype=torch.int32, device=device)
-                self._prompt_lengths = torch.empty(slots, dtype=torch.int64, device=device)
-                self._output_lengths = torch.empty(slots, dtype=torch.int64, device=device)
-        except (RuntimeError, MemoryError) as error:
-            mebibytes = slots * (config.vocab_size + _RING) * 4 / 2**20
-            raise CapacityError(
-                f"max_requests={slots} at vocab_size={config.vocab_size} needs {mebibytes:,.0f} MiB, "
-                f"which {device} could not allocate: lower max_requests"
-            ) from error
+        self._marks = torch.empty((slots, config.vocab_size), dtype=torch.int32, device=device)
+        self._tails = torch.empty((slots, _RING), dtype=torch.int32, device=device)
+        self._prompt_lengths = torch.empty(slots, dtype=torch.int64, device=device)
+        self._output_lengths = torch.empty(slots, dtype=torch.int64, device=device)
 
     def admit(self, slot: int, history: History) -> None:
         """Replace all that the slot held."""

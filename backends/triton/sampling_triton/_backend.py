@@ -1,6 +1,6 @@
 """The Backend interface on top of the kernels."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -20,7 +20,7 @@ Tensor = torch.Tensor
 
 
 class TritonBackend(Backend[Tensor]):
-    capabilities = Capabilities(capture=True)
+    capabilities = Capabilities(capture=True, features=("caller_graphs",))
 
     def __init__(self, config: BackendConfig) -> None:
         super().__init__(config)
@@ -34,7 +34,13 @@ class TritonBackend(Backend[Tensor]):
 
     def prepare_step(self, plan: StepPlan) -> None:
         self._refuse_while_capturing("prepare_step and release")
+        self.begin_change()
         self._launcher.upload(plan)
+
+    def idle_row(self, row: int, slots: Sequence[int]) -> None:
+        self._refuse_while_capturing("prepare_step and release")
+        self.begin_change()
+        self._launcher.idle_row(row)
 
     def apply_penalties(self, logits: Tensor, bitmask: Tensor | None) -> Tensor:
         adjusted = self._empty(torch.float32, logits.shape[0], self.config.vocab_size)
@@ -45,18 +51,24 @@ class TritonBackend(Backend[Tensor]):
         return self._draw(Draw(adjusted, commit=False, raw=adjusted if raw is None else raw))
 
     def accumulate_counts(self, tokens: Tensor, status: Tensor | None = None, undo: bool = False) -> None:
+        self.begin_change()
         self._launcher.append(tokens[:, None] if tokens.ndim == 1 else tokens, status, undo)
 
     def step(self, logits: Tensor, bitmask: Tensor | None, out: Tensor | None) -> StepResult[Tensor]:
         return self._draw(Draw(logits, True, bitmask), out)
 
     def propose(self, logits: Tensor, pending: Tensor | None, bitmask: Tensor | None) -> StepResult[Tensor]:
-        if pending is not None and pending.ndim == 1:
+        if pending is None:
+            return self._draw(Draw(logits, False, bitmask))
+        if pending.ndim == 1:
             pending = pending[:, None]
-        return self._draw(Draw(logits, False, bitmask, pending=pending))
+        if (missing := len(logits) - len(pending)) > 0:
+            # Those rows are idle now, but a recording of this call may later serve requests in them.
+            pending = torch.nn.functional.pad(pending.long(), (0, 0, 0, missing), value=-1)
+        return self._draw(Draw(logits, False, bitmask, None, pending, self._launcher.new_scratch(logits)))
 
     def verify(self, logits: Tensor, drafts: Tensor, bitmask: Tensor | None) -> StepResult[Tensor]:
-        return self._draw(Draw(logits, True, bitmask, pending=drafts))
+        return self._draw(Draw(logits, True, bitmask, None, drafts, self._launcher.new_scratch(logits)))
 
     def capture(
         self, logits: Tensor, bitmask: Tensor | None, out: Tensor | None
@@ -79,6 +91,7 @@ class TritonBackend(Backend[Tensor]):
 
         def replay() -> StepResult[Tensor]:
             # Holding `launch` also keeps the recorded buffers alive.
+            self.begin_change()
             (launch if graph is None else graph.replay)()
             return result
 
@@ -92,6 +105,8 @@ class TritonBackend(Backend[Tensor]):
 
     def _draw(self, draw: Draw, out: Tensor | None = None) -> StepResult[Tensor]:
         result = self._new_result(draw.logits, out)
+        if draw.commit:
+            self.begin_change()
         self._launcher.draw(draw, result)
         return result
 

@@ -40,7 +40,9 @@ class Draw(NamedTuple):
     raw: torch.Tensor | None = None
     """If given, the logits are adjusted already."""
     pending: torch.Tensor | None = None
-    """`[rows, m]`. With `commit`, they are drafts."""
+    """`[rows, m]`, with as many rows as the logits. With `commit`, they are drafts."""
+    scratch: torch.Tensor | None = None
+    """From `Launcher.new_scratch`, if there is `pending`."""
 
 
 class _Kernel:
@@ -85,17 +87,21 @@ class Launcher:
         # Uploads and scans write whatever a kernel reads, so the slots need no first value.
         words = geometry.scratch_start + config.max_requests * geometry.scratch_size
         self._memory = torch.empty(words, dtype=torch.int32, device=device)
-        row_slots = self._memory[geometry.row_slots_start : geometry.scratch_start].fill_(-1)
+        self._row_slots = self._memory[geometry.row_slots_start : geometry.scratch_start].fill_(-1)
         scratch = self._memory[geometry.scratch_start :]
         self._nothing_pending = (self._memory, 0, 0, 0, 1, scratch, geometry.scratch_size)
+        self._position_scratch_size = geometry.scratch_size + geometry.pitch
         self._slot_arguments = (self._memory, geometry.slot_size, geometry.pitch)
         self._state_arguments = (
-            *(self._memory, row_slots, config.max_rows),
+            *(self._memory, self._row_slots, config.max_rows),
             *(geometry.slot_size, geometry.pitch, config.vocab_size),
         )
         self._blocks = geometry.pitch // BLOCK_CHUNKS.value
         self._compiled: set[Hashable] = set()
         self._declared_rows = 0
+
+    def idle_row(self, row: int) -> None:
+        self._row_slots[row].fill_(-1)
 
     def upload(self, plan: StepPlan) -> None:
         places, words = pack(plan, self._declared_rows, self._config, self._geometry)
@@ -130,6 +136,11 @@ class Launcher:
                 enable_fp_fusion=False,
             )
 
+    def new_scratch(self, logits: torch.Tensor) -> torch.Tensor:
+        """Room for every row and position of the logits, since a recorded call may later serve them all."""
+        words = math.prod(logits.shape[:-1]) * self._position_scratch_size
+        return torch.empty(words, dtype=torch.int32, device=self._device)
+
     def draw(self, draw: Draw, result: StepResult[torch.Tensor]) -> None:
         logits, raw, pending = draw.logits, draw.raw, draw.pending
         positions = logits.shape[1] if logits.ndim == 3 else 1
@@ -143,7 +154,18 @@ class Launcher:
             *(logits, row_stride, position_stride, None if column_stride == 1 else column_stride),
             *(raw, raw_row_stride, None if raw_column_stride == 1 else raw_column_stride),
             *self._grammar_arguments(draw.bitmask),
-            *(self._nothing_pending if pending is None else self._pending_arguments(pending, positions)),
+            *(
+                self._nothing_pending
+                if pending is None
+                else (
+                    pending,
+                    *pending.stride(),
+                    pending.shape[1],
+                    positions,
+                    draw.scratch,
+                    self._position_scratch_size,
+                )
+            ),
             *self._state_arguments,
             *(aligned, pending is not None, self._overlap),
         )
@@ -191,12 +213,6 @@ class Launcher:
             return self._memory, 0, 0, 0, -1
         return bitmask, *_strides(bitmask), min(bitmask.shape[-1], self._geometry.pitch)
 
-    def _pending_arguments(self, pending: torch.Tensor, positions: int) -> tuple[Any, ...]:
-        rows, count = pending.shape
-        size = self._geometry.scratch_size + self._geometry.pitch
-        scratch = torch.empty(rows * positions * size, dtype=torch.int32, device=self._device)
-        return pending, *pending.stride(), count, positions, scratch, size
-
     def _on_device(self) -> contextlib.AbstractContextManager[Any]:
         """Triton launches on the current GPU. The interpreter would warn of overflows that are meant."""
         if self._device.type != "cuda":
@@ -212,8 +228,10 @@ def _strides(tensor: torch.Tensor) -> tuple[int, ...]:
 
 
 def _form(logits: torch.Tensor | None) -> Hashable:
-    """All that Triton tells apart in them."""
+    """All that Triton tells apart in them, on any GPU. A test compares this with Triton's own key."""
     if logits is None:
         return None
     column_stride = logits.stride(-1)
-    return logits.dtype, logits.data_ptr() % 16 == 0, column_stride == 1, column_stride >= 2**31
+    # On AMD, a kernel reaches a storage under 2 GiB through 32-bit offsets.
+    is_small = logits.untyped_storage().nbytes() < 2**31
+    return logits.dtype, logits.data_ptr() % 16 == 0, column_stride == 1, column_stride >= 2**31, is_small

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -27,7 +27,9 @@ _LOGITS = ("logits", "adjusted", "raw")
 class TTBackend(Backend[Tensor]):
     """Tiled tensors are logits, and a mesh shards them. Row-major ones are the same on every chip."""
 
-    capabilities = Capabilities(capture=True, shards=True, options=("sub_core_grids", "vocab_axis"))
+    capabilities = Capabilities(
+        capture=True, shards=True, options=("sub_core_grids", "vocab_axis"), features=("caller_graphs",)
+    )
 
     def __init__(self, config: BackendConfig) -> None:
         super().__init__(config)
@@ -40,7 +42,8 @@ class TTBackend(Backend[Tensor]):
             chips.close(owned)
             raise
         self.device = chips.device
-        self.capabilities = dataclasses.replace(self.capabilities, capture=chips.can_capture)
+        if not chips.can_capture:
+            self.capabilities = dataclasses.replace(self.capabilities, capture=False, features=())
 
     def _open_chips(self) -> Chips:
         from ._mesh import Mesh
@@ -49,7 +52,13 @@ class TTBackend(Backend[Tensor]):
 
     def prepare_step(self, plan: StepPlan) -> None:
         self._refuse_while_recording("prepare_step and release")
+        self.begin_change()
         self._steps.upload(plan)
+
+    def idle_row(self, row: int, slots: Sequence[int]) -> None:
+        self._refuse_while_recording("prepare_step and release")
+        self.begin_change()
+        self._steps.idle_row(row)
 
     def apply_penalties(self, logits: Tensor, bitmask: Tensor | None) -> Tensor:
         return self._steps.adjust(logits, bitmask)
@@ -58,6 +67,7 @@ class TTBackend(Backend[Tensor]):
         return self._draw(Draw(adjusted, adjust=False, raw=raw))
 
     def accumulate_counts(self, tokens: Tensor, status: Tensor | None = None, undo: bool = False) -> None:
+        self.begin_change()
         self._steps.append(tokens, self.describe("tokens", tokens)[0], status, undo)
 
     def step(self, logits: Tensor, bitmask: Tensor | None, out: Tensor | None) -> StepResult[Tensor]:
@@ -70,7 +80,9 @@ class TTBackend(Backend[Tensor]):
         return self._draw(Draw(logits, adjust=True, bitmask=bitmask))
 
     def verify(self, logits: Tensor, drafts: Tensor, bitmask: Tensor | None) -> StepResult[Tensor]:
-        return self._steps.verify(logits, drafts, bitmask, self._route())
+        route = self._route()
+        self.begin_change()
+        return self._steps.verify(logits, drafts, bitmask, route)
 
     def capture(
         self, logits: Tensor, bitmask: Tensor | None, out: Tensor | None
@@ -141,6 +153,8 @@ class TTBackend(Backend[Tensor]):
     def _draw(self, draw: Draw, out: Tensor | None = None) -> StepResult[Tensor]:
         route = self._route()
         result = self._steps.new_result(self._steps.rows_of(draw.logits), out)
+        if draw.commit:
+            self.begin_change()
         self._steps.draw(draw, result, route)
         return result
 

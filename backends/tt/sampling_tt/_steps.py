@@ -57,7 +57,12 @@ class Steps:
         # Uploads write whatever a kernel reads, so the slots need no first value.
         self.owned = owned
         self.owned.append(chips.empty(Layout((config.max_requests, geometry.slot_size), "int32", False)))
-        self.owned.append(chips.send(self._row_tables([])))
+        self._row_tables = np.full(
+            (chips.shards, 1, layout.ROW_TABLE_HEADER + config.max_rows), NONE, np.uint32
+        )
+        self._row_tables[:, 0, 0] = range(chips.shards)
+        self._row_entries = self._row_tables[:, 0, layout.ROW_TABLE_HEADER :]
+        self.owned.append(chips.send(self._row_table_parts()))
         self._common = Arguments(
             vocab_size=config.vocab_size,
             shard_width=shard_width,
@@ -81,11 +86,18 @@ class Steps:
             self._entries[slot] = slot << layout.SLOT_SHIFT | scan_mode(settings, self._config)
             self._routes[slot] = self._route_for(settings)
         entries = [self._entries.get(slot, NONE) for slot in plan.slots]
-        self._chips.overwrite(self.owned[1], self._row_tables(entries))
+        self._row_entries[:] = NONE
+        self._row_entries[:, : len(entries)] = entries
+        self._chips.overwrite(self.owned[1], self._row_table_parts())
         # A batch without requests takes the route of a caller's trace, and so warms that up.
         self.route = max((self._routes[slot] for slot in plan.slots if slot >= 0), default=self.widest_route)
         if any(map(has_moving_bans, plan.settings.values())):
             self._launch(UPDATE, len(entries), self._common._replace(rows=len(entries)))
+
+    def idle_row(self, row: int) -> None:
+        """The route stays as it is until the next plan: it serves the rows that are left."""
+        self._row_entries[:, row] = NONE
+        self._chips.overwrite(self.owned[1], self._row_table_parts())
 
     def new_result(self, rows: int, out: Tensor, positions: int = 0) -> StepResult[Tensor]:
         def empty(dtype: str, *shape: int) -> Tensor:
@@ -210,13 +222,8 @@ class Steps:
         arguments = self._common._replace(blocks=self._chips.buffer(blocks), block_count=count)
         self._launch(UPDATE, math.ceil(count / _BLOCKS_PER_CORE), arguments)
 
-    def _row_tables(self, entries: list[int]) -> list[torch.Tensor]:
-        tables = np.full(
-            (len(self._shards), 1, layout.ROW_TABLE_HEADER + self._config.max_rows), NONE, np.uint32
-        )
-        tables[:, 0, 0] = range(len(self._shards))
-        tables[:, 0, layout.ROW_TABLE_HEADER :][:, : len(entries)] = entries
-        return list(torch.from_numpy(tables.view(np.int32)))
+    def _row_table_parts(self) -> list[torch.Tensor]:
+        return list(torch.from_numpy(self._row_tables.view(np.int32)))
 
     def _inputs(self, draw: Draw, stage: Stage) -> Arguments:
         return self._common._replace(

@@ -45,18 +45,20 @@ def twins_rank_by_id_and_small_leads_hold(trial: Trial) -> None:
     ExampleBatch(trial, "10.2", examples).step()
 
 
-@CASES.add("10.2", "10.3", needs=Needs(vocab_size=1001, rows=8))
+@CASES.add("10.2", "10.3", needs=Needs(vocab_size=1001, rows=8), profile="full")
 def excused_draws_are_rare(trial: Trial) -> None:
-    """On logits that fall off as a model's do. They are fixed, so that no seed raises a false alarm."""
+    """Over 10,240 draws, since fewer could not show a share of 1 in 10,000.
+
+    The logits fall off as a model's do. They are fixed, so that no seed raises a false alarm.
+    """
     shadow = trial.open(1001, 8)
     ranks = np.random.default_rng(0).permuted(np.tile(np.arange(1, 1002), (8, 1)), axis=1)
     values = coarse(18 - 1.6 * np.log(ranks) + bell_curve(0, 8, 1001, spread=0.3))
     logits = as_logits(trial, values)
-    rounds, steps = (40, 32) if trial.profile == "full" else (1, 1)
-    for seed in range(0, 8 * rounds, 8):
+    for seed in range(0, 8 * 40, 8):
         shadow.release_all()
         shadow.prepare_step(assorted_requests(values, seed))
-        for _ in range(steps):
+        for _ in range(32):
             shadow.step(logits)
     if shadow.draws_excused * 10_000 >= shadow.draws_compared:
         excused = f"{shadow.draws_excused} of {shadow.draws_compared}"

@@ -28,7 +28,7 @@ from .layout import (
     TAIL,
     TAIL_LENGTH,
 )
-from .numerics import absorb
+from .numerics import absorb, as_mask
 from .row import PAST_L1, Row, pending_token, slot_of
 
 NAN = tl.constexpr(int(Status.NAN))
@@ -72,7 +72,7 @@ def set_moving_bans(
     places = tl.arange(0, MAX_STOP_IDS)
     stops = tl.load(slot + STOP_IDS + places, mask=places < tl.load(slot + STOP_ID_COUNT), other=-1)
     is_stop = (stops >= first) & (stops < end)
-    too_short = length < tl.load(slot + MIN_TOKENS)
+    too_short = as_mask(length < tl.load(slot + MIN_TOKENS))
 
     words = tl.arange(0, MAX_BAD_WORDS)
     starts = slot + BAD_WORDS + words * BAD_WORD_LENGTH

@@ -7,6 +7,7 @@ from .layout import ADJUSTMENTS, CHUNK
 from .numerics import (
     INF,
     as_float,
+    as_mask,
     chunk_weights,
     count_bits,
     fixed_weight,
@@ -46,7 +47,7 @@ def _amounts(
 @triton.jit
 def _measure_chunk(ranking: Ranking, chunk: tl.tensor, floor: tl.tensor, WEIGHS: tl.constexpr) -> tl.tensor:
     tokens = chunk * CHUNK + tl.arange(0, CHUNK)
-    keys = read_keys(ranking.row, tokens, (tokens >= 0) & (chunk < ranking.row.pitch))
+    keys = read_keys(ranking.row, tokens, (tokens >= 0) & as_mask(chunk < ranking.row.pitch))
     if WEIGHS:
         leads = log_weight(key_value(keys), ranking.best, ranking.scale)
         amounts = fixed_weight(tl.where(keys >= floor, leads, -INF))

@@ -30,6 +30,12 @@ def as_float(bits: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def as_mask(condition: tl.tensor) -> tl.tensor:
+    """The interpreter gives a comparison of scalars the type of its operands, and refuses that as a mask."""
+    return tl.where(condition, True, False) if INTERPRETED else condition
+
+
+@triton.jit
 def without_nans(values: tl.tensor) -> tl.tensor:
     """2.2. The interpreter's maximum would keep a NaN."""
     return tl.where(values == values, values, -INF) if INTERPRETED else tl.maximum(values, -INF)

@@ -37,7 +37,17 @@ from .layout import (
     SEEN,
     SUMMARIES,
 )
-from .numerics import FLOAT_MAX, INF, INTERPRETED, as_float, count_bits, lowest_bit, make_key, without_nans
+from .numerics import (
+    FLOAT_MAX,
+    INF,
+    INTERPRETED,
+    as_float,
+    as_mask,
+    count_bits,
+    lowest_bit,
+    make_key,
+    without_nans,
+)
 
 # Most chunks have few tokens to adjust, so those are picked out and adjusted on their own, PICKS at a time.
 PICKS = tl.constexpr(2)
@@ -155,7 +165,7 @@ def grammar_words_at(grammar: Run, chunks: tl.tensor, mask: tl.tensor) -> tl.ten
 
 @triton.jit
 def less_bans(row: Row, grammar: tl.tensor, chunks: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    words = tl.load(row.allowed + chunks, mask=mask & ((row.flags & BANS) != 0), other=-1)
+    words = tl.load(row.allowed + chunks, mask=mask & as_mask((row.flags & BANS) != 0), other=-1)
     return words & tl.where((row.flags & GRAMMAR) != 0, grammar, -1)
 
 
@@ -168,9 +178,9 @@ def allowed_words(row: Row, chunks: tl.tensor, mask: tl.tensor) -> tl.tensor:
 @triton.jit
 def marked_words(row: Row, chunks: tl.tensor, mask: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """A bit for each token of these chunks that may have a penalty, and one for each that has a bias."""
-    penalised = mask & ((row.flags & PENALISED) != 0)
+    penalised = mask & as_mask((row.flags & PENALISED) != 0)
     seen = tl.load(array(row, SEEN) + chunks, mask=penalised, other=0)
-    biased = tl.load(array(row, HAS_BIAS) + chunks, mask=mask & ((row.flags & BIASED) != 0), other=0)
+    biased = tl.load(array(row, HAS_BIAS) + chunks, mask=mask & as_mask((row.flags & BIASED) != 0), other=0)
     place = 0
     while place < row.pending.length:
         token = pending_token(row, place)
@@ -252,7 +262,8 @@ def read_tokens(row: Row, chunks: tl.tensor, lanes: tl.tensor, mask: tl.tensor) 
     allowed = allowed_words(row, chunks, mask)
     seen, biased = marked_words(row, chunks, mask)
     if len(tokens.shape) == 1:
-        history = _histories(row, tokens, mask & ((row.flags & PENALISED) != 0))  # Spares waiting for `seen`.
+        # This spares waiting for `seen`.
+        history = _histories(row, tokens, mask & as_mask((row.flags & PENALISED) != 0))
     else:
         history = _histories(row, tokens, seen != 0)
     values = tl.where((allowed & (1 << lanes)) != 0, without_nans(values), -INF)
