@@ -29,6 +29,14 @@ def run_module(extra, module, arguments):
         sys.exit(f"cannot set up {VENV}: {error}")
 
 
+def install_beside(folder, requirements):
+    """Install packages into a folder of their own, which hides the environment's when it is on PYTHONPATH."""
+    _ensure_installed("dev")
+    shutil.rmtree(folder, ignore_errors=True)
+    pip = [PYTHON, "-m", "pip", "install", "--quiet", "--no-warn-conflicts", "--target", folder]
+    _run([*pip, *requirements], "mend that, and run this again")
+
+
 def _ensure_installed(extra):
     # An editable install points at the checkout, so one that has moved needs installing again too.
     wanted = hashlib.sha256(os.fsencode(ROOT) + (ROOT / "pyproject.toml").read_bytes()).hexdigest()

@@ -3,6 +3,7 @@
 import runpy
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -48,3 +49,12 @@ def test_an_install_that_was_cut_short_is_made_again(set_up):
     with pytest.raises(SystemExit, match="set-up failed"):
         set_up("hf", pip_status=1)
     assert set_up("hf") == [".[hf]"]
+
+
+@pytest.mark.parametrize(("tier", "source"), [("mock", "tt-umd"), ("simulator", "ttsim/releases")])
+def test_a_tt_tier_that_cannot_run_fails_and_says_where_to_get_what_it_needs(tier, source, tmp_path):
+    script = Path(__file__).parents[2] / "scripts" / "test-tt"
+    environment = {"SAMPLING_TT_ASSETS": str(tmp_path / "absent")}
+    finished = subprocess.run([sys.executable, script, tier], env=environment, capture_output=True, text=True)
+    assert finished.returncode == 77
+    assert f"https://github.com/tenstorrent/{source}" in finished.stderr
