@@ -4,7 +4,6 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from ._backend import INTERFACE_VERSION, Backend, Capabilities
     from ._errors import (
         BackendUnavailable,
         CapacityError,
@@ -15,10 +14,12 @@ if TYPE_CHECKING:
     )
     from ._params import Request, SamplingParams
     from ._plan import BackendConfig, Conventions, History, Settings, StepPlan
-    from ._registry import BackendEntry, DeviceInfo, available_backends, hookimpl
+    from ._plugin import INTERFACE_VERSION, BackendEntry, DeviceInfo, hookimpl
+    from ._registry import available_backends
     from ._result import Status, StepResult
     from ._sampler import Sampler
     from ._transformers import custom_generate
+    from .backend import Backend, Capabilities
 else:
     # Names load on first use: torch takes seconds, and the command must be ready for Ctrl-C before that.
     def __getattr__(name: str) -> object:
@@ -28,7 +29,8 @@ else:
                 "_params",
                 "_plan",
                 "_result",
-                "_backend",
+                "_plugin",
+                "backend",
                 "_registry",
                 "_sampler",
                 "_transformers",

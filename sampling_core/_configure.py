@@ -4,9 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from . import _checks
-from ._backend import Capabilities
-from ._errors import CapacityError, InvalidParams, Unsupported, invalid
-from ._plan import PRESETS, BackendConfig
+from ._errors import CapacityError, invalid
+from ._plan import CONVENTIONS, BackendConfig
 
 MAX_VOCAB_SIZE = 2**20
 
@@ -37,28 +36,9 @@ def configure(
         max_rows=max(2 * max_requests, 1024),
         max_logprobs=_checks.integer("max_logprobs", max_logprobs, 0, MAX_VOCAB_SIZE),
         max_biased_ids=min(_checks.integer("max_biased_ids", max_biased_ids, 0), vocab_size),
-        conventions=PRESETS[_checks.choice("conventions", conventions, PRESETS)],
+        conventions=CONVENTIONS[_checks.choice("conventions", conventions, CONVENTIONS)],
         processed_logprobs=mode == "processed",
         device=device,
         shard_width=None if shard_width is None else _checks.integer("shard_width", shard_width, 1),
         options=dict(backend_options or {}),
     )
-
-
-def check_offered(config: BackendConfig, offered: Capabilities, backend_name: str) -> None:
-    backend = f"backend {backend_name!r}"
-    if offered.max_vocab_size is not None and config.vocab_size > offered.max_vocab_size:
-        raise Unsupported(
-            f"{backend} supports a vocab_size of at most {offered.max_vocab_size}, got {config.vocab_size}"
-        )
-    preset = next(name for name, switches in PRESETS.items() if switches == config.conventions)
-    if preset not in offered.conventions:
-        raise Unsupported(
-            f"{backend} does not support conventions={preset!r}, only {', '.join(offered.conventions)}"
-        )
-    if config.shard_width is not None and not offered.shards:
-        raise Unsupported(f"{backend} does not support shard_width without a process_group")
-    for option in config.options:
-        if option not in offered.options:
-            known = ", ".join(offered.options) or "none"
-            raise InvalidParams(f"backend_options has {option!r}, which {backend} lacks; it takes: {known}")

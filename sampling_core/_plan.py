@@ -22,7 +22,7 @@ class Conventions:
     min_p_after_top_p: bool = False
 
 
-PRESETS = {
+CONVENTIONS: Mapping[str, Conventions] = {
     "vllm": Conventions(),
     "transformers": Conventions(min_p_after_top_p=True),
     "tt-metal": Conventions(repetition_after_counts=True),
@@ -90,6 +90,54 @@ class Settings:
     bad_words: tuple[tuple[int, ...], ...]
     """Two tokens or more each. No last token is banned by `allowed`."""
     logprobs: int | None
+
+    @property
+    def has_count_penalties(self) -> bool:
+        """Whether 2.5 changes anything."""
+        return bool(self.frequency_penalty or self.presence_penalty)
+
+    @property
+    def has_penalties(self) -> bool:
+        """Whether 2.4 or 2.5 changes anything."""
+        return self.repetition_penalty != 1 or self.has_count_penalties
+
+    @property
+    def has_biases(self) -> bool:
+        return len(self.bias_ids) > 0
+
+    @property
+    def has_moving_bans(self) -> bool:
+        """Whether an appended token can change the bans, as it does for stop ids and bad words."""
+        return bool(len(self.stop_ids) or self.bad_words)
+
+    @property
+    def has_bans(self) -> bool:
+        """Whether 2.6 may ban anything, a grammar's bitmask apart."""
+        return self.allowed is not None or self.has_moving_bans
+
+    @property
+    def may_raise_logits(self) -> bool:
+        """Whether a penalty or a bias may raise a logit. If not, raw logits bound the adjusted ones."""
+        rewards_repeats = (
+            self.repetition_penalty < 1 or min(self.frequency_penalty, self.presence_penalty) < 0
+        )
+        return rewards_repeats or bool((self.bias_values > 0).any())
+
+    def keeps_at_most(self, count: int) -> bool:
+        """Whether the draw is among at most `count` tokens, whatever the logits are."""
+        return self.greedy or 0 < self.top_k <= count
+
+    def needs_row_weight(self, config: BackendConfig) -> bool:
+        """Whether top-p or the processed logprobs sum every token's weight, no filter having cut before."""
+        if self.top_k:
+            return False
+        if self.top_p_cut < 1:
+            return not self.min_p or config.conventions.min_p_after_top_p
+        return self.logprobs is not None and config.processed_logprobs and not self.min_p
+
+    def needs_raw_logprobs(self, config: BackendConfig) -> bool:
+        """Whether 6.1 is reported."""
+        return self.logprobs is not None and not config.processed_logprobs
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

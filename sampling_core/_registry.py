@@ -8,39 +8,15 @@ import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from importlib import metadata
-from typing import Any, Literal
+from typing import Any
 
 import pluggy
 
-from ._backend import INTERFACE_VERSION, Backend, Capabilities
 from ._errors import BackendUnavailable, closest, invalid
+from ._plugin import ENTRY_POINT_GROUP, INTERFACE_VERSION, BackendEntry, DeviceInfo
+from .backend import Backend, Capabilities
 
-_PROJECT = "sampling_core"
-
-hookimpl = pluggy.HookimplMarker(_PROJECT)
-_hookspec = pluggy.HookspecMarker(_PROJECT)
-
-
-@dataclass(frozen=True)
-class DeviceInfo:
-    """What a backend would run on. `"auto"` takes only hardware."""
-
-    name: str
-    kind: Literal["hardware", "simulator", "interpreter", "mock"] = "hardware"
-
-
-@dataclass(frozen=True, kw_only=True)
-class BackendEntry:
-    """How a plugin offers its backend. Building one should import nothing heavy."""
-
-    name: str
-    interface_version: int
-    """The value of `INTERFACE_VERSION` that the backend was written for."""
-    probe: Callable[[Any], DeviceInfo]
-    """Given the caller's `device` or None: describe it, or raise `BackendUnavailable` with the remedy."""
-    load: Callable[[], type[Backend[Any]]]
-    priority: int = -1
-    """`"auto"` tries the highest first: tt has 20, triton 10, torch_ref 0."""
+_hookspec = pluggy.HookspecMarker(ENTRY_POINT_GROUP)
 
 
 class _Hooks:
@@ -51,7 +27,7 @@ class _Hooks:
 
 
 @dataclass(frozen=True)
-class _Offer:
+class _Registration:
     name: str
     origin: str
     entry: BackendEntry | None
@@ -63,10 +39,15 @@ def available_backends() -> list[str]:
     return [name for name, state in survey().items() if isinstance(state, DeviceInfo)]
 
 
+def registered_backends() -> list[str]:
+    """Every registered name, best first. No device is probed, since a probe may open it."""
+    return list(_registrations())
+
+
 def survey(device: object = None) -> dict[str, DeviceInfo | BackendUnavailable]:
     """Every registered name, best first, with its device or the reason why it cannot run."""
     states: dict[str, DeviceInfo | BackendUnavailable] = {}
-    for name in _offers():
+    for name in _registrations():
         try:
             states[name] = _resolve_named(name, device)[1]
         except BackendUnavailable as error:
@@ -88,13 +69,13 @@ def _resolve_named(name: str, device: object) -> tuple[str, DeviceInfo, type[Bac
 
 def _resolve_best(device: object) -> tuple[str, DeviceInfo, type[Backend[Any]]]:
     reasons = []
-    for name, offers in _offers().items():
-        for offer in offers:
-            if offer.entry is None:
-                reasons.append(_broken(name, offer))
+    for name, registrations in _registrations().items():
+        for registration in registrations:
+            if registration.entry is None:
+                reasons.append(_broken(name, registration))
                 continue
             try:
-                info = _probe(offer.entry, device)
+                info = _probe(registration.entry, device)
             except BackendUnavailable as error:
                 reasons.append(str(error))
                 continue
@@ -116,7 +97,7 @@ _NONE_REGISTERED = "none is registered: install sampling-core with pip, rather t
 
 
 def _entry(name: str) -> BackendEntry:
-    known = _offers()
+    known = _registrations()
     if name not in known:
         meant = closest(name, known)
         hint = f" (did you mean {meant!r}?)" if meant else ""
@@ -124,17 +105,17 @@ def _entry(name: str) -> BackendEntry:
             f"unknown backend {name!r}{hint}; known backends: {', '.join(known) or _NONE_REGISTERED}"
         )
     # A plugin that failed to load has claimed no name, so it cannot spoil a working one's.
-    offers = [offer for offer in known[name] if offer.entry] or known[name][:1]
-    if len(offers) > 1:
-        origins = " and ".join(offer.origin for offer in offers)
+    registrations = [registration for registration in known[name] if registration.entry] or known[name][:1]
+    if len(registrations) > 1:
+        origins = " and ".join(registration.origin for registration in registrations)
         raise BackendUnavailable(f"backend {name!r} is registered by {origins}: uninstall all but one")
-    if offers[0].entry is None:
-        raise BackendUnavailable(_broken(name, offers[0]))
-    return offers[0].entry
+    if registrations[0].entry is None:
+        raise BackendUnavailable(_broken(name, registrations[0]))
+    return registrations[0].entry
 
 
-def _broken(name: str, offer: _Offer) -> str:
-    return f"backend {name!r} is broken: {offer.origin} {offer.fault}"
+def _broken(name: str, registration: _Registration) -> str:
+    return f"backend {name!r} is broken: {registration.origin} {registration.fault}"
 
 
 def _backend_type(entry: BackendEntry) -> type[Backend[Any]]:
@@ -167,23 +148,27 @@ def _guarded(entry: BackendEntry, action: str, call: Callable[[], Any]) -> Any:
 
 
 @functools.cache
-def _offers() -> dict[str, list[_Offer]]:
-    offers: dict[str, list[_Offer]] = {}
-    for offer in sorted(_load_all(), key=_best_first):
-        offers.setdefault(offer.name, []).append(offer)
-    return offers
+def _registrations() -> dict[str, list[_Registration]]:
+    registrations: dict[str, list[_Registration]] = {}
+    for registration in sorted(_load_all(), key=_best_first):
+        registrations.setdefault(registration.name, []).append(registration)
+    return registrations
 
 
-def _best_first(offer: _Offer) -> tuple[float, str, str]:
-    return -offer.entry.priority if offer.entry else math.inf, offer.name, offer.origin
+def _best_first(registration: _Registration) -> tuple[float, str, str]:
+    return (
+        -registration.entry.priority if registration.entry else math.inf,
+        registration.name,
+        registration.origin,
+    )
 
 
-def _load_all() -> Iterator[_Offer]:
+def _load_all() -> Iterator[_Registration]:
     """Read one distribution at a time: `metadata.entry_points` fails whole if any has a damaged file."""
     seen = set()
     for distribution in metadata.distributions():
         try:
-            points = distribution.entry_points.select(group=_PROJECT)
+            points = distribution.entry_points.select(group=ENTRY_POINT_GROUP)
             if not points:
                 continue
             project = re.sub(r"[-_.]+", "-", distribution.name).lower()
@@ -195,24 +180,28 @@ def _load_all() -> Iterator[_Offer]:
             yield from (_load(point, f"{point.value} (from {project})") for point in points)
 
 
-def _load(point: metadata.EntryPoint, origin: str) -> _Offer:
+def _load(point: metadata.EntryPoint, origin: str) -> _Registration:
     """Ask one plugin alone: pluggy's own loader, and a shared hook call, stop at the first broken one."""
-    manager = pluggy.PluginManager(_PROJECT)
+    manager = pluggy.PluginManager(ENTRY_POINT_GROUP)
     manager.add_hookspecs(_Hooks)
     try:
         manager.register(point.load())
         manager.check_pending()
         entries = manager.hook.sampling_core_backend()
     except (Exception, SystemExit) as error:
-        return _Offer(point.name, origin, None, f"failed to load: {error!r}")
+        return _Registration(point.name, origin, None, f"failed to load: {error!r}")
     entry = entries[0] if len(entries) == 1 else None
     if not (isinstance(entry, BackendEntry) and isinstance(entry.name, str) and type(entry.priority) is int):
-        return _Offer(
+        return _Registration(
             point.name, origin, None, "gives no valid BackendEntry from a sampling_core_backend hook"
         )
     if entry.name in ("", "auto"):
-        return _Offer(point.name, origin, None, f"may not call its backend {entry.name!r}")
-    if entry.interface_version != INTERFACE_VERSION:
-        versions = f"version {entry.interface_version}, and this sampling-core has {INTERFACE_VERSION}"
-        return _Offer(entry.name, origin, None, f"is written for interface {versions}: upgrade the older one")
-    return _Offer(entry.name, origin, entry)
+        return _Registration(point.name, origin, None, f"may not call its backend {entry.name!r}")
+    if entry.interface_version not in range(1, INTERFACE_VERSION + 1):
+        versions = (
+            f"version {entry.interface_version!r}, and this sampling-core takes 1 to {INTERFACE_VERSION}"
+        )
+        return _Registration(
+            entry.name, origin, None, f"is written for interface {versions}: upgrade sampling-core"
+        )
+    return _Registration(entry.name, origin, entry)

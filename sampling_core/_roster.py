@@ -9,16 +9,19 @@ from typing import Any
 import numpy as np
 import torch
 
-from ._backend import Backend
 from ._checks import token_count
 from ._encode import encode_history, encode_settings
-from ._errors import CapacityError, InvalidParams, SamplingError, Unsupported, invalid
+from ._errors import CapacityError, InvalidParams, SamplingError, invalid
+from ._offer import Offer
 from ._params import Request, SamplingParams, fixed_seed
 from ._plan import BackendConfig, History, Settings, StepPlan
+from .backend import Backend
 
 
 @dataclass(slots=True)
-class _Member:
+class LiveRequest:
+    """A request that has been admitted, and not yet released."""
+
     slot: int
     params: SamplingParams
     prompt_length: int
@@ -28,7 +31,7 @@ class _Member:
 
 @dataclass
 class _Changes:
-    members: dict[Hashable, _Member] = field(default_factory=dict)
+    live: dict[Hashable, LiveRequest] = field(default_factory=dict)
     histories: dict[int, History] = field(default_factory=dict)
     settings: dict[int, Settings] = field(default_factory=dict)
     seeds: set[int] = field(default_factory=set)
@@ -44,17 +47,16 @@ class Roster:
     def __init__(
         self,
         backend: Backend[Any],
+        offer: Offer,
         config: BackendConfig,
-        backend_name: str,
         salt_seeds: bool,
         new_seed: Callable[[int], int] = lambda admitted: secrets.randbits(64),
     ) -> None:
         """`new_seed` is for unseeded requests. It is told how many requests were admitted before."""
         self._new_seed, self._admitted = new_seed, 0
-        self._backend, self._config, self._capabilities = backend, config, backend.capabilities
-        self._backend_name = backend_name
+        self._backend, self._offer, self._config = backend, offer, config
         self._salt_seeds = salt_seeds
-        self._members: dict[Hashable, _Member] = {}
+        self._live: dict[Hashable, LiveRequest] = {}
         self._free_slots = list(reversed(range(self._config.max_requests)))
         self._seeds: Counter[int] = Counter()
         self.slots: list[int] = []
@@ -74,7 +76,7 @@ class Roster:
         self._backend.prepare_step(plan)
         self._backend.begin_change()
         self.slots, self._row_of_slot = slots, row_of_slot
-        self._members.update(changes.members)
+        self._live.update(changes.live)
         self._admitted += len(changes.histories)
         for history in changes.histories.values():
             self._free_slots.pop()
@@ -83,7 +85,7 @@ class Roster:
 
     def release(self, request_id: Hashable) -> bool:
         """Forget a request. Returns whether it had a row, which is now idle."""
-        slot = self._member(request_id).slot
+        slot = self._find(request_id).slot
         row = self._row_of_slot.get(slot)
         if row is not None:
             # The list is changed in place, since a copy for each release would cost time in its length.
@@ -99,29 +101,29 @@ class Roster:
     def release_all(self) -> bool:
         """Forget every request. Returns whether any had a row."""
         had_rows = self.declare([None] * len(self.slots))
-        for request_id in list(self._members):
+        for request_id in list(self._live):
             self._forget(request_id)
         return had_rows
 
     def seed_of(self, request_id: Hashable) -> int:
-        return self._member(request_id).seed
+        return self._find(request_id).seed
 
     def batch_wants_logprobs(self) -> bool:
         rows = self._row_of_slot
-        return any(m.params.logprobs is not None and m.slot in rows for m in self._members.values())
+        return any(m.params.logprobs is not None and m.slot in rows for m in self._live.values())
 
     def _forget(self, request_id: Hashable) -> None:
         self._backend.begin_change()
-        member = self._members.pop(request_id)
-        self._row_of_slot.pop(member.slot, None)
-        self._free_slots.append(member.slot)
-        self._seeds[member.seed] -= 1
-        if not self._seeds[member.seed]:
-            del self._seeds[member.seed]
+        live = self._live.pop(request_id)
+        self._row_of_slot.pop(live.slot, None)
+        self._free_slots.append(live.slot)
+        self._seeds[live.seed] -= 1
+        if not self._seeds[live.seed]:
+            del self._seeds[live.seed]
 
-    def _member(self, request_id: Hashable) -> _Member:
+    def _find(self, request_id: Hashable) -> LiveRequest:
         try:
-            return self._members[request_id]
+            return self._live[request_id]
         except (KeyError, TypeError):
             raise InvalidParams(f"request {request_id!r} is unknown: never admitted, or released") from None
 
@@ -129,27 +131,27 @@ class Roster:
         if not isinstance(request, Request):
             raise invalid("a row of the batch", request, "a Request, or None for an idle row")
         try:
-            member = self._members.get(request.id)
+            live = self._live.get(request.id)
         except TypeError:
             raise invalid("a request's id", request.id, "hashable") from None
         try:
-            if member is None:
-                return (changes.members.get(request.id) or self._admit(request, changes)).slot
+            if live is None:
+                return (changes.live.get(request.id) or self._admit(request, changes)).slot
             # This runs for every row of every step, so the usual cases make no call.
             prompt = request.prompt
             if isinstance(prompt, _LISTS):
-                is_same = len(prompt) in (0, member.prompt_length)
+                is_same = len(prompt) in (0, live.prompt_length)
             else:
-                is_same = isinstance(prompt, _ARRAYS) and prompt.shape == (member.prompt_length,)
+                is_same = isinstance(prompt, _ARRAYS) and prompt.shape == (live.prompt_length,)
             if not is_same:
-                _check_same_prompt(request, member)
-            if request.params is not member.params:
-                self._update(request, member, changes)
+                _check_same_prompt(request, live)
+            if request.params is not live.params:
+                self._update(request, live, changes)
         except SamplingError as error:
             raise type(error)(f"request {request.id!r}: {error}") from None
-        return member.slot
+        return live.slot
 
-    def _admit(self, request: Request, changes: _Changes) -> _Member:
+    def _admit(self, request: Request, changes: _Changes) -> LiveRequest:
         if isinstance(request.id, torch.Tensor) or request.id != request.id:
             # Tensors and NaN are found by identity, so each step would admit the request anew.
             raise invalid("id", request.id, "a value such as a string or an int (for a tensor, its .item())")
@@ -165,8 +167,8 @@ class Roster:
         if self._salt_seeds:
             seed = self._unheld_seed(seed, changes)
         history = changes.histories[slot] = encode_history(request, seed, self._config)
-        changes.members[request.id] = _Member(slot, request.params, history.prompt_length, seed, asked)
-        return changes.members[request.id]
+        changes.live[request.id] = LiveRequest(slot, request.params, history.prompt_length, seed, asked)
+        return changes.live[request.id]
 
     def _unheld_seed(self, wanted: int, changes: _Changes) -> int:
         seed = changes.last_salted.get(wanted, wanted)
@@ -176,26 +178,23 @@ class Roster:
         changes.last_salted[wanted] = seed
         return seed
 
-    def _update(self, request: Request, member: _Member, changes: _Changes) -> None:
+    def _update(self, request: Request, live: LiveRequest, changes: _Changes) -> None:
         params = request.params
         # vars compares faster than a dataclass's ==.
-        if isinstance(params, SamplingParams) and vars(params) == vars(member.params):
+        if isinstance(params, SamplingParams) and vars(params) == vars(live.params):
             # Harmless even if the batch is refused, and the next step finds it by identity.
-            member.params = params
+            live.params = params
             return
-        changes.settings[member.slot] = self._encode(params, changes)
-        if fixed_seed(params) not in (None, member.seed, member.asked_seed):
-            raise InvalidParams(f"it is live with seed {member.seed}, not {params.seed}; {_REUSED}")
-        changes.members[request.id] = replace(member, params=params)
+        changes.settings[live.slot] = self._encode(params, changes)
+        if fixed_seed(params) not in (None, live.seed, live.asked_seed):
+            raise InvalidParams(f"it is live with seed {live.seed}, not {params.seed}; {_REUSED}")
+        changes.live[request.id] = replace(live, params=params)
 
     def _encode(self, params: SamplingParams, changes: _Changes) -> Settings:
         if not isinstance(params, SamplingParams):
             raise invalid("params", params, "a SamplingParams (SamplingParams.from_dict reads a dict)")
-        if params.bad_words and not self._capabilities.bad_words:
-            raise Unsupported(f"backend {self._backend_name!r} does not support bad_words")
-        if params.logprobs is not None and not self._capabilities.logprobs:
-            raise Unsupported(f"backend {self._backend_name!r} does not support logprobs")
         if id(params) not in changes.encoded:
+            self._offer.check_params(params)
             changes.encoded[id(params)] = encode_settings(params, self._config)
         return changes.encoded[id(params)]
 
@@ -205,11 +204,11 @@ _ARRAYS = (np.ndarray, torch.Tensor)
 _REUSED = "if this is a new request, release the old one first or give it another id"
 
 
-def _check_same_prompt(request: Request, member: _Member) -> None:
+def _check_same_prompt(request: Request, live: LiveRequest) -> None:
     length = token_count("prompt", request.prompt)
-    if length and length != member.prompt_length:
+    if length and length != live.prompt_length:
         raise InvalidParams(
-            f"it is live with a prompt of {member.prompt_length} tokens, not {length}; {_REUSED}"
+            f"it is live with a prompt of {live.prompt_length} tokens, not {length}; {_REUSED}"
         )
 
 

@@ -10,17 +10,19 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import torch
 
-from ._backend import Backend, Capabilities
-from ._configure import check_offered, configure
-from ._errors import CapacityError, InvalidParams, StepOrderError, Unsupported, invalid
+from ._configure import configure
+from ._errors import CapacityError, InvalidParams, SamplingError, StepOrderError, Unsupported, invalid
+from ._offer import Offer
 from ._params import Request
 from ._plan import BackendConfig
+from ._plugin import DeviceInfo
 from ._profiling import phase
 from ._ranks import Ranks, ShardedLogits, WholeLogits
-from ._registry import DeviceInfo, resolve
+from ._registry import resolve
 from ._result import StepResult
 from ._roster import Roster
 from ._tensors import TensorChecks
+from .backend import Backend, Capabilities
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -83,18 +85,16 @@ class Sampler:
         ranks = None if process_group is None else Ranks(process_group)
         self._name, self._device_info, backend_type = resolve(backend, device)
         self._converts_tensors = backend_type.to_torch is not Backend.to_torch
-        if ranks is None:
-            check_offered(self._config, backend_type.capabilities, self._name)
-            self._backend = _build(backend_type, self._config)
-        else:
-            self._backend = self._build_on_ranks(backend_type, ranks, salt_duplicate_seeds)
+        config = self._config if ranks is None else self._agree_with(ranks, salt_duplicate_seeds)
+        self._backend = _build(self._name, backend_type, config)
+        self._offer = Offer(self._name, self._backend.capabilities)
         if ranks is None or self._config.shard_width is None:
             self._logits = WholeLogits(self._backend)
         else:
             self._logits = ShardedLogits(self._backend, ranks, self._config.shard_width)
-        self._check = TensorChecks(self._backend, self._name, self._logits.describe)
+        self._check = TensorChecks(self._offer, self._config, self._logits.describe)
         seeds = () if ranks is None else (ranks.seed,)
-        self._roster = Roster(self._backend, self._config, self._name, salt_duplicate_seeds, *seeds)
+        self._roster = Roster(self._backend, self._offer, self._config, salt_duplicate_seeds, *seeds)
         # Results drawn from the present batch and history: the ones that accumulate_counts takes.
         self._current_results: weakref.WeakSet[StepResult[Any]] = weakref.WeakSet()
         self._prepared = False
@@ -132,7 +132,7 @@ class Sampler:
         if not isinstance(requests, Iterable):
             raise invalid("requests", requests, "a list with a Request or None for each row")
         rows = list(requests)
-        self._check.row_count(len(rows))
+        self._offer.check_rows(len(rows))
         if len(rows) > self._config.max_rows:
             raise CapacityError(
                 f"the batch has {len(rows)} rows, and there is room for {self._config.max_rows}: "
@@ -214,7 +214,7 @@ class Sampler:
         """
         self._require_whole()
         if not self.capabilities.capture:
-            raise Unsupported(f"backend {self._name!r} does not support capture")
+            self._offer.refuse("capture")
         rows = self._check_step(logits, bitmask, out, 0)
         return functools.partial(self._replay, self._logits.capture(logits, bitmask, out), rows)
 
@@ -263,7 +263,8 @@ class Sampler:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _build_on_ranks(self, backend_type: type[Backend[Any]], ranks: Ranks, salts: bool) -> Backend[Any]:
+    def _agree_with(self, ranks: Ranks, salts: bool) -> BackendConfig:
+        """Compare this sampler with those of the other ranks. Returns the config for its backend."""
         if self._converts_tensors:
             raise Unsupported(
                 f"backend {self._name!r} does not support process_group: its tensors are not torch's"
@@ -278,9 +279,7 @@ class Sampler:
             raise InvalidParams(
                 f"shard_width is {width}, so {ranks.count} ranks cannot hold a vocab_size of {vocab_size}"
             )
-        whole = dataclasses.replace(self._config, shard_width=None)
-        check_offered(whole, backend_type.capabilities, self._name)
-        return _build(backend_type, whole)
+        return dataclasses.replace(self._config, shard_width=None)
 
     @_changes_state
     def _propose(self, logits: Any, pending: Any, bitmask: Any) -> StepResult[Any]:
@@ -339,12 +338,19 @@ class Sampler:
         return self._bound(result)
 
 
-def backend_of(sampler: Sampler) -> Backend[Any]:
-    """The backend behind a sampler, for tests. Calls on it pass by all of the sampler's checks."""
-    return sampler._backend
+def _build(name: str, backend_type: type[Backend[Any]], config: BackendConfig) -> Backend[Any]:
+    """The class's capabilities decide whether it is built. From then on, only the instance's count."""
+    Offer(name, backend_type.capabilities).check_config(config)
+    backend = _allocate(backend_type, config)
+    try:
+        Offer(name, backend.capabilities).check_config(config)
+    except SamplingError:
+        backend.close()
+        raise
+    return backend
 
 
-def _build(backend_type: type[Backend[Any]], config: BackendConfig) -> Backend[Any]:
+def _allocate(backend_type: type[Backend[Any]], config: BackendConfig) -> Backend[Any]:
     try:
         # State made in inference mode could not be updated outside it.
         with torch.inference_mode(False):

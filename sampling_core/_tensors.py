@@ -1,10 +1,10 @@
 """Checks the shapes and types of a caller's tensors, without reading them."""
 
 from collections.abc import Callable
-from typing import Any
 
-from ._backend import Backend
-from ._errors import CapacityError, InvalidParams, Unsupported
+from ._errors import CapacityError, InvalidParams
+from ._offer import Offer
+from ._plan import BackendConfig
 
 _LOGIT_DTYPES = ("bfloat16", "float16", "float32")
 _TOKEN_DTYPES = ("int32", "int64", "uint32")
@@ -13,14 +13,12 @@ _TOKEN_DTYPES = ("int32", "int64", "uint32")
 class TensorChecks:
     def __init__(
         self,
-        backend: Backend[Any],
-        backend_name: str,
+        offer: Offer,
+        config: BackendConfig,
         describe: Callable[[str, object], tuple[tuple[int, ...], str]],
     ) -> None:
-        self._describe = describe
-        self._config = backend.config
-        self._offered = backend.capabilities
-        self._backend = f"backend {backend_name!r}"
+        self._offer, self._offered = offer, offer.capabilities
+        self._config, self._describe = config, describe
 
     def logits(self, name: str, tensor: object, declared_rows: int, axes: int = 2) -> tuple[int, ...]:
         """Check `[rows, width]` or `[rows, n + 1, width]`, and return the shape less its width."""
@@ -29,7 +27,7 @@ class TensorChecks:
         if dtype not in self._offered.logit_dtypes and (name, dtype) != ("adjusted", "float32"):
             taken = ", ".join(self._offered.logit_dtypes)
             if dtype in _LOGIT_DTYPES:
-                raise Unsupported(f"{self._backend} does not support {dtype} {name}, only {taken}")
+                self._offer.refuse(f"{dtype} {name}, only {taken}")
             raise InvalidParams(f"{name} must be one of {taken}, got {dtype}")
         if len(shape) != axes or 0 in shape[1:-1]:
             layout = "[rows, width]" if axes == 2 else "[rows, drafts + 1, width]"
@@ -40,18 +38,14 @@ class TensorChecks:
             )
         if shape[0] < declared_rows:
             raise InvalidParams(f"{name} has {shape[0]} rows, but prepare_step declared {declared_rows}")
-        self.row_count(shape[0])
+        self._offer.check_rows(shape[0])
         return shape[:-1]
-
-    def row_count(self, rows: int) -> None:
-        if self._offered.max_rows is not None and rows > self._offered.max_rows:
-            raise Unsupported(f"{self._backend} supports at most {self._offered.max_rows} rows, got {rows}")
 
     def bitmask(self, tensor: object, leading: tuple[int, ...]) -> None:
         if tensor is None:
             return
         if not self._offered.bitmask:
-            raise Unsupported(f"{self._backend} does not support a bitmask")
+            self._offer.refuse("a bitmask")
         shape, dtype = self._describe("bitmask", tensor)
         if dtype != "int32":
             raise InvalidParams(f"bitmask must be int32, with 32 tokens to a word, got {dtype}")

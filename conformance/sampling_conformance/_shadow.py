@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from sampling_core import Request, Sampler, SamplingParams, Status, StepResult
-from sampling_core._sampler import backend_of
+from sampling_core.backend import backend_of
 
 from ._agreement import Agreement
 from ._incident import GivenRow, Incident, describe

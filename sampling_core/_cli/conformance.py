@@ -14,7 +14,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from .. import _checks
-from .._registry import _offers
+from .._registry import registered_backends
 from ._reports import check_writable, write_reports
 from ._terminal import FAILURE, CommandError, note, stderr_console
 
@@ -60,7 +60,7 @@ def run(arguments: argparse.Namespace) -> int:
         print("\n".join(f"{case.name}  ({', '.join(case.clauses)})" for case in cases))
         return 0
     # Only workers probe, since a probe may open the device, or crash.
-    names = dict.fromkeys(arguments.backend or _offers())
+    names = dict.fromkeys(arguments.backend or registered_backends())
     results = [BackendResult(backend=name, required=bool(arguments.backend)) for name in names]
     settings = {"profile": arguments.profile, "seed": arguments.seed, "device": arguments.device}
     with _folder_kept_if_used() as folder:

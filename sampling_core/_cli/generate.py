@@ -7,7 +7,7 @@ import torch
 
 from .. import _checks
 from .._errors import InvalidParams
-from .._plan import PRESETS, BackendConfig
+from .._plan import CONVENTIONS as PRESETS, BackendConfig
 from .._registry import resolve
 from .._sampler import Sampler
 from ._completion import Completion

@@ -35,9 +35,9 @@ def site(tmp_path_factory):
         patch.setattr("tempfile.tempdir", str(folder))
         patch.setattr(_case, "all_cases", runner_subjects.catalogue)
         patch.delenv("FORCE_COLOR", raising=False)
-        _registry._offers.cache_clear()
+        _registry._registrations.cache_clear()
         yield folder
-    _registry._offers.cache_clear()
+    _registry._registrations.cache_clear()
 
 
 def conformance(*arguments):
@@ -124,7 +124,7 @@ def test_the_files_give_versions_device_and_seed(run, site):
 
 
 def test_by_default_an_unavailable_backend_is_passed_over(site, monkeypatch):
-    monkeypatch.setattr("sampling_core._cli.conformance._offers", lambda: ["absent", "torch_ref"])
+    monkeypatch.setattr("sampling_core._cli.conformance.registered_backends", lambda: ["absent", "torch_ref"])
     run = conformance("--jobs", "2", "--device", "cpu", "--timeout", "500")
     assert run.status == 0, run.out
     assert "absent is unavailable: unknown backend" in run.out

@@ -39,7 +39,9 @@ def registered(monkeypatch):
         entry = BackendEntry(
             name=name, interface_version=1, probe=lambda device: DeviceInfo("cpu"), load=lambda b=backend: b
         )
-        monkeypatch.setitem(_registry._offers(), name, [_registry._Offer(name, __name__, entry)])
+        monkeypatch.setitem(
+            _registry._registrations(), name, [_registry._Registration(name, __name__, entry)]
+        )
     monkeypatch.setattr(_fuzz_run, "SHRINK_SECONDS", 0)
 
 

@@ -22,7 +22,7 @@ class PluginSite:
         (info / "entry_points.txt").write_text(f"[sampling_core]\n{name} = {module}\n")
         self.modules.append(module)
         importlib.invalidate_caches()
-        _registry._offers.cache_clear()
+        _registry._registrations.cache_clear()
         return info
 
 
@@ -59,4 +59,4 @@ def plugin_site(folder):
         sys.path.remove(str(folder))
         for module in site.modules:
             sys.modules.pop(module, None)
-        _registry._offers.cache_clear()
+        _registry._registrations.cache_clear()

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from sampling_core import BackendUnavailable, Request, Sampler, SamplingParams, StepOrderError, _ranks
-from sampling_core._sampler import backend_of
+from sampling_core.backend import backend_of
 from sampling_torch_ref._history import Histories
 
 COUNTING = SamplingParams(temperature=0, frequency_penalty=1)

@@ -60,7 +60,7 @@ BROKEN_AT_FIRST = {
     "hook result": (acme().replace("return BackendEntry", "return dict"), "no valid BackendEntry"),
     "priority": (acme(priority="'high'"), "no valid BackendEntry"),
     "reserved name": (plugin_source("auto"), "may not call its backend 'auto'"),
-    "version": (acme(interface_version=2), "interface version 2, and this sampling-core has 1"),
+    "version": (acme(interface_version=99), "interface version 99, and this sampling-core takes 1 to 2"),
     "probe refuses": (acme(probe="lambda _: fail(BackendUnavailable('install acme-sdk'))"), "acme-sdk"),
     "probe raises": (acme(probe="lambda _: fail(OSError('no card'))"), "no card"),
     "probe exits": (acme(probe="lambda _: sys.exit(1)"), "SystemExit"),

@@ -17,4 +17,4 @@ def _load() -> type[Backend[Any]]:
 
 @hookimpl
 def sampling_core_backend() -> BackendEntry:
-    return BackendEntry(name="torch_ref", interface_version=1, probe=_probe, load=_load, priority=0)
+    return BackendEntry(name="torch_ref", interface_version=2, probe=_probe, load=_load, priority=0)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from sampling_core import Backend, BackendConfig, Capabilities, Status, StepPlan, StepResult, Unsupported
-from sampling_core._profiling import phase
+from sampling_core.backend import phase
 
 from ._bans import ban
 from ._clean import clean, holds_nan
@@ -16,7 +16,7 @@ from ._device import resolve_device
 from ._history import Histories
 from ._penalties import penalize
 from ._results import copy_rows, idle_result
-from ._rows import Occupant, Rows
+from ._rows import LiveRequest, Rows
 from ._sample import sample_rows
 
 # A CPU is quickest on slices that stay in its cache; an accelerator wants few launches.
@@ -35,7 +35,7 @@ class TorchRefBackend(Backend[Tensor]):
         super().__init__(config)
         self.device = resolve_device(config.device)
         self._histories = Histories(config, self.device)
-        self._occupants: dict[int, Occupant] = {}
+        self._requests: dict[int, LiveRequest] = {}
         self._slot_of_row: dict[int, int] = {}
         self._listed: Rows | None = None
         slice_logits = _CPU_SLICE_LOGITS if self.device.type == "cpu" else _ACCELERATOR_SLICE_LOGITS
@@ -48,8 +48,8 @@ class TorchRefBackend(Backend[Tensor]):
             self._histories.admit(slot, history)
         self.begin_change()
         for slot, settings in plan.settings.items():
-            seed = plan.histories[slot].seed if slot in plan.histories else self._occupants[slot].seed
-            self._occupants[slot] = Occupant(slot, seed, settings)
+            seed = plan.histories[slot].seed if slot in plan.histories else self._requests[slot].seed
+            self._requests[slot] = LiveRequest(slot, seed, settings)
         self._slot_of_row = {row: slot for row, slot in enumerate(plan.slots) if slot >= 0}
         self._listed = None
 
@@ -129,14 +129,14 @@ class TorchRefBackend(Backend[Tensor]):
             out.copy_(tokens)
 
     def close(self) -> None:
-        del self._histories, self._occupants, self._listed
+        del self._histories, self._requests, self._listed
 
     @property
     def _batch(self) -> Rows:
         """The rows that are not idle. They are listed when first needed, so that a release costs little."""
         if self._listed is None:
-            occupants = [self._occupants[slot] for slot in self._slot_of_row.values()]
-            self._listed = Rows(list(self._slot_of_row), occupants, self.device)
+            requests = [self._requests[slot] for slot in self._slot_of_row.values()]
+            self._listed = Rows(list(self._slot_of_row), requests, self.device)
         return self._listed
 
     def _slices(self) -> Iterator[Rows]:

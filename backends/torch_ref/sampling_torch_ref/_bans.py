@@ -46,7 +46,7 @@ def _ban_early_stops(logits: Tensor, rows: Rows, histories: Histories) -> None:
 
 
 def _ban_word_endings(logits: Tensor, rows: Rows, histories: Histories) -> None:
-    tables = [occupant.bad_words for occupant in rows.occupants]
+    tables = [request.bad_words for request in rows.requests]
     owners, words = rows.owners(tables), rows.joined(tables)
     beginnings, endings = words[:, :-1], words[:, -1]
     recent = histories.last_tokens(rows.slots, beginnings.shape[1])[owners]

@@ -11,7 +11,7 @@ from ._weights import log_weights
 
 def draw(kept: Candidates, rows: Rows, best: Tensor, histories: Histories) -> Tensor:
     """Token ids as `[rows, 1]`."""
-    seeds = [occupant.seed for occupant in rows.occupants]
+    seeds = [request.seed for request in rows.requests]
     scores = log_weights(kept.logits, best, rows.column(lambda settings: settings.temperature))
     scores += gumbel_noise(seeds, histories.positions(rows.slots), kept.ids)
     return kept.ids_at(first_best(scores))

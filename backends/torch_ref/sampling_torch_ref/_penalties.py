@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from sampling_core import Conventions, Settings
+from sampling_core import Conventions
 
 from ._history import Histories
 from ._rows import Rows
@@ -15,14 +15,10 @@ def penalize(logits: Tensor, rows: Rows, histories: Histories, conventions: Conv
     """Adjust float32 `[rows, vocab_size]` in place."""
     if not conventions.bias_after_penalties:
         _add_bias(logits, rows)
-    if penalized := rows.where(_has_penalty):
+    if penalized := rows.where(lambda settings: settings.has_penalties):
         _penalize_seen(logits, penalized, histories, conventions)
     if conventions.bias_after_penalties:
         _add_bias(logits, rows)
-
-
-def _has_penalty(settings: Settings) -> bool:
-    return (settings.repetition_penalty, settings.frequency_penalty, settings.presence_penalty) != (1, 0, 0)
 
 
 def _add_bias(logits: Tensor, rows: Rows) -> None:

@@ -17,7 +17,7 @@ from sampling_core import BackendConfig, Settings
 
 
 @dataclass(frozen=True, eq=False)
-class Occupant:
+class LiveRequest:
     """What the host knows of the request in a slot. All that a step changes is in `Histories`."""
 
     slot: int
@@ -43,7 +43,7 @@ class Rows:
 
     places: Sequence[int]
     """Ascending."""
-    occupants: Sequence[Occupant]
+    requests: Sequence[LiveRequest]
     device: torch.device
 
     def __len__(self) -> int:
@@ -51,7 +51,7 @@ class Rows:
 
     @cached_property
     def settings(self) -> list[Settings]:
-        return [occupant.settings for occupant in self.occupants]
+        return [request.settings for request in self.requests]
 
     @cached_property
     def index(self) -> Tensor:
@@ -60,7 +60,7 @@ class Rows:
 
     @cached_property
     def slots(self) -> Tensor:
-        slots = [occupant.slot for occupant in self.occupants]
+        slots = [request.slot for request in self.requests]
         return torch.tensor(slots, dtype=torch.int64, device=self.device)
 
     def take(self, tensor: Tensor) -> Tensor:
@@ -96,7 +96,7 @@ class Rows:
     def slices(self, size: int) -> Iterator[Rows]:
         """The same rows of the same tensor, at most `size` at a time."""
         for start in range(0, len(self), size):
-            yield Rows(self.places[start : start + size], self.occupants[start : start + size], self.device)
+            yield Rows(self.places[start : start + size], self.requests[start : start + size], self.device)
 
     def _subset(self, places: list[int]) -> Rows:
-        return Rows(places, [self.occupants[place] for place in places], self.device)
+        return Rows(places, [self.requests[place] for place in places], self.device)

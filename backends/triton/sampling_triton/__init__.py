@@ -24,4 +24,4 @@ def _load() -> type[Backend[torch.Tensor]]:
 
 @hookimpl
 def sampling_core_backend() -> BackendEntry:
-    return BackendEntry(name="triton", interface_version=1, probe=_probe, load=_load, priority=10)
+    return BackendEntry(name="triton", interface_version=2, probe=_probe, load=_load, priority=10)

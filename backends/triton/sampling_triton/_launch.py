@@ -12,7 +12,7 @@ import torch
 import triton
 
 from sampling_core import BackendConfig, StepPlan, StepResult
-from sampling_core._profiling import phase
+from sampling_core.backend import phase
 
 from ._kernels.finish import finish
 from ._kernels.history import UPLOAD_BLOCK, append, clear_histories, scatter_words, start_bans

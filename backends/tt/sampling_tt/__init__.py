@@ -17,4 +17,4 @@ def _load() -> type[Backend[Any]]:
 
 @hookimpl
 def sampling_core_backend() -> BackendEntry:
-    return BackendEntry(name="tt", interface_version=1, probe=probe, load=_load, priority=20)
+    return BackendEntry(name="tt", interface_version=2, probe=probe, load=_load, priority=20)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from sampling_core import BackendConfig, Settings, StepPlan, StepResult
-from sampling_core._profiling import phase
+from sampling_core.backend import phase
 
 from . import _layout as layout
 from ._chips import FINISH, PENALTIES, SCAN, SHORTLIST, UPDATE, Chips, Kernel, Layout, Tensor

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import torch
 
 from sampling_core import Request, SamplingParams
-from sampling_core._sampler import backend_of
+from sampling_core.backend import backend_of
 
 from .._case import Needs, Trial
 from .._shadow import ShadowedSampler

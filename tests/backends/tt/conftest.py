@@ -23,9 +23,9 @@ def host_program(tmp_path_factory):
 @pytest.fixture
 def host_mesh(host_program, monkeypatch):
     """Registers the `tt_host` backend, and gives what makes it a mesh of so many shards."""
-    offer = _registry._Offer("tt_host", "the tests", host_chips.ENTRY)
-    offers = {**_registry._offers(), "tt_host": [offer]}
-    monkeypatch.setattr(_registry, "_offers", lambda: offers)
+    offer = _registry._Registration("tt_host", "the tests", host_chips.ENTRY)
+    offers = {**_registry._registrations(), "tt_host": [offer]}
+    monkeypatch.setattr(_registry, "_registrations", lambda: offers)
     with contextlib.ExitStack() as stack:
         yield lambda shards, **options: stack.enter_context(
             contextlib.closing(host_chips.HostMesh(host_program, shards, **options))

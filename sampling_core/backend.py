@@ -1,18 +1,49 @@
-"""The interface that a vendor implements. Clause numbers refer to docs/semantics.md."""
+"""All that a vendor needs to write a backend. Clause numbers refer to docs/semantics.md.
+
+The interface only grows. No signature changes, a new method of `Backend` has a default, and whatever an older
+backend could not do is a named feature, which the sampler refuses unless `Capabilities.features` lists it.
+"""
 
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 
 import torch
 
-from ._errors import InvalidParams, Unsupported
-from ._plan import PRESETS, BackendConfig, StepPlan
+from ._errors import BackendUnavailable, CapacityError, InvalidParams, StepOrderError, Unsupported
+from ._plan import CONVENTIONS, BackendConfig, Conventions, History, Settings, StepPlan
+from ._plugin import INTERFACE_VERSION, BackendEntry, DeviceInfo, hookimpl
+from ._profiling import phase
 from ._result import Status, StepResult
 
-INTERFACE_VERSION = 1
+if TYPE_CHECKING:
+    from ._sampler import Sampler
+
+__all__ = [
+    "CONVENTIONS",
+    "INTERFACE_VERSION",
+    "Backend",
+    "BackendConfig",
+    "BackendEntry",
+    "BackendUnavailable",
+    "Capabilities",
+    "CapacityError",
+    "Conventions",
+    "DeviceInfo",
+    "History",
+    "InvalidParams",
+    "Settings",
+    "Status",
+    "StepOrderError",
+    "StepPlan",
+    "StepResult",
+    "Unsupported",
+    "backend_of",
+    "hookimpl",
+    "phase",
+]
 
 T = TypeVar("T")
 
@@ -26,7 +57,8 @@ class Capabilities:
     bad_words: bool = True
     logprobs: bool = True
     logit_dtypes: tuple[str, ...] = ("bfloat16", "float16", "float32")
-    conventions: tuple[str, ...] = tuple(PRESETS)
+    conventions: tuple[str, ...] = ("vllm", "transformers", "tt-metal", "tokenspeed")
+    """The default is closed: a backend gets a later preset only by naming it."""
     max_vocab_size: int | None = None
     max_rows: int | None = None
     shards: bool = False
@@ -34,7 +66,10 @@ class Capabilities:
     options: tuple[str, ...] = ()
     """The keys that `backend_options` may hold."""
     features: tuple[str, ...] = ()
-    """With "caller_graphs": `step`, `propose` and `verify` can be recorded in the caller's own graph."""
+    """What the backend offers beyond version 1 of the interface. Names that the sampler lacks are harmless.
+
+    "caller_graphs": `step`, `propose` and `verify` can be recorded in the caller's own graph or trace.
+    """
 
 
 class Backend(ABC, Generic[T]):
@@ -47,7 +82,7 @@ class Backend(ABC, Generic[T]):
     """
 
     capabilities: Capabilities = Capabilities()
-    """Set it on the class. An instance may turn `capture` off, if its device cannot record."""
+    """Set it on the class. An instance's constructor may replace it, once it knows what its device can do."""
 
     change_begun: bool = False
     """Whether the present call may have written to the state. The sampler resets it before each call."""
@@ -180,6 +215,11 @@ class Backend(ABC, Generic[T]):
     def copy_into(self, source: T, target: T) -> None:
         """`target[:] = source`: how the default `step` fills `out`, and the suite a captured buffer."""
         cast(Any, target)[:] = source
+
+
+def backend_of(sampler: "Sampler") -> Backend[Any]:
+    """The backend behind a sampler, for a backend's tests. Calls on it pass by all the sampler's checks."""
+    return sampler._backend
 
 
 # What `verify` reports at positions that were not emitted.
