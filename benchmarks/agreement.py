@@ -24,9 +24,9 @@ import torch
 from rich.console import Console
 from rich.table import Column, Table
 
-from sampling_conformance._agreement import Agreement
-from sampling_conformance._mismatch import Mismatch
-from sampling_conformance._specification import Ids, Row
+from sampling_conformance.spec.judge import Agreement
+from sampling_conformance.spec.mismatch import Mismatch
+from sampling_conformance.spec.twin import Ids, Row
 from sampling_core import Request, Sampler, SamplingError, SamplingParams
 
 # Percent of the draws. An unfiltered one is far dearer to judge, since every token needs its noise.

@@ -19,7 +19,7 @@ from ._reports import check_writable, write_reports
 from ._terminal import FAILURE, CommandError, note, stderr_console
 
 if TYPE_CHECKING:
-    from sampling_conformance._outcome import CaseResult
+    from sampling_conformance.runner.outcome import CaseResult
 
 _LONGEST_TIMEOUT = 1_000_000
 
@@ -47,13 +47,13 @@ def run(arguments: argparse.Namespace) -> int:
     _check_flags(arguments)
     _require_extra()
     # Imported here, so that the other subcommands do not depend on the suite.
-    from sampling_conformance._case import all_cases
-    from sampling_conformance._outcome import BackendResult, objections
-    from sampling_conformance._report import print_report
-    from sampling_conformance._report_files import as_json, as_junit
-    from sampling_conformance._selection import select
-    from sampling_conformance._suite import BackendRun
-    from sampling_conformance._worker import Setup
+    from sampling_conformance.cases import all_cases
+    from sampling_conformance.runner.backend_run import BackendRun
+    from sampling_conformance.runner.outcome import BackendResult, objections
+    from sampling_conformance.runner.report import print_report
+    from sampling_conformance.runner.report_files import as_json, as_junit
+    from sampling_conformance.runner.selection import select
+    from sampling_conformance.runner.worker import Setup
 
     cases = select(all_cases(), arguments.profile, arguments.case or [])
     if arguments.list:

@@ -6,7 +6,7 @@ import pytest
 import torch
 from churn import Churn, synthetic_logits
 
-from sampling_conformance._shadow import ShadowedSampler
+from sampling_conformance import ShadowedSampler
 
 
 def run_churn(backend, how, next_logits, steps, **options):

@@ -6,8 +6,8 @@ import pytest
 import torch
 from churn import Churn, synthetic_logits
 
-from sampling_conformance._cases._fences import Fences
-from sampling_conformance._shadow import ShadowedSampler
+from sampling_conformance import ShadowedSampler
+from sampling_conformance.cases._fences import Fences
 from sampling_core import CapacityError, Request, Sampler, SamplingParams, Status, StepOrderError
 
 pytestmark = pytest.mark.gpu

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from sampling_conformance._shadow import ShadowedSampler
+from sampling_conformance import ShadowedSampler
 from sampling_core import Request, Sampler, SamplingParams
 from sampling_triton._upload import Geometry
 

@@ -2,10 +2,10 @@
 
 import pytest
 
-from sampling_conformance._case import all_cases
-from sampling_conformance._report import failure_text
-from sampling_conformance._runner import run_case
-from sampling_conformance._selection import select
+from sampling_conformance.cases import all_cases
+from sampling_conformance.runner.case_run import run_case
+from sampling_conformance.runner.report import failure_text
+from sampling_conformance.runner.selection import select
 
 CASES = {case.name: case for case in all_cases()}
 QUICK = [case.name for case in select(all_cases(), "quick", [])]

@@ -1,0 +1,55 @@
+"""Whole requests for the cases that follow them through several steps."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from sampling_core import Request, SamplingParams
+
+from ..spec.shadow import ShadowedSampler
+from ._inputs import INF, Floats
+
+PENALTIES: dict[str, Any] = {"repetition_penalty": 1.3, "frequency_penalty": 0.4, "presence_penalty": 0.3}
+
+
+def seeded(seeds: Sequence[int | None], **params: Any) -> list[Request]:
+    return [Request(row, SamplingParams(seed=seed, **params)) for row, seed in enumerate(seeds)]
+
+
+def decode(
+    shadow: ShadowedSampler, requests: Sequence[Request | None], logits: torch.Tensor, steps: int
+) -> list[list[int]]:
+    """Each row's tokens, from a fresh start and with the same logits at every step."""
+    shadow.release_all()
+    shadow.prepare_step(requests)
+    streams: list[list[int]] = torch.stack([shadow.step(logits).tokens for _ in range(steps)], 1).tolist()
+    return streams
+
+
+def assorted_requests(logits: Floats, seed: int, **common: Any) -> list[Request]:
+    """One for each row, going through every kind of parameter that all backends take.
+
+    Histories and bans hold the row's best tokens, so that they matter.
+    """
+    requests = []
+    for row, values in enumerate(logits):
+        best = np.resize(np.argsort(-values, kind="stable"), 4).tolist()
+        kinds = _kinds(best)
+        params = SamplingParams(seed=(seed + row) % 2**63, **kinds[row % len(kinds)], **common)
+        requests.append(Request(row, params, prompt=best[:2], output=[best[2], best[0], best[0]]))
+    return requests
+
+
+def _kinds(best: list[int]) -> list[dict[str, Any]]:
+    return [
+        {"temperature": 0.8, "top_k": 50, "top_p": 0.9, **PENALTIES},
+        {},
+        {"temperature": 0, **PENALTIES},
+        {"temperature": 0.7, "top_p": 0.95},
+        {"temperature": 1.5, "min_p": 0.05, "logit_bias": {best[3]: 2.5, best[0]: -INF}},
+        {"top_k": 5, "min_tokens": 4, "stop_token_ids": best[:2]},
+        {"temperature": 2, "allowed_token_ids": best[1:], "frequency_penalty": -0.5},
+        {"temperature": 1.2, "top_k": 1000, "top_p": 0.8, "min_p": 0.02, "repetition_penalty": 0.8},
+    ]

@@ -1,0 +1,88 @@
+"""Section 5's "no row disturbs another", for memory: nothing is read or written past a tensor's end."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+from sampling_core import Request, SamplingParams
+from sampling_core.backend import backend_of
+
+from ..spec.shadow import ShadowedSampler
+from ._case import Needs, Trial
+from ._declare import CaseList
+from ._examples import greedy
+from ._expect import require_tokens
+from ._fences import Fences
+from ._inputs import as_logits, bell_curve, ids_of
+
+CASES = CaseList()
+
+R = TypeVar("R")
+
+
+@CASES.add("5", needs=Needs(vocab_size=33, rows=3))
+def no_call_writes_outside_what_it_allocated(trial: Trial) -> None:
+    params = SamplingParams(top_k=5, frequency_penalty=1, logit_bias={32: 1}, seed=1)
+    # The last slot and the last token are in use, and the logits have a row more than the batch.
+    logits, drafts = as_logits(trial, bell_curve(trial.seed, 3, 2, 33)), ids_of([[32]] * 3)
+    first = logits[:, 0].contiguous()
+    with Fences() as fences:
+        shadow = trial.open(33, 2)
+        shadow.prepare_step(Request(row, params, prompt=[32], output=[0, 32]) for row in range(2))
+        shadow.step(first)
+        shadow.step_in_three_calls(first)
+        shadow.propose(first, drafts[:2])
+        shadow.verify(logits, drafts)
+        shadow.accumulate_counts(drafts)
+    fences.require_intact("the calls of a step")
+
+
+@CASES.add("4.5", "5", "7.1", needs=Needs(vocab_size=3, rows=4))
+def token_ids_may_have_fewer_rows_than_the_logits(trial: Trial) -> None:
+    """They need a row for each row of the batch. In the caller's graph, a later batch may have more."""
+    shadow = trial.open(3, 4, exact=True)
+    sampler, backend = shadow.sampler, backend_of(shadow.sampler)
+    requests = [Request(row, greedy(presence_penalty=4)) for row in range(4)]
+    logits = as_logits(trial, [[2, 1, 0]] * 4)
+    # The ids behind the first row are guards: a row that read one would draw token 1.
+    ids = sampler.from_torch(ids_of([[0]] * 4))
+    ids = ids[:1] if isinstance(ids, torch.Tensor) else sampler.from_torch(ids_of([[0]]))
+    on_device = sampler.from_torch(logits)
+
+    shadow.prepare_step(requests[:1])
+    shadow.check_proposal(sampler.propose(on_device, ids), logits, ids_of([[0]]))
+    if "caller_graphs" not in trial.capabilities.features:
+        return
+
+    fences = Fences()
+    propose = _recorded(shadow, fences, lambda: backend.propose(on_device, ids, None))
+    append = _recorded(shadow, fences, lambda: backend.accumulate_counts(ids))
+    shadow.prepare_step(requests)
+    proposed = propose()
+    fences.require_intact("a recorded propose")
+    require_tokens("7.1", shadow.check_proposal(proposed, logits, ids_of([[0]])), [1, 0, 0, 0])
+    append()
+    shadow.requests[0].output.append(0)
+    require_tokens("7.2", shadow.step(logits), [1, 0, 0, 0])
+
+
+def _recorded(shadow: ShadowedSampler, fences: Fences, call: Callable[[], R]) -> Callable[[], R]:
+    """A replay of `call`: a real graph's on a GPU, and elsewhere the call itself, which no sampler checks."""
+
+    def fenced() -> R:
+        with fences:
+            return call()
+
+    device: Any = shadow.sampler.device
+    if getattr(device, "type", None) != "cuda":
+        return fenced
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.device(device), torch.cuda.graph(graph):
+        result = fenced()
+
+    def replay() -> R:
+        graph.replay()
+        return result
+
+    return replay

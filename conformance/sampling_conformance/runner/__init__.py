@@ -1,0 +1,1 @@
+"""Runs cases on a backend, in worker processes or under pytest, and reports the results."""

@@ -1,0 +1,313 @@
+"""docs/semantics.md for one row at a time, in float64. The numbers in comments are its clauses.
+
+It shares no arithmetic with the sampler or with any backend, so that it can judge them.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sampling_core import SamplingParams, Status
+
+from .noise import noise
+
+Floats = NDArray[np.float64]
+Ids = NDArray[np.int64]
+Mask = NDArray[np.bool_]
+
+FLOAT32_MAX = float(np.finfo(np.float32).max)
+_SCORES_AT_ONCE = 2**15
+
+
+class Preset(NamedTuple):
+    repetition_sees_prompt: bool
+    clause_order: tuple[str, str, str]
+    min_p_after_top_p: bool
+
+
+PRESETS = {  # 9
+    "vllm": Preset(True, ("2.3", "2.4", "2.5"), False),
+    "transformers": Preset(True, ("2.3", "2.4", "2.5"), True),
+    "tt-metal": Preset(True, ("2.3", "2.5", "2.4"), False),
+    "tokenspeed": Preset(False, ("2.4", "2.5", "2.3"), True),
+}
+
+
+class Filters(NamedTuple):
+    """What section 3 works with."""
+
+    temperature: float
+    min_p: float = 0.0
+    top_k: int | None = None
+    top_p_cut: float | None = None
+
+
+class Adjustments(NamedTuple):
+    """The finite logits that 2.3 to 2.5 act on. Every array has one entry for each of `ids`."""
+
+    ids: Ids
+    logit: Floats
+    bias: Floats
+    repetition: Floats
+    frequency: Floats
+    """The penalty times the count."""
+    presence: Floats
+    after: dict[str, Floats]
+    """The logit after each clause, in the preset's order."""
+
+
+class Logprobs(NamedTuple):
+    """Section 6's outputs. The lists are without their unused places."""
+
+    logprob: float
+    rank: int
+    top_ids: list[int]
+    top_logprobs: list[float]
+
+
+@dataclass(frozen=True, eq=False)
+class Distribution:
+    """The softmax of `logits / temperature` over the tokens of `support`, which ascend."""
+
+    logits: Floats
+    support: Ids
+    temperature: float = 1.0
+
+    @cached_property
+    def best(self) -> float:
+        return float(self.logits.max())
+
+    @cached_property
+    def logprobs(self) -> Floats:
+        logprobs = np.full(len(self.logits), -np.inf)
+        if self.best == np.inf:  # 6.4
+            logprobs[self.logits.argmax()] = 0.0
+        elif len(self.support):
+            log_weights = (self.logits[self.support] - self.best) / self.temperature
+            logprobs[self.support] = log_weights - np.log(np.exp(log_weights).sum())
+        return logprobs
+
+    def rank(self, token: int) -> int:  # 6.3
+        value = self.logits[token]
+        return 1 + int((self.logits > value).sum() + (self.logits[:token] == value).sum())
+
+    def top(self, count: int) -> Ids:  # 6.3
+        return first_ranked(self.logits, np.flatnonzero(self.logprobs > -np.inf), count)
+
+
+@dataclass(frozen=True, eq=False)
+class Row:
+    """One request meeting one row of logits. Each section is worked out once, when first needed."""
+
+    logits: NDArray[np.floating[Any]]
+    """Without padding (2.1): their number is the vocabulary's size."""
+    params: SamplingParams
+    prompt: Sequence[int] | Ids = ()
+    output: Sequence[int] | Ids = ()
+    preset: str = "vllm"
+    bitmask: NDArray[np.int32] | None = None
+    logprobs_mode: str = "raw"
+    given_adjusted: NDArray[np.floating[Any]] | None = None
+    """What `sample` was given. It stands for section 2's result, and has no error."""
+
+    @cached_property
+    def raw(self) -> Floats:
+        return _without_nan(self.logits)
+
+    @cached_property
+    def adjustments(self) -> Adjustments:
+        params, preset, size = self.params, PRESETS[self.preset], len(self.logits)
+        repetition = float(float32(params.repetition_penalty))
+        frequency, presence = float32([params.frequency_penalty, params.presence_penalty])
+        counts = np.bincount(_ids(self.output), minlength=size)
+        seen = counts > 0
+        if preset.repetition_sees_prompt:
+            seen[_ids(self.prompt)] = True
+        biased, values = self._biases
+        biases = np.zeros(size)
+        biases[biased] = np.where(values > -np.inf, values, 0.0)
+
+        acted_on = (biases != 0) | (seen & (repetition != 1)) | ((counts > 0) & bool(frequency or presence))
+        ids = np.flatnonzero(acted_on & np.isfinite(self.raw) & (self.given_adjusted is None))
+        terms = Adjustments(
+            ids=ids,
+            logit=self.raw[ids],
+            bias=biases[ids],
+            repetition=np.where(seen[ids], repetition, 1.0),
+            frequency=frequency * counts[ids],
+            presence=presence * (counts[ids] > 0),
+            after={},
+        )
+        logit = terms.logit
+        for clause in preset.clause_order:
+            if clause == "2.3":
+                logit = logit + terms.bias
+            elif clause == "2.4":
+                logit = penalize_repetition(logit, terms.repetition)
+            else:
+                logit = logit - (terms.frequency + terms.presence)
+            logit = terms.after[clause] = saturate(logit)
+        return terms
+
+    @cached_property
+    def banned(self) -> Mask:  # 2.6
+        params, size = self.params, len(self.logits)
+        banned = np.full(size, params.allowed_token_ids is not None)
+        banned[_ids(params.allowed_token_ids or ())] = False
+        biased, values = self._biases
+        banned[biased[values == -np.inf]] = True
+        if self.bitmask is not None:
+            bits = np.unpackbits(self.bitmask.astype("<i4").view(np.uint8), bitorder="little")[:size]
+            banned[: len(bits)] |= bits == 0
+            banned[len(bits) :] = True
+        if len(self.output) < params.min_tokens:
+            banned[_ids(params.stop_token_ids or ())] = True
+        for *rest, last in params.bad_words or ():
+            if not rest or list(self.output[-len(rest) :]) == rest:
+                banned[last] = True
+        return banned
+
+    @cached_property
+    def adjusted(self) -> Floats:  # 2
+        if self.given_adjusted is not None:
+            return _without_nan(self.given_adjusted)
+        adjusted = self.raw.copy()
+        adjusted[self.adjustments.ids] = self.adjustments.after[PRESETS[self.preset].clause_order[-1]]
+        adjusted[self.banned] = -np.inf
+        return adjusted
+
+    @cached_property
+    def best(self) -> float:
+        return float(self.adjusted.max())
+
+    @cached_property
+    def greedy_temperature(self) -> bool:  # 1
+        return bool(float32(self.params.temperature) < float32(1e-5))
+
+    @cached_property
+    def greedy(self) -> bool:  # 1, 4.1
+        by_filter = self.params.top_k == 1 or bool(float32(self.params.top_p) == 0)
+        return self.greedy_temperature or by_filter or self.best == np.inf
+
+    @cached_property
+    def filters(self) -> Filters:  # 1
+        params = self.params
+        temperature, min_p, top_p = float32([params.temperature, params.min_p, params.top_p]).tolist()
+        if self.greedy:
+            return Filters(1.0 if self.greedy_temperature else temperature, top_k=1)
+        top_k = params.top_k if 0 < params.top_k < len(self.logits) else None
+        return Filters(temperature, min_p, top_k, top_p * (1 - 2.0**-20) if top_p < 1 else None)
+
+    @cached_property
+    def kept(self) -> Ids:  # 3
+        """The tokens that can be drawn, in ascending order."""
+        _, min_p, top_k, top_p_cut = self.filters
+        min_p_last = PRESETS[self.preset].min_p_after_top_p
+        kept: Ids = np.flatnonzero(self.adjusted > -np.inf)
+        if min_p and not min_p_last:  # 3.1
+            kept = kept[np.exp(self._log_weights(kept)) >= min_p]
+        if top_k is not None:  # 3.2
+            kept = first_ranked(self.adjusted, kept, top_k)
+        if top_p_cut is not None:  # 3.3
+            kept = first_ranked(self.adjusted, kept, len(kept))
+            sums = np.concatenate([[0.0], np.cumsum(np.exp(self._log_weights(kept)))])
+            kept = kept[sums[:-1] < top_p_cut * sums[-1]]
+        if min_p and min_p_last:
+            kept = kept[np.exp(self._log_weights(kept)) >= min_p]
+        return np.sort(kept)
+
+    @property
+    def position(self) -> int:  # 4.4
+        return (len(self.prompt) + len(self.output) - 1) % 2**32
+
+    def token(self, seed: int, position: int | None = None) -> int:
+        """The token that `seed` draws, by default at the request's own position."""
+        return int(self.tokens([seed], None if position is None else [position])[0])
+
+    def tokens(self, seeds: Iterable[int], positions: Iterable[int] | None = None) -> Ids:
+        """Many draws from these logits. A single seed or position goes with all of the others."""
+        all_seeds, all_positions = np.broadcast_arrays(
+            _wrapped(seeds, 2**64), _wrapped([self.position] if positions is None else positions, 2**32)
+        )
+        if len(self.kept) <= 1:  # 4.1, 5
+            return np.full(len(all_seeds), self.kept[0] if len(self.kept) else 0, dtype=np.int64)
+        tokens = np.empty(len(all_seeds), dtype=np.int64)
+        log_weights = self._log_weights(self.kept)
+        stride = max(1, _SCORES_AT_ONCE // len(self.kept))
+        for start in range(0, len(tokens), stride):
+            part = slice(start, start + stride)
+            scores = log_weights + noise(all_seeds[part, None], all_positions[part, None], self.kept)  # 4.2
+            tokens[part] = self.kept[scores.argmax(axis=1)]
+        return tokens
+
+    @cached_property
+    def status(self) -> Status:  # 5
+        if self.best == -np.inf:
+            return Status.EMPTY
+        given = (logits for logits in (self.logits, self.given_adjusted) if logits is not None)
+        return Status.NAN if any(np.isnan(logits).any() for logits in given) else Status.OK
+
+    @cached_property
+    def reported(self) -> Distribution:
+        """The distribution that logprobs come from."""
+        if self.logprobs_mode == "raw":  # 6.1
+            return Distribution(self.raw, np.flatnonzero(self.raw > -np.inf))
+        if self.greedy_temperature:  # 6.2
+            return Distribution(self.adjusted, np.flatnonzero(self.adjusted > -np.inf))
+        return Distribution(self.adjusted, self.kept, self.filters.temperature)
+
+    def logprobs(self, token: int) -> Logprobs:
+        """What is reported with `token`. A logprob may lie below float32's range."""
+        if self.params.logprobs is None or self.status == Status.EMPTY:  # 6.4
+            return Logprobs(-np.inf, 0, [], [])
+        logprobs, top = self.reported.logprobs, self.reported.top(self.params.logprobs)
+        return Logprobs(
+            float(logprobs[token]), self.reported.rank(token), top.tolist(), logprobs[top].tolist()
+        )
+
+    @cached_property
+    def _biases(self) -> tuple[Ids, Floats]:
+        biases = self.params.logit_bias or {}
+        return _ids(list(biases)), float32(list(biases.values()))
+
+    def _log_weights(self, tokens: Ids) -> Floats:
+        return (self.adjusted[tokens] - self.best) / self.filters.temperature
+
+
+def first_ranked(logits: Floats, tokens: Ids, count: int) -> Ids:
+    """The first `count` of `tokens`, highest logit first. Of equal logits, the lower id must come first."""
+    if 0 < count < len(tokens):
+        values = logits[tokens]
+        tokens = tokens[values >= np.partition(values, -count)[-count]]
+    return tokens[np.argsort(-logits[tokens], kind="stable")[:count]] if count else tokens[:0]
+
+
+def penalize_repetition(logits: Floats, penalty: Floats) -> Floats:  # 2.4
+    return np.where(logits > 0, logits / penalty, logits * penalty)
+
+
+def saturate(logits: Floats) -> Floats:
+    return np.clip(logits, -FLOAT32_MAX, FLOAT32_MAX)
+
+
+def float32(values: float | Sequence[float]) -> Floats:
+    """Rounded to float32, as section 1 asks. Overflow gives an infinity."""
+    with np.errstate(over="ignore"):
+        return np.asarray(values, dtype=np.float64).astype(np.float32).astype(np.float64)
+
+
+def _without_nan(logits: NDArray[np.floating[Any]]) -> Floats:  # 2.2
+    with np.errstate(invalid="ignore"):  # widening a signalling NaN warns
+        return np.where(np.isnan(logits), -np.inf, logits.astype(np.float64))
+
+
+def _ids(tokens: Sequence[int] | Ids) -> Ids:
+    return np.asarray(tokens, dtype=np.int64)
+
+
+def _wrapped(numbers: Iterable[int], modulus: int) -> NDArray[np.uint64]:
+    return np.array([int(number) % modulus for number in numbers], dtype=np.uint64)

@@ -1,0 +1,106 @@
+"""The quick profile fails every broken backend, and passes the sound one that they are made from."""
+
+import dataclasses
+import math
+
+import pytest
+from broken_backends import BROKEN
+from broken_base import SoundBackend
+
+from sampling_conformance.cases import all_cases
+from sampling_conformance.cases._fuzzing import run as fuzz_run
+from sampling_conformance.runner.case_run import run_case
+from sampling_conformance.spec.mismatch import Mismatch
+from sampling_core import BackendEntry, Capabilities, DeviceInfo, _registry
+
+QUICK = [case for case in all_cases() if case.profile == "quick"]
+FUZZING = [case for case in QUICK if case.name.startswith("fuzz/")]
+FIXED = [case for case in QUICK if case not in FUZZING]
+
+# These need a large vocabulary, a hash that is one in millions, or a near-tie that only a fixed case may
+# refuse to excuse.
+BEYOND_FUZZING = [
+    "IdsIn16Bits",
+    "LargestHashGivesInfiniteNoise",
+    "NoiseIsCoarseWhereItWins",
+    "TopPWithoutItsMargin",
+]
+
+
+class Minimal(SoundBackend):
+    capabilities = Capabilities(
+        bitmask=False, bad_words=False, logprobs=False, logit_dtypes=("bfloat16",), max_rows=2
+    )
+
+
+@pytest.fixture(autouse=True)
+def registered(monkeypatch):
+    for name, backend in (BROKEN | {"sound": SoundBackend, "minimal": Minimal}).items():
+        entry = BackendEntry(
+            name=name, interface_version=1, probe=lambda device: DeviceInfo("cpu"), load=lambda b=backend: b
+        )
+        monkeypatch.setitem(
+            _registry._registrations(), name, [_registry._Registration(name, __name__, entry)]
+        )
+    monkeypatch.setattr(fuzz_run, "SHRINK_SECONDS", 0)
+
+
+def first_failure(cases, backend, seed=0):
+    results = (run_case(case, backend, "quick", seed) for case in cases)
+    return next((result for result in results if result.outcome == "failed"), None)
+
+
+def assert_caught(cases, backend):
+    failure = first_failure(cases, backend)
+    assert failure is not None, f"{backend} passed"
+    # By a wrong output: a crash would only show that the broken backend has a second fault.
+    assert failure.message.startswith("clause "), failure.message
+
+
+def test_there_are_enough_broken_backends():
+    assert len(BROKEN) >= 15
+    assert len(BROKEN.keys() - BEYOND_FUZZING) >= 10
+
+
+@pytest.mark.parametrize(("backend", "cases"), [("sound", QUICK), ("minimal", FUZZING)], ids=["all", "few"])
+def test_a_sound_backend_passes_whichever_features_it_offers(backend, cases):
+    results = [run_case(case, backend, "quick", 0) for case in cases]
+    assert {result.name: result.message for result in results if result.outcome == "failed"} == {}
+    assert {result.outcome for result in results if result.name.startswith("fuzz/")} == {"passed"}
+
+
+@pytest.mark.parametrize("backend", sorted(BROKEN.keys() - BEYOND_FUZZING))
+def test_fuzzing_alone_catches(backend):
+    assert_caught(FUZZING, backend)
+
+
+@pytest.mark.parametrize("backend", BEYOND_FUZZING)
+def test_a_fixed_case_catches(backend):
+    assert_caught(FIXED, backend)
+
+
+@pytest.mark.parametrize("backend", ["SlotKeepsItsAllowList", "GraphIgnoresNewPenalties"])
+def test_a_fault_that_needs_earlier_calls_is_shrunk_to_a_program_that_shows_it(backend, monkeypatch):
+    monkeypatch.setattr(fuzz_run, "SHRINK_SECONDS", math.inf)
+    source = first_failure(FUZZING, backend).notes[0].partition("\n")[2]
+    calls = source.partition("shadow = ")[2].splitlines()[1:]
+    assert 3 <= len(calls) <= 6, source
+    with pytest.raises(Mismatch):
+        exec(source, {})
+    exec(source.replace(backend, "sound"), {})
+
+
+def test_the_seed_alone_decides_the_fuzzing_and_nothing_is_written(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    first, again, other = (first_failure(FUZZING, "TopPKeepsOneTooMany", seed) for seed in (1, 1, 2))
+    assert dataclasses.replace(first, seconds=0) == dataclasses.replace(again, seconds=0)
+    assert first.message != other.message
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_guards_catch_scratch_space_that_is_sized_for_fewer_rows_than_the_logits(monkeypatch):
+    launcher = pytest.importorskip("sampling_triton._launch").Launcher
+    new_scratch = launcher.new_scratch
+    monkeypatch.setattr(launcher, "new_scratch", lambda self, logits: new_scratch(self, logits[:1]))
+    case = next(case for case in QUICK if case.name == "bounds.token_ids_may_have_fewer_rows_than_the_logits")
+    assert "guard bytes overwritten by a recorded propose" in first_failure([case], "triton").message
