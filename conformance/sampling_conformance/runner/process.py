@@ -16,7 +16,7 @@ from .worker import Broken
 _START = f"""
 import sys
 sys.path[:] = sys.argv[2:]
-from {__package__}._worker import serve
+from {__package__}.worker import serve
 serve(int(sys.argv[1]))
 """
 _SECONDS_TO_DUMP_STACK = 2.0
