@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from ._terminal import CommandError
+from ._model import summary_of
+from ._terminal import FAILURE, CommandError, is_lack_of_memory
 
 _ATTENTION_LAYERS = {"DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer"}
 
@@ -42,8 +43,8 @@ class ModelBatch:
     def __init__(self, network: Any, max_rows: int) -> None:
         self._network = network
         self._accepted = inspect.signature(network.forward).parameters.keys()
-        # transformers renamed this argument in its fifth version, and Mamba had its own name for it.
-        names = [name for name in ("cache", "past_key_values", "cache_params") if name in self._accepted]
+        # transformers renamed this argument in its fifth version.
+        names = [name for name in ("cache", "past_key_values") if name in self._accepted]
         if not names:
             raise CommandError(f"{type(network).__name__} takes no standard cache; try a newer transformers")
         self._cache_name = names[0]
@@ -124,7 +125,13 @@ class ModelBatch:
             wanted["attention_mask"] = (positions >= 0).long()
             wanted["position_ids"] = positions[:, -inputs.shape[1] :]
         options = {name: value for name, value in wanted.items() if name in self._accepted}
-        output = self._network(input_ids=inputs, use_cache=True, **{self._cache_name: cache}, **options)
+        try:
+            output = self._network(input_ids=inputs, use_cache=True, **{self._cache_name: cache}, **options)
+        except Exception as error:  # A model that wants other inputs than these raises what it likes.
+            if is_lack_of_memory(error):
+                raise
+            problem = f"{type(self._network).__name__} fails at {width:,} tokens: {summary_of(error)}"
+            raise CommandError(problem, status=FAILURE) from None
         if output.get(self._cache_name) is None:
             raise CommandError(f"{type(self._network).__name__} keeps no cache, which this command needs")
         return output.logits[:, -kept:], output[self._cache_name]

@@ -57,7 +57,7 @@ class Schema:
     def _read(self, path: str) -> dict[str, Any]:
         too_deep = CommandError(f"{self.label} nests objects and arrays more than {MAX_DEPTH} deep")
         try:
-            contents = json.loads(read_text(path))
+            contents = json.loads(read_text(path), parse_constant=_refuse_constant)
         except json.JSONDecodeError as error:
             raise CommandError(f"{self.label}, line {error.lineno}: not JSON: {error.msg}") from None
         except ValueError as error:
@@ -143,3 +143,7 @@ class Schema:
         except (Unresolvable, TypeError, ValueError):  # The last two come of a path into a number or a list.
             raise CommandError(f"{self.label} refers to {reference}, which it does not have") from None
         return found.contents, found.resolver
+
+
+def _refuse_constant(name: str) -> None:
+    raise ValueError(f"JSON has no {name}")

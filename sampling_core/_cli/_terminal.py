@@ -59,12 +59,16 @@ def memory_for(demand: str) -> Iterator[None]:
     """Blame a lack of memory on `demand`, the flags that asked for it, and not on a sampler's arguments."""
     try:
         yield
-    except (MemoryError, RuntimeError, CapacityError) as error:
-        # torch's CPU allocator has no error type of its own, and a CapacityError names the size to lower.
-        sign = "max_requests" if isinstance(error, CapacityError) else "DefaultCPUAllocator"
-        if not (sign in str(error) or isinstance(error, MemoryError | torch.OutOfMemoryError)):
+    except Exception as error:
+        if not is_lack_of_memory(error):
             raise
         raise CommandError(f"there is not enough memory for {demand}", status=FAILURE) from None
+
+
+def is_lack_of_memory(error: Exception) -> bool:
+    # torch's CPU allocator has no error type of its own, and a CapacityError names the size to lower.
+    sign = "max_requests" if isinstance(error, CapacityError) else "DefaultCPUAllocator"
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or sign in str(error)
 
 
 def counted(count: int, noun: str) -> str:

@@ -74,15 +74,18 @@ def models(tmp_path_factory):
             **common, **sizes, **attention, intermediate_size=32, is_decoder=True
         ),
     }
-    return {
-        name: save_model(
-            config,
-            tmp_path_factory.mktemp(name),
-            TEMPLATE if name == "chat" else None,
-            ["<turn>"] if name == "special" else [],
-        )
-        for name, config in configs.items()
-    }
+
+    class Folders(dict):
+        """Each model is made when it is first asked for. Any other name is a folder already."""
+
+        def __missing__(self, name):
+            if name not in configs:
+                return name
+            template, special = TEMPLATE if name == "chat" else None, ["<turn>"] if name == "special" else []
+            self[name] = save_model(configs[name], tmp_path_factory.mktemp(name), template, special)
+            return self[name]
+
+    return Folders()
 
 
 @dataclass
@@ -117,7 +120,7 @@ def command(capsys, monkeypatch):
 @pytest.fixture
 def generate(command, models):
     def run(*arguments, model="chat"):
-        fixed = ["--model", models.get(model, model), "--device", "cpu", "--max-tokens", 12]
+        fixed = ["--model", models[model], "--device", "cpu", "--max-tokens", 12]
         return command("generate", *fixed, *arguments)
 
     return run

@@ -5,6 +5,8 @@ import transformers
 from sampling_core import Sampler
 
 END = 256
+# In transformers 4, Mamba has a cache of its own kind, which the command refuses.
+RECURRENT = [] if transformers.__version__.startswith("4.") else ["recurrent"]
 
 MIXED = [
     {"prompt": "a long opening, this one", "max_tokens": 3},
@@ -20,7 +22,7 @@ MIXED = [
     ("model", "rows", "draft"),
     [
         *[(model, 3, None) for model in ("chat", "plain", "sliding", "longrope", "dynamic", "tuned")],
-        *[(model, 1, None) for model in ("recurrent", "longrope", "offset")],
+        *[(model, 1, None) for model in (*RECURRENT, "longrope", "offset")],
         *[(model, 1, model) for model in ("longrope", "tuned")],
     ],
 )
@@ -72,7 +74,7 @@ def test_requests_share_a_batch_until_one_may_pass_a_switch_of_positions(run_req
     assert ("one request at a time: the model's positions change past 16 tokens" in outcome.err) == is_alone
 
 
-@pytest.mark.parametrize("model", ["recurrent", "offset"])
+@pytest.mark.parametrize("model", [*RECURRENT, "offset"])
 def test_a_model_that_cannot_be_padded_is_refused_with_the_remedy(run_requests, model):
     outcome = run_requests(MIXED, model=model)
     assert (outcome.status, outcome.out) == (2, "")

@@ -54,6 +54,12 @@ def test_a_lack_of_memory_names_the_batch_size(run_requests, monkeypatch):
     assert (outcome.status, outcome.err) == (1, "error: there is not enough memory for --batch-size 99\n")
 
 
+def test_a_model_that_fails_as_it_runs_is_named(generate):
+    # RoBERTa's positions start above 0, so they run out before its stated context does.
+    outcome = generate("x" * 63, model="offset")
+    assert outcome.status == 1 and "error: RobertaForCausalLM fails at 63 tokens: " in outcome.err
+
+
 def test_a_chat_needs_a_template(generate, run_requests):
     assert "--system needs a chat template" in generate("hi", "--system", "x", model="plain").err
     chat = {"messages": [{"role": "user", "content": "hi"}]}

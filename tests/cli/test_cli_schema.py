@@ -68,6 +68,7 @@ def test_json_that_is_cut_short_or_breaks_the_schema_is_a_failure(generate, sche
     ("contents", "complaint"),
     [
         ('{\n"type": }', "line 2: not JSON"),
+        ('{"maximum": Infinity}', "JSON has no Infinity"),
         ("[]", "must hold a JSON object"),
         ({"type": "text"}, "is no schema at $.type"),
         ({"$ref": "other.json"}, "refers to other.json"),

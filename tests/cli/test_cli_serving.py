@@ -57,7 +57,7 @@ def test_bad_draft_flags_are_named(generate, models):
         (["--draft-tokens", 2], "needs --draft-model"),
         (["--draft-model", models["plain"], "--draft-tokens", 113], "--draft-tokens must be"),
         (["--draft-model", "./nowhere"], "--draft-model: there is no folder"),
-        (["--draft-model", models["recurrent"]], "leave out --draft-model"),
+        (["--draft-model", models["offset"]], "leave out --draft-model"),
     ]:
         outcome = generate("Hi", *flags)
         assert outcome.status == 2 and complaint in outcome.err, outcome.err
