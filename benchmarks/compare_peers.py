@@ -15,12 +15,12 @@ from peers import loading
 from prepare_peers import ROWS, VOCAB_SIZES
 
 from sampling_core import Sampler
-from sampling_core._bench.floor import time_one_read
-from sampling_core._bench.report import FLOOR, Entry, as_json
-from sampling_core._bench.steps import CHECKED_ROWS, Bench
-from sampling_core._bench.timing import Graph, Timing
-from sampling_core._bench.workloads import MODES, Batch
-from sampling_core._cli.bench import read_logits
+from sampling_tools.bench.command import read_logits
+from sampling_tools.bench.floor import time_one_read
+from sampling_tools.bench.report import FLOOR, Entry, as_json
+from sampling_tools.bench.steps import CHECKED_ROWS, Bench
+from sampling_tools.bench.timing import Graph, Timing
+from sampling_tools.bench.workloads import MODES, Batch
 
 
 def check_kept(name: str, batch: Batch, tokens: torch.Tensor) -> None:

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 import transformers
 
-from sampling_core._bench.steps import Bench
-from sampling_core._bench.timing import time_on_the_host
-from sampling_core._bench.workloads import COMMON_MODES, Batch
+from sampling_tools.bench.steps import Bench
+from sampling_tools.bench.timing import time_on_the_host
+from sampling_tools.bench.workloads import COMMON_MODES, Batch
 
 ROWS, VOCAB_SIZE = 32, 128_256
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 
 from sampling_core import Sampler
-from sampling_core._bench.workloads import MODES, make_batch
+from sampling_tools.bench.workloads import MODES, make_batch
 
 ROWS, VOCAB_SIZE = 256, 128_256
 

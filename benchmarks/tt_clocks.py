@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from sampling_conformance import ShadowedSampler
-from sampling_core._bench.workloads import COMMON_MODES, Mode, make_batch
+from sampling_tools.bench.workloads import COMMON_MODES, Mode, make_batch
 
 BASELINE = "one pass"
 

@@ -3,7 +3,11 @@
 import importlib
 from typing import TYPE_CHECKING
 
+__version__ = "0.2.0"
+
 if TYPE_CHECKING:
+    from sampling_engines.transformers import custom_generate
+
     from ._errors import (
         BackendUnavailable,
         CapacityError,
@@ -15,27 +19,23 @@ if TYPE_CHECKING:
     from ._params import Request, SamplingParams
     from ._plan import BackendConfig, Conventions, History, Settings, StepPlan
     from ._plugin import INTERFACE_VERSION, BackendEntry, DeviceInfo, hookimpl
-    from ._registry import available_backends
+    from ._registry import available_backends, probe_backend, registered_backends
+    from ._requests.options import REQUEST_BODY_KEYS
     from ._result import Status, StepResult
     from ._sampler import Sampler
-    from ._transformers import custom_generate
     from .backend import Backend, Capabilities
 else:
     # Names load on first use: torch takes seconds, and the command must be ready for Ctrl-C before that.
+    # The light modules come first. The last is an adapter, which the library itself never needs.
+    _HOMES = (
+        *("._errors", "._plugin", "._plan", "._params", "._requests.options", "._result", ".backend"),
+        *("._registry", "._sampler", "sampling_engines.transformers"),
+    )
+
     def __getattr__(name: str) -> object:
         if name in __all__:
-            for home in (
-                "_errors",
-                "_params",
-                "_plan",
-                "_result",
-                "_plugin",
-                "backend",
-                "_registry",
-                "_sampler",
-                "_transformers",
-            ):
-                members = vars(importlib.import_module(f"{__name__}.{home}"))
+            for home in _HOMES:
+                members = vars(importlib.import_module(home, __name__))
                 if name in members:
                     return globals().setdefault(name, members[name])
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
@@ -46,6 +46,7 @@ else:
 
 __all__ = [
     "INTERFACE_VERSION",
+    "REQUEST_BODY_KEYS",
     "Backend",
     "BackendConfig",
     "BackendEntry",
@@ -69,4 +70,6 @@ __all__ = [
     "available_backends",
     "custom_generate",
     "hookimpl",
+    "probe_backend",
+    "registered_backends",
 ]

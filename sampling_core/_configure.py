@@ -3,11 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from . import _checks
 from ._errors import CapacityError, invalid
 from ._plan import CONVENTIONS, BackendConfig
-
-MAX_VOCAB_SIZE = 2**20
+from ._requests import checks
 
 
 def configure(
@@ -22,23 +20,23 @@ def configure(
     shard_width: int | None,
     backend_options: Mapping[str, Any] | None,
 ) -> BackendConfig:
-    vocab_size = _checks.integer("vocab_size", vocab_size, 1)
-    if vocab_size > MAX_VOCAB_SIZE:
-        raise CapacityError(f"vocab_size is {vocab_size}, and the limit is {MAX_VOCAB_SIZE}")
-    max_requests = _checks.integer("max_requests", max_requests, 1, 2**30 - 1)
+    vocab_size = checks.integer("vocab_size", vocab_size, 1)
+    if vocab_size > BackendConfig.max_vocab_size:
+        raise CapacityError(f"vocab_size is {vocab_size}, and the limit is {BackendConfig.max_vocab_size}")
+    max_requests = checks.integer("max_requests", max_requests, 1, 2**30 - 1)
     if backend_options is not None and not isinstance(backend_options, Mapping):
         raise invalid("backend_options", backend_options, "a mapping")
-    mode = _checks.choice("logprobs_mode", logprobs_mode, ["raw", "processed"])
+    mode = checks.choice("logprobs_mode", logprobs_mode, ["raw", "processed"])
     return BackendConfig(
         vocab_size=vocab_size,
         max_requests=max_requests,
         # A row costs four bytes, so there is ample room for idle ones between the requests.
         max_rows=max(2 * max_requests, 1024),
-        max_logprobs=_checks.integer("max_logprobs", max_logprobs, 0, MAX_VOCAB_SIZE),
-        max_biased_ids=min(_checks.integer("max_biased_ids", max_biased_ids, 0), vocab_size),
-        conventions=CONVENTIONS[_checks.choice("conventions", conventions, CONVENTIONS)],
+        max_logprobs=checks.integer("max_logprobs", max_logprobs, 0, BackendConfig.max_vocab_size),
+        max_biased_ids=min(checks.integer("max_biased_ids", max_biased_ids, 0), vocab_size),
+        conventions=CONVENTIONS[checks.choice("conventions", conventions, CONVENTIONS)],
         processed_logprobs=mode == "processed",
         device=device,
-        shard_width=None if shard_width is None else _checks.integer("shard_width", shard_width, 1),
+        shard_width=None if shard_width is None else checks.integer("shard_width", shard_width, 1),
         options=dict(backend_options or {}),
     )

@@ -8,11 +8,11 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from . import _checks
-from ._checks import TokenIds
 from ._errors import InvalidParams
-from ._fields import one_per_row, split_fields
-from ._request_body import read_request_body
+from ._requests import checks
+from ._requests.body import read_request_body
+from ._requests.checks import TokenIds
+from ._requests.fields import one_per_row, split_fields
 
 
 class _FrozenBias(dict[int, float]):
@@ -53,13 +53,13 @@ class SamplingParams:
     seed: int | None = None
 
     def __post_init__(self) -> None:
-        self._take({name: _checked(name, getattr(self, name)) for name in _checks.FIELDS})
+        self._take({name: _checked(name, getattr(self, name)) for name in checks.FIELDS})
 
     def _take(self, checked: Mapping[str, object]) -> SamplingParams:
         """Sets fields whose values are checked already, on parameters that no caller holds yet."""
         for name, value in checked.items():
             object.__setattr__(self, name, value)
-        _checks.stops_for_min_tokens("min_tokens", self.min_tokens, self.stop_token_ids)
+        checks.stops_for_min_tokens("min_tokens", self.min_tokens, self.stop_token_ids)
         return self
 
     @classmethod
@@ -73,7 +73,7 @@ class SamplingParams:
 
     def fork(self, n: int) -> list[SamplingParams]:
         """Parameters for `n` completions of one prompt: seed + i each, or all unseeded."""
-        count = _checks.integer("n", n, 1)
+        count = checks.integer("n", n, 1)
         seed = fixed_seed(self)
         if seed is None:
             return [self] * count
@@ -139,5 +139,5 @@ def _checked(name: str, value: object) -> object:
     """A field's value as SamplingParams keeps it. None passes where it is the default."""
     if value is None and getattr(SamplingParams, name) is None:
         return None
-    checked = _checks.FIELDS[name](name, value)
+    checked = checks.FIELDS[name](name, value)
     return _FrozenBias(checked) if isinstance(checked, dict) else checked

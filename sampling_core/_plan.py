@@ -36,6 +36,7 @@ CONVENTIONS: Mapping[str, Conventions] = {
 class BackendConfig:
     """The sizes from which a backend allocates all of its state, once."""
 
+    max_vocab_size: ClassVar[int] = 2**20
     max_bad_words: ClassVar[int] = 128
     max_bad_word_length: ClassVar[int] = 16
     max_stop_ids: ClassVar[int] = 128

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 ENTRY_POINT_GROUP = "sampling_core"
 
 INTERFACE_VERSION = 2
-"""It rises whenever `Backend` or the plan gains something. Backends for every earlier version keep working."""
+"""It rises whenever `Backend` or the plan gains something. Backends for earlier versions keep working."""
 
 hookimpl = pluggy.HookimplMarker(ENTRY_POINT_GROUP)
 

@@ -1,5 +1,6 @@
 """Finds backends through the `sampling_core` entry points. The built-in ones come the same way."""
 
+import contextlib
 import functools
 import inspect
 import math
@@ -36,7 +37,12 @@ class _Registration:
 
 def available_backends() -> list[str]:
     """The names of the backends that can run here, best first."""
-    return [name for name, state in survey().items() if isinstance(state, DeviceInfo)]
+    usable = []
+    for name in registered_backends():
+        with contextlib.suppress(BackendUnavailable):
+            probe_backend(name)
+            usable.append(name)
+    return usable
 
 
 def registered_backends() -> list[str]:
@@ -44,15 +50,9 @@ def registered_backends() -> list[str]:
     return list(_registrations())
 
 
-def survey(device: object = None) -> dict[str, DeviceInfo | BackendUnavailable]:
-    """Every registered name, best first, with its device or the reason why it cannot run."""
-    states: dict[str, DeviceInfo | BackendUnavailable] = {}
-    for name in _registrations():
-        try:
-            states[name] = _resolve_named(name, device)[1]
-        except BackendUnavailable as error:
-            states[name] = error
-    return states
+def probe_backend(name: str, device: object = None) -> DeviceInfo:
+    """What a sampler with this backend would run on. `BackendUnavailable` says why it cannot run."""
+    return resolve(name, device)[1]
 
 
 def resolve(name: str, device: object) -> tuple[str, DeviceInfo, type[Backend[Any]]]:

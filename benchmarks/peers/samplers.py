@@ -15,7 +15,7 @@ from vllm.v1.worker.gpu.sample import gumbel as vllm_gumbel
 from vllm.v1.worker.gpu.sample import min_p as vllm_min_p
 from vllm.v1.worker.gpu.sample import penalties as vllm_penalties
 
-from sampling_core._bench.workloads import Batch
+from sampling_tools.bench.workloads import Batch
 
 Tensor = torch.Tensor
 # TokenSpeed's engine takes its one-block kernels up to this vocabulary.

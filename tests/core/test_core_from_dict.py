@@ -7,7 +7,8 @@ import math
 import numpy as np
 import pytest
 
-from sampling_core import InvalidParams, SamplingParams, Unsupported, _spelling
+from sampling_core import InvalidParams, SamplingParams, Unsupported
+from sampling_core._requests import spelling
 
 read = SamplingParams.from_dict
 
@@ -252,13 +253,13 @@ def test_a_field_that_a_subclass_adds_is_read_as_it_stands():
 @pytest.fixture
 def comparisons(monkeypatch):
     words = []
-    closest = _spelling.closest
+    closest = spelling.closest
 
     def counted(word, *args, **kwargs):
         words.append(word)
         return closest(word, *args, **kwargs)
 
-    monkeypatch.setattr(_spelling, "closest", counted)
+    monkeypatch.setattr(spelling, "closest", counted)
     return words
 
 
@@ -271,7 +272,7 @@ def test_many_unknown_keys_cost_no_comparisons_and_hide_no_misspelling(compariso
 
 
 def test_keys_that_resemble_options_have_a_limit(comparisons, monkeypatch):
-    monkeypatch.setattr(_spelling, "MAX_LOOK_ALIKES", 50)
+    monkeypatch.setattr(spelling, "MAX_LOOK_ALIKES", 50)
     keys = [f"tempo_{index:06}" for index in range(500)]
     assert read(dict.fromkeys(keys[:50], 1)) == SamplingParams()
     with pytest.raises(InvalidParams, match=r"may hold 50 unknown keys .* 'tempo_000050'"):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from sampling_core import InvalidParams, SamplingParams, Unsupported
-from sampling_core._request_options import OPTIONS, Read
+from sampling_core._requests.options import OPTIONS, Read
 
 read = SamplingParams.from_dict
 

@@ -1,0 +1,1 @@
+"""Adapters, one for each inference engine. An adapter only translates: the sampling is the library's."""

@@ -1,0 +1,116 @@
+"""Turns a request into the settings and history that every backend takes."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._errors import CapacityError
+from .._params import Request, SamplingParams
+from .._plan import BackendConfig, History, Settings
+from .checks import to_float32, token_array, token_count
+
+_GREEDY_BELOW = to_float32(1e-5)
+_TOP_P_MARGIN = 1 - 2**-20
+_MAX_HISTORY = 2**31 - 1
+
+
+def encode_history(request: Request, seed: int, config: BackendConfig) -> History:
+    length = token_count("prompt", request.prompt) + token_count("output", request.output)
+    _check_room("the history", length, _MAX_HISTORY, "tokens")
+    prompt = token_array("prompt", request.prompt, config.vocab_size)
+    output = token_array("output", request.output, config.vocab_size)
+    seen = prompt if config.conventions.repetition_sees_prompt else prompt[:0]
+    # Without counts, numpy 2.3 and later take a hashing path that is many times slower.
+    prompt_ids, _ = np.unique(seen, return_counts=True)
+    output_ids, output_counts = np.unique(output, return_counts=True)
+    return History(
+        seed=seed,
+        prompt_length=len(prompt),
+        output_length=len(output),
+        prompt_ids=prompt_ids,
+        output_ids=output_ids,
+        output_counts=output_counts.astype(np.int32),
+        tail=output[1 - config.max_bad_word_length :].copy(),
+    )
+
+
+def encode_settings(params: SamplingParams, config: BackendConfig) -> Settings:
+    vocab_size = config.vocab_size
+    distinct_stops = set(params.stop_token_ids or ())
+    words = list(dict.fromkeys(map(tuple, params.bad_words or ())))
+    _check_room("logprobs", params.logprobs or 0, config.max_logprobs, "alternatives", "max_logprobs")
+    _check_room("stop_token_ids", len(distinct_stops), config.max_stop_ids, "ids")
+    _check_room("bad_words", len(words), config.max_bad_words, "words")
+    _check_room("a word of bad_words", max(map(len, words), default=0), config.max_bad_word_length, "tokens")
+    token_array("bad_words", [token for word in words for token in word], vocab_size)
+    stop_ids = token_array("stop_token_ids", sorted(distinct_stops), vocab_size)
+
+    bias_ids, bias_values = _sorted_biases(params.logit_bias or {}, vocab_size)
+    is_finite = np.isfinite(bias_values)
+    _check_room("logit_bias", int(is_finite.sum()), config.max_biased_ids, "finite biases", "max_biased_ids")
+
+    banned = bias_ids[~is_finite].tolist() + [word[0] for word in words if len(word) == 1]
+    allowed = _allowed_tokens(params, banned, vocab_size)
+    if allowed is not None:
+        stop_ids = stop_ids[allowed[stop_ids]]
+        words = [word for word in words if allowed[word[-1]]]
+    has_effect = is_finite & (bias_values != 0)
+    return Settings(
+        **_resolve_draw(params, vocab_size),
+        repetition_penalty=to_float32(params.repetition_penalty),
+        frequency_penalty=to_float32(params.frequency_penalty),
+        presence_penalty=to_float32(params.presence_penalty),
+        bias_ids=bias_ids[has_effect],
+        bias_values=bias_values[has_effect],
+        allowed=None if allowed is None else np.packbits(allowed, bitorder="little").view("<i4"),
+        min_tokens=min(params.min_tokens, _MAX_HISTORY),  # No output gets that long.
+        stop_ids=stop_ids if params.min_tokens else stop_ids[:0],
+        bad_words=tuple(words),
+        logprobs=params.logprobs,
+    )
+
+
+def _sorted_biases(
+    biases: Mapping[int, float], vocab_size: int
+) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
+    ids = token_array("logit_bias", np.fromiter(biases, np.int64, len(biases)), vocab_size)
+    with np.errstate(over="ignore", under="ignore"):  # Below float32's lowest, a bias is a ban.
+        values = np.fromiter(biases.values(), np.float64, len(biases)).astype(np.float32)
+    order = ids.argsort()
+    return ids[order], values[order]
+
+
+def _resolve_draw(params: SamplingParams, vocab_size: int) -> dict[str, Any]:
+    temperature, top_p = to_float32(params.temperature), to_float32(params.top_p)
+    if temperature < _GREEDY_BELOW:
+        return {"greedy": True, "temperature": 1.0, "top_k": 0, "top_p_cut": 1.0, "min_p": 0.0}
+    top_k = 1 if top_p == 0 else params.top_k
+    return {
+        "greedy": top_k == 1,
+        "temperature": temperature,
+        "top_k": top_k if 0 < top_k < vocab_size else 0,
+        "top_p_cut": 1.0 if top_p == 1 or top_k == 1 else to_float32(top_p * _TOP_P_MARGIN),
+        "min_p": to_float32(params.min_p),
+    }
+
+
+def _allowed_tokens(params: SamplingParams, banned: list[int], vocab_size: int) -> NDArray[np.bool_] | None:
+    """One flag per token, padded to whole 32-bit words; None if nothing is banned for good."""
+    if params.allowed_token_ids is None and not banned:
+        return None
+    allowed = np.zeros(math.ceil(vocab_size / 32) * 32, dtype=np.bool_)
+    if params.allowed_token_ids is None:
+        allowed[:vocab_size] = True
+    else:
+        allowed[token_array("allowed_token_ids", params.allowed_token_ids, vocab_size)] = True
+    allowed[banned] = False
+    return allowed
+
+
+def _check_room(field: str, size: int, limit: int, unit: str, argument: str = "") -> None:
+    if size > limit:
+        advice = f"raise the sampler's {argument}" if argument else "that limit is fixed"
+        raise CapacityError(f"{field} has {size} {unit}, and there is room for {limit}: {advice}")

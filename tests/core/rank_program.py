@@ -1,0 +1,103 @@
+"""One rank of test_core_ranks: rank_program.py SCENARIO RANK RANKS FOLDER. It saves what it saw."""
+
+import os
+import sys
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from sampling_core import Request, Sampler, SamplingError, SamplingParams
+
+VOCAB = 70
+PARAMS = {
+    "seeded": SamplingParams(seed=5, top_k=9, top_p=0.9, frequency_penalty=0.5, logprobs=3),
+    "unseeded": SamplingParams(temperature=2, logprobs=0),
+    "twin": SamplingParams(temperature=2),
+    "greedy": SamplingParams(temperature=0, bad_words=[[69]]),
+}
+
+
+def drive(sampler, cut, params):
+    """Every kind of call. `cut` makes whole logits into what this sampler takes."""
+    generator, results = torch.Generator().manual_seed(0), []
+
+    def logits(*shape):
+        values = (3 * torch.randn(5, *shape, VOCAB, generator=generator)).bfloat16()
+        values[0, ..., 68] = torch.nan  # In one rank's shard alone.
+        return cut(values)
+
+    sampler.prepare_step(
+        [None if name is None else Request(name, params[name], [1]) for name in [*params, None]]
+    )
+    bitmask = torch.full((5, 3), -2, dtype=torch.int32)
+    results.append(sampler.step(logits(), bitmask).cpu())
+    raw = logits()
+    drawn = sampler.sample(sampler.apply_penalties(raw), raw)
+    sampler.accumulate_counts(drawn)
+    results.append(drawn.cpu())
+    run = logits(2)
+    proposed = sampler.propose(run[:, 0])
+    results.append(sampler.propose(run[:, 1], proposed.tokens).cpu())
+    results.append(sampler.verify(run, proposed.tokens[:, None]).cpu())
+    buffer = logits()
+    replay = sampler.capture(buffer)
+    buffer.copy_(logits())
+    results.append(replay().cpu())
+    return [{name: value for name, value in vars(each).items() if torch.is_tensor(value)} for each in results]
+
+
+def agreement(rank, ranks):
+    seen, collectives, gather = {}, [], dist.all_gather
+    dist.all_gather = lambda *arguments: (collectives.append(1), gather(*arguments))
+    for backend, width in [("torch_ref", None), ("torch_ref", 35), ("torch_ref", 40), ("triton", 40)]:
+
+        def cut(values, width=width):
+            if width is None:
+                return values
+            padded = torch.nn.functional.pad(values, (0, ranks * width - VOCAB), value=99)
+            return padded[..., rank * width : (rank + 1) * width]
+
+        options = {"process_group": dist.group.WORLD, "shard_width": width}
+        with Sampler(backend, vocab_size=VOCAB, max_requests=4, device="cpu", **options) as sampler:
+            collectives.clear()
+            results = drive(sampler, cut, PARAMS)
+            seeds = {name: sampler.seed_of(name) for name in PARAMS}
+        seen[backend, width] = {"results": results, "seeds": seeds, "collectives": len(collectives)}
+    return seen | {"refusals": refusals(rank)}
+
+
+def refusal(call):
+    try:
+        call()
+    except SamplingError as error:
+        return f"{type(error).__name__}: {error}"
+
+
+def refusals(rank):
+    def build(**options):
+        return Sampler("torch_ref", **{"vocab_size": VOCAB, "process_group": dist.group.WORLD, **options})
+
+    sampler = build(shard_width=40)
+    sampler.prepare_step([])
+    return [
+        refusal(lambda: build(vocab_size=VOCAB + (rank == 1))),
+        refusal(lambda: build(shard_width=20)),
+        refusal(lambda: sampler.step(torch.zeros(1, VOCAB))),
+    ]
+
+
+def death(rank, ranks):
+    sampler = Sampler("torch_ref", vocab_size=VOCAB, process_group=dist.group.WORLD, shard_width=40)
+    sampler.prepare_step([Request("a", SamplingParams(temperature=0, presence_penalty=1))])
+    if rank == 1:
+        os._exit(1)
+    return refusal(lambda: sampler.step(torch.zeros(1, 40)))
+
+
+if __name__ == "__main__":
+    scenario, rank, ranks, folder = sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), Path(sys.argv[4])
+    meeting = {"init_method": (folder / "meeting").as_uri(), "rank": rank, "world_size": ranks}
+    dist.init_process_group("gloo", timeout=timedelta(seconds=60), **meeting)
+    torch.save({"agreement": agreement, "death": death}[scenario](rank, ranks), folder / f"{rank}.pt")

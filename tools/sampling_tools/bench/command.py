@@ -1,0 +1,111 @@
+"""Time a backend's step, after checking its tokens against the specification."""
+
+import argparse
+import importlib.util
+import itertools
+from pathlib import Path
+
+import torch
+from rich.console import Console
+
+from sampling_core import BackendConfig
+
+from ..reports import check_writable, write_reports
+from ..terminal import FAILURE, CommandError, divert_native_output, memory_for, note
+from ..values import integer
+from .report import FLOOR, Entry, as_json, as_table, heading
+from .steps import Bench, WrongTokens
+from .workloads import COMMON_MODES, HEAD, MODES
+
+_MOST_LOGITS = 2**31
+_ROWS_ON_A_GPU = [1, 8, 32, 128, 512]
+_ROWS_ELSEWHERE = [1, 32]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--backend", default="auto", metavar="NAME", help="default: the best that can run here")
+    add("--device", help="such as cpu or cuda:1 (default: the backend's own)")
+    add(
+        "--modes",
+        nargs="+",
+        choices=[*MODES, "all"],
+        default=list(COMMON_MODES),
+        metavar="MODE",
+        help=f"all, or any of: {', '.join(MODES)} (default: the first {len(COMMON_MODES)})",
+    )
+    add("--rows", type=int, nargs="+", metavar="N", help="default: 1 8 32 128 512 on a GPU, else 1 32")
+    add("--vocab-size", type=int, nargs="+", default=[128_256], metavar="N", help="default: 128256")
+    add("--logits", type=Path, metavar="FILE", help="a model's rows, from torch.save, for the -real modes")
+    add("--json", type=Path, metavar="FILE", help="write the results as JSON")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    modes = _checked_modes(arguments)
+    for count in arguments.rows or ():
+        integer("--rows", count, 1)
+    for size in arguments.vocab_size:
+        integer("--vocab-size", size, HEAD, BackendConfig.max_vocab_size)
+    if arguments.json is not None:
+        check_writable("--json", arguments.json)
+    divert_native_output()
+    bench = Bench(arguments.backend, arguments.device, arguments.logits and read_logits(arguments.logits))
+    rows = sorted(set(arguments.rows or (_ROWS_ON_A_GPU if bench.on_gpu else _ROWS_ELSEWHERE)))
+    entries = []
+    lines = [
+        (name, bench.vocab_size_of(MODES[name], size)) for size in arguments.vocab_size for name in modes
+    ]
+    widest = max(size for _, size in lines)
+    if rows[-1] * widest > _MOST_LOGITS:
+        raise CommandError(
+            f"--rows must be at most {_MOST_LOGITS // widest:,} at a vocabulary of {widest:,}, got {rows[-1]}"
+        )
+    for name, size in dict.fromkeys(lines):
+        note(f"timing {name} at vocabulary {size:,}")
+        for count in rows:
+            try:
+                with memory_for(f"{name} with --rows {count} at a vocabulary of {size:,}"):
+                    timing = bench.time(bench.batches(MODES[name], count, size))
+            except WrongTokens as error:
+                problem = f"{name} with --rows {count} gives wrong tokens, so nothing is reported: {error}"
+                raise CommandError(problem, status=FAILURE) from None
+            entries.append(Entry(bench.backend, name, size, count, timing))
+    if bench.on_gpu and importlib.util.find_spec("triton"):
+        from .floor import time_one_read
+
+        for size, count in itertools.product(dict.fromkeys(size for _, size in lines), rows):
+            entries.append(Entry(FLOOR, FLOOR, size, count, time_one_read(count, size)))
+    console = Console(markup=False, emoji=False, highlight=False, width=1000)
+    try:
+        console.print(heading(bench), as_table(entries), sep="\n")
+    finally:
+        if arguments.json is not None:
+            write_reports([("--json", arguments.json, as_json(bench, entries))])
+    return 0
+
+
+def read_logits(path: Path) -> torch.Tensor:
+    try:
+        saved = torch.load(path, map_location="cpu", weights_only=True)
+    except OSError as error:
+        raise CommandError(f"--logits: cannot read {path}: {error.strerror or error}") from None
+    except Exception:  # Unpickling can raise anything.
+        raise CommandError(f"--logits: {path} is not a file of tensors from torch.save") from None
+    logits = saved.get("logits") if isinstance(saved, dict) else saved
+    if not (isinstance(logits, torch.Tensor) and logits.is_floating_point() and logits.ndim == 2):
+        raise CommandError(f"--logits: {path} must hold floats [rows, vocabulary], alone or under 'logits'")
+    if not len(logits) or logits.shape[1] < HEAD:
+        raise CommandError(f"--logits: {path} needs a row of {HEAD} or more, and has {list(logits.shape)}")
+    if logits.shape[1] > BackendConfig.max_vocab_size:
+        raise CommandError(
+            f"--logits: {path} has rows of {logits.shape[1]}, and the limit is {BackendConfig.max_vocab_size}"
+        )
+    return logits
+
+
+def _checked_modes(arguments: argparse.Namespace) -> list[str]:
+    usable = [name for name, mode in MODES.items() if arguments.logits or mode.logits != "real"]
+    for name in arguments.modes:
+        if name not in (*usable, "all"):
+            raise CommandError(f"the mode {name} needs a model's rows: give --logits FILE")
+    return usable if "all" in arguments.modes else list(arguments.modes)

@@ -1,0 +1,86 @@
+"""Checks a backend's tokens for a workload, and then times its step."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from sampling_conformance import Mismatch, ShadowedSampler
+from sampling_core import Sampler, StepResult
+
+from .timing import Graph, Timing, calls_in_a_graph, time_on_the_host
+from .workloads import Batch, Mode, make_batch
+
+CHECKED_ROWS = 8
+"""The specification takes milliseconds a row, so only so many are checked, spread over the batch."""
+
+
+class WrongTokens(Exception):
+    pass
+
+
+class Bench:
+    def __init__(self, backend: str, device: str | None, recorded: torch.Tensor | None = None) -> None:
+        with Sampler(backend, vocab_size=1, max_requests=1, device=device) as sampler:
+            self.backend, self.device_info = sampler.backend_name, sampler.device_info
+            self.on_gpu = isinstance(sampler.device, torch.device) and sampler.device.type == "cuda"
+            self.in_graphs = self.on_gpu and "caller_graphs" in sampler.capabilities.features
+            self._made_on = sampler.device if self.on_gpu else torch.device("cpu")
+        self._device, self._recorded = device, recorded
+        if self.on_gpu:
+            torch.cuda.set_device(self._made_on)
+
+    def vocab_size_of(self, mode: Mode, asked: int) -> int:
+        return self._recorded.shape[1] if self._recorded is not None and mode.logits == "real" else asked
+
+    def batches(self, mode: Mode, rows: int, vocab_size: int) -> list[Batch]:
+        """One for each call of a graph, so that no call finds its logits or its state in a cache."""
+        rows *= mode.rows_per_row
+        count = calls_in_a_graph(rows * (mode.drafts + 1), vocab_size) if self.in_graphs else 1
+        whole = make_batch(mode, count * rows, vocab_size, self._made_on, self._recorded)
+        return [whole.part(slice(start, start + rows)) for start in range(0, count * rows, rows)]
+
+    def time(self, batches: list[Batch]) -> Timing:
+        checked = slice(0, None, math.ceil(len(batches[0].requests) / CHECKED_ROWS))
+        with contextlib.ExitStack() as stack:
+            calls = [self._call(stack.enter_context(self._sampler(batch)), batch) for batch in batches]
+            expected = self._specified_tokens(batches[0].part(checked))
+            if self.in_graphs:
+                with self._sampler(batches[0]) as spare:
+                    self._call(spare, batches[0])()  # Compiles, and leaves the timed histories alone.
+                graph = Graph(calls)
+            tokens = (graph.results[0] if self.in_graphs else calls[0]()).cpu().tokens[checked]
+            if not torch.equal(tokens, expected):
+                raise WrongTokens(f"the batch gave {tokens.tolist()}, and its rows alone {expected.tolist()}")
+            return graph.time() if self.in_graphs else time_on_the_host(lambda: calls[0]().cpu())
+
+    def _sizes(self, batch: Batch) -> dict[str, Any]:
+        return {
+            "vocab_size": batch.logits.shape[-1],
+            "max_requests": len(batch.requests),
+            "device": self._device,
+        }
+
+    def _sampler(self, batch: Batch) -> Sampler:
+        return Sampler(self.backend, **self._sizes(batch))
+
+    def _call(self, sampler: Sampler, batch: Batch) -> Callable[[], StepResult[Any]]:
+        sampler.prepare_step(batch.requests)
+        tensors = (batch.logits, batch.drafts, batch.bitmask)
+        logits, drafts, bitmask = (None if each is None else sampler.from_torch(each) for each in tensors)
+        if drafts is None:
+            return functools.partial(sampler.step, logits, bitmask)
+        return functools.partial(sampler.verify, logits, drafts, bitmask)
+
+    def _specified_tokens(self, batch: Batch) -> torch.Tensor:
+        try:
+            with ShadowedSampler(self.backend, **self._sizes(batch)) as shadow:
+                shadow.prepare_step(batch.requests)
+                if batch.drafts is None:
+                    return shadow.step(batch.logits, batch.bitmask).tokens
+                return shadow.verify(batch.logits, batch.drafts, batch.bitmask).tokens
+        except Mismatch as mismatch:
+            raise WrongTokens(str(mismatch)) from None

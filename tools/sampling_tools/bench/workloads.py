@@ -1,0 +1,165 @@
+"""The rows and requests that benchmarks sample."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from sampling_core import Request, SamplingParams
+
+TEMPERATURE = 0.8
+HEAD = 64
+"""The likely tokens of a peaked row."""
+PENALTIES = {"repetition_penalty": 1.125, "frequency_penalty": 0.125, "presence_penalty": 0.25}
+_HISTORY_IN_HEAD = 32
+
+
+@dataclass(frozen=True)
+class Mode:
+    params: Mapping[str, Any] | None = field(default_factory=dict)
+    """None: each row has its own."""
+    logits: str = "peaked"
+    history: int = 512
+    allowed: float | None = None
+    """What a bitmask allows: a share of the vocabulary, or from 1 up a number of tokens."""
+    drafts: int = 0
+    rows_per_row: int = 1
+
+    def changed(self, **params: Any) -> "Mode":
+        return replace(self, params={**(self.params or {}), **params})
+
+
+_FULL = Mode({"top_k": 50, "top_p": 0.9, **PENALTIES})
+_TOP_P = Mode({"top_p": 0.9})
+COMMON_MODES = {
+    "full": _FULL,
+    "top-k+top-p": Mode({"top_k": 50, "top_p": 0.9}),
+    "top-p": _TOP_P,
+    "top-p-flat": replace(_TOP_P, logits="flat"),
+    "min-p": Mode({"min_p": 0.05}),
+    "temperature": Mode(),
+    "greedy": Mode({"temperature": 0}),
+}
+MODES = COMMON_MODES | {
+    "top-p-real": replace(_TOP_P, logits="real"),
+    "full-real": replace(_FULL, logits="real"),
+    "mixed": Mode(None),
+    "full+bitmask": replace(_FULL, allowed=0.5),
+    "full+logprobs": _FULL.changed(logprobs=5),
+    "k-1000": _FULL.changed(top_k=1000),
+    "history-8192": replace(_FULL, history=8192),
+    "ten-allowed": replace(_FULL, allowed=10),
+    "all-equal": replace(_FULL, logits="equal"),
+    "top-p-equal": replace(_TOP_P, logits="equal"),
+    "tiny-top-p-flat": Mode({"top_p": 0.02}, "flat"),
+    "k-20000-flat": replace(_FULL.changed(top_k=20_000), logits="flat"),
+    "verify": replace(_FULL, drafts=4),
+    "full-5-rows-each": replace(_FULL, rows_per_row=5),
+}
+
+
+@dataclass
+class Batch:
+    logits: torch.Tensor
+    """bfloat16 `[rows, vocab_size]`, or with drafts `[rows, drafts + 1, vocab_size]`."""
+    requests: list[Request]
+    bitmask: torch.Tensor | None = None
+    drafts: torch.Tensor | None = None
+
+    def part(self, rows: slice) -> "Batch":
+        bitmask, drafts = (None if each is None else each[rows] for each in (self.bitmask, self.drafts))
+        return Batch(self.logits[rows], self.requests[rows], bitmask, drafts)
+
+
+def make_batch(
+    mode: Mode, rows: int, vocab_size: int, device: torch.device, recorded: torch.Tensor | None = None
+) -> Batch:
+    """The same for the same arguments. Real logits are the `recorded` rows, over and over."""
+    random = _Random(device)
+    positions = mode.drafts + 1
+    logits, head = _logits(mode.logits, rows * positions, vocab_size, random, recorded)
+    history = random.integers(vocab_size, rows, mode.history)
+    # Some of the history is among the likely tokens, so that the penalties matter.
+    history[:, :_HISTORY_IN_HEAD] = head[::positions].gather(1, random.integers(HEAD, rows, _HISTORY_IN_HEAD))
+    requests = [
+        Request(row, SamplingParams(**_params(mode, row), seed=row), output=output)
+        for row, output in enumerate(history.cpu().numpy())
+    ]
+    batch = Batch(logits, requests)
+    if mode.allowed is not None:
+        batch.bitmask = _bitmask(mode.allowed, rows, vocab_size, random)
+    if mode.drafts:
+        batch.logits = logits.view(rows, positions, vocab_size)
+        batch.drafts = batch.logits[:, :-1].argmax(2)
+    return batch
+
+
+class _Random:
+    def __init__(self, device: torch.device) -> None:
+        self._options: dict[str, Any] = {
+            "device": device,
+            "generator": torch.Generator(device).manual_seed(0),
+        }
+        self.device = device
+
+    def integers(self, end: int, *shape: int) -> torch.Tensor:
+        return torch.randint(end, shape, **self._options)
+
+    def normal(self, *shape: int) -> torch.Tensor:
+        return torch.randn(shape, **self._options)
+
+    def uniform(self, *shape: int) -> torch.Tensor:
+        return torch.rand(shape, **self._options)
+
+    def distinct_ids(self, rows: int, count: int, vocab_size: int) -> torch.Tensor:
+        spread = torch.randperm(vocab_size, **self._options)[:count]
+        return (self.integers(vocab_size, rows, 1) + spread) % vocab_size
+
+
+def _logits(
+    kind: str, rows: int, vocab_size: int, random: _Random, recorded: torch.Tensor | None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The rows, and HEAD ids in each: its likely tokens, if it has any."""
+    if recorded is not None and kind == "real":
+        recorded = recorded.to(random.device, torch.bfloat16)
+        chosen = torch.arange(rows, device=random.device) % len(recorded)
+        return recorded[chosen], recorded.topk(HEAD).indices[chosen]
+    head = random.distinct_ids(rows, HEAD, vocab_size)
+    if kind == "equal":
+        return torch.zeros(rows, vocab_size, dtype=torch.bfloat16, device=random.device), head
+    if kind == "flat":
+        return random.normal(rows, vocab_size).bfloat16(), head
+    # The best token has probability 0.2 to 0.9. Of the rest, the head takes four fifths, by a power law.
+    bulk, best = random.normal(rows, vocab_size).mul_(2), 0.2 + 0.7 * random.uniform(rows, 1)
+    shares = torch.arange(2, HEAD + 1, device=random.device) ** -1.5
+    odds = torch.cat([best, 0.8 * (1 - best) * shares / shares.sum()], dim=1) / (0.2 * (1 - best))
+    return bulk.scatter_(1, head, odds.log() + bulk.logsumexp(1, keepdim=True)).bfloat16(), head
+
+
+def _params(mode: Mode, row: int) -> dict[str, Any]:
+    if mode.params is not None:
+        return {"temperature": TEMPERATURE, **mode.params}
+    kinds: list[dict[str, Any]] = [
+        {"top_k": 20 + row % 61, "top_p": 0.95, **PENALTIES},
+        {"top_p": 0.8 + row % 16 / 100},
+        {"temperature": 0},
+        {"min_p": 0.02 + row % 9 / 100},
+        {"top_p": 0.95, "presence_penalty": 0.5},
+        {},
+        {"top_k": 40, "logprobs": 1 + row % 5},
+        {"top_k": 50, "logit_bias": {row % HEAD: 2.0}, "min_tokens": 1000, "stop_token_ids": [2]},
+    ]
+    return {"temperature": 0.6 + row % 51 / 100, **kinds[row % len(kinds)]}
+
+
+def _bitmask(allowed: float, rows: int, vocab_size: int, random: _Random) -> torch.Tensor:
+    words = math.ceil(vocab_size / 32)
+    if allowed < 1:
+        bits = random.uniform(rows, 32 * words) < allowed
+    else:
+        bits = torch.zeros(rows, 32 * words, dtype=torch.bool, device=random.device)
+        bits.scatter_(1, random.distinct_ids(rows, int(allowed), vocab_size), True)
+    places = torch.arange(32, dtype=torch.int32, device=random.device)
+    return (bits.view(rows, words, 32).int() << places).sum(2, dtype=torch.int32)

@@ -1,0 +1,107 @@
+"""An order in a model's own tokens, checked against that model and the sampler that will serve it."""
+
+import dataclasses
+import secrets
+from dataclasses import dataclass
+
+from sampling_core import (
+    BackendConfig,
+    CapacityError,
+    InvalidParams,
+    Request,
+    Sampler,
+    SamplingError,
+    SamplingParams,
+)
+
+from ..terminal import counted
+from ..values import invalid, shorten
+from .completion import Completion
+from .grammar import Grammar
+from .model import LanguageModel
+from .order import Order, named_as_given
+
+_TRIAL = "trial"
+
+
+@dataclass(frozen=True)
+class Job:
+    order: Order
+    prompt: list[int]
+    params: SamplingParams
+    """Always with a seed."""
+    seed_is_random: bool
+
+    def completions(self, model: LanguageModel, grammar: Grammar | None) -> list[Completion]:
+        forks = self.params.fork(self.order.choices)
+        return [Completion(self.order, self.prompt, params, model, grammar) for params in forks]
+
+
+def make_job(order: Order, model: LanguageModel, system: str | None, use_template: bool) -> Job:
+    with named_as_given(order.given_as):
+        prompt = _prompt(order, model, system, use_template)
+        params = _params(order, model)
+    seed_is_random = params.seed in (None, -1)
+    if seed_is_random:
+        # The sampler's own 64 bits would be long to type, and rounded by JSON readers that use doubles.
+        params = dataclasses.replace(params, seed=secrets.randbits(32))
+    return Job(order, prompt, params, seed_is_random)
+
+
+def try_admission(job: Job, sampler: Sampler) -> None:
+    """Raise now whatever the sampler would when the job's turn came."""
+    with named_as_given(job.order.given_as):
+        try:
+            sampler.prepare_step([Request(_TRIAL, job.params, job.prompt)])
+        except SamplingError as error:
+            raise type(error)(str(error).removeprefix(f"request {_TRIAL!r}: ")) from None
+    sampler.release(_TRIAL)
+
+
+def _prompt(order: Order, model: LanguageModel, system: str | None, use_template: bool) -> list[int]:
+    prompt = model.prompt_tokens(order.prompt, system, use_template)
+    field = "messages" if isinstance(order.prompt, list) else "prompt"
+    if not prompt:
+        raise InvalidParams(f"{field} has no tokens in this model's vocabulary")
+    if model.context_limit is not None and len(prompt) >= model.context_limit:
+        raise InvalidParams(
+            f"{field} comes to {len(prompt)} tokens as the model would read it, which leaves no room in the "
+            f"model's context of {model.context_limit}"
+        )
+    return prompt
+
+
+def _params(order: Order, model: LanguageModel) -> SamplingParams:
+    """The sampler would count what was made of the user's lists, so their limits are checked here."""
+
+    def spellings(word: str) -> list[list[int]]:
+        spelt = model.spellings(word)
+        if max(map(len, spelt)) > BackendConfig.max_bad_word_length:
+            raise CapacityError(
+                f"bad_words has {shorten(word)}, which is {max(map(len, spelt))} tokens with or without a "
+                f"space before it, and the limit is {BackendConfig.max_bad_word_length}"
+            )
+        return spelt
+
+    params = order.params(model.end_tokens, spellings)
+    if (params.logprobs or 0) > model.vocab_size:
+        raise invalid("logprobs", params.logprobs, f"at most the vocabulary's size, {model.vocab_size}")
+    words = order.sampling.get("bad_words") or ()
+    if len(set(params.bad_words or ())) > BackendConfig.max_bad_words and any(
+        isinstance(w, str) for w in words
+    ):
+        raise CapacityError(
+            f"bad_words has {len(words)} words, and there is room for {BackendConfig.max_bad_words // 2} "
+            "texts, since each is banned with and without a space before it"
+        )
+    if (last := max(order.stop_ids, default=0)) >= model.vocab_size:
+        raise invalid("stop_token_ids", last, f"token ids from 0 to {model.vocab_size - 1}")
+    if not params.min_tokens:  # The sampler needs them for that alone, and has room for few.
+        return dataclasses.replace(params, stop_token_ids=None)
+    if len(set(params.stop_token_ids or ())) > BackendConfig.max_stop_ids:
+        raise CapacityError(
+            f"stop_token_ids has {len(order.stop_ids)} ids, and min_tokens can hold back "
+            f"{BackendConfig.max_stop_ids - len(model.end_tokens)} beside the model's "
+            f"{counted(len(model.end_tokens), 'end token')}"
+        )
+    return params
