@@ -8,6 +8,7 @@ __version__ = "0.2.0"
 if TYPE_CHECKING:
     from sampling_engines.transformers import custom_generate
 
+    from ._backend import Backend, Capabilities
     from ._errors import (
         BackendUnavailable,
         CapacityError,
@@ -23,12 +24,11 @@ if TYPE_CHECKING:
     from ._requests.options import REQUEST_BODY_KEYS
     from ._result import Status, StepResult
     from ._sampler import Sampler
-    from .backend import Backend, Capabilities
 else:
     # Names load on first use: torch takes seconds, and the command must be ready for Ctrl-C before that.
     # The light modules come first. The last is an adapter, which the library itself never needs.
     _HOMES = (
-        *("._errors", "._plugin", "._plan", "._params", "._requests.options", "._result", ".backend"),
+        *("._errors", "._plugin", "._plan", "._params", "._requests.options", "._result", "._backend"),
         *("._registry", "._sampler", "sampling_engines.transformers"),
     )
 

@@ -3,10 +3,10 @@
 import dataclasses
 from typing import NoReturn
 
+from ._backend import Capabilities
 from ._errors import InvalidParams, Unsupported
 from ._params import SamplingParams
 from ._plan import CONVENTIONS, BackendConfig
-from .backend import Capabilities
 
 # Every backend takes these. The list is closed: any field that is added later needs a feature.
 _VERSION_1_FIELDS = (

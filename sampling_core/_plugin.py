@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import pluggy
 
 if TYPE_CHECKING:
-    from .backend import Backend
+    from ._backend import Backend
 
 ENTRY_POINT_GROUP = "sampling_core"
 

@@ -13,10 +13,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from ._backend import Backend
 from ._errors import BackendUnavailable, InvalidParams, invalid
 from ._profiling import phase
 from ._result import StepResult
-from .backend import Backend
 
 Tensor = torch.Tensor
 

@@ -13,9 +13,9 @@ from typing import Any
 
 import pluggy
 
+from ._backend import Backend, Capabilities
 from ._errors import BackendUnavailable, closest, invalid
 from ._plugin import ENTRY_POINT_GROUP, INTERFACE_VERSION, BackendEntry, DeviceInfo
-from .backend import Backend, Capabilities
 
 _hookspec = pluggy.HookspecMarker(ENTRY_POINT_GROUP)
 

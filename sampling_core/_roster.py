@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from ._backend import Backend
 from ._errors import CapacityError, InvalidParams, SamplingError, invalid
 from ._offer import Offer
 from ._params import Request, SamplingParams, fixed_seed
 from ._plan import BackendConfig, History, Settings, StepPlan
 from ._requests.checks import token_count
 from ._requests.encode import encode_history, encode_settings
-from .backend import Backend
 
 
 @dataclass(slots=True)

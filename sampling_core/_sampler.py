@@ -10,6 +10,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import torch
 
+from ._backend import Backend, Capabilities
 from ._configure import configure
 from ._errors import CapacityError, InvalidParams, SamplingError, StepOrderError, Unsupported, invalid
 from ._offer import Offer
@@ -22,7 +23,6 @@ from ._registry import resolve
 from ._result import StepResult
 from ._roster import Roster
 from ._tensors import TensorChecks
-from .backend import Backend, Capabilities
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -336,6 +336,11 @@ class Sampler:
         self._backend.begin_change()
         self._current_results.clear()
         return self._bound(result)
+
+
+def backend_of(sampler: Sampler) -> Backend[Any]:
+    """The backend behind a sampler, for a backend's tests. Calls on it pass by all the sampler's checks."""
+    return sampler._backend
 
 
 def _build(name: str, backend_type: type[Backend[Any]], config: BackendConfig) -> Backend[Any]:

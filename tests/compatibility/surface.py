@@ -28,7 +28,7 @@ def members(name, value):
         for member in vars(value):
             if not member.startswith("_"):
                 found = getattr(value, member)
-                yield f"{name}.{member}", parameters(found) if inspect.isroutine(found) else None
+                yield f"{name}.{member}", parameters(found) if callable(found) else None
 
 
 def names(modules):

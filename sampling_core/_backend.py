@@ -1,0 +1,188 @@
+"""The interface that a vendor implements. Clause numbers refer to docs/semantics.md."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar, cast
+
+import torch
+
+from ._errors import InvalidParams, Unsupported
+from ._plan import BackendConfig, StepPlan
+from ._result import Status, StepResult
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Capabilities:
+    """What a backend offers. The sampler refuses the rest by name, before the backend sees it."""
+
+    capture: bool = False
+    bitmask: bool = True
+    bad_words: bool = True
+    logprobs: bool = True
+    logit_dtypes: tuple[str, ...] = ("bfloat16", "float16", "float32")
+    conventions: tuple[str, ...] = ("vllm", "transformers", "tt-metal", "tokenspeed")
+    """The default is closed: a backend gets a later preset only by naming it."""
+    max_vocab_size: int | None = None
+    max_rows: int | None = None
+    shards: bool = False
+    """Whether `shard_width` may be given."""
+    options: tuple[str, ...] = ()
+    """The keys that `backend_options` may hold."""
+    features: tuple[str, ...] = ()
+    """What the backend offers beyond version 1 of the interface. Names that the sampler lacks are harmless.
+
+    "caller_graphs": `step`, `propose` and `verify` can be recorded in the caller's own graph or trace.
+    """
+
+
+class Backend(ABC, Generic[T]):
+    """Keeps requests' state on a device and computes steps there, on tensors of type `T`.
+
+    Only a `Sampler` calls a backend, and it has checked order, shapes and types by then. Logits are
+    `[rows, width >= vocab_size]` and are never written; rows past `StepPlan.slots` are idle. A bitmask is
+    int32 `[rows, words]`, of any width. A method that raises must leave the state as it was, unless it has
+    called `begin_change`. Until the first plan the batch has no rows, and a step or a capture may come then.
+    """
+
+    capabilities: Capabilities = Capabilities()
+    """Set it on the class. An instance's constructor may replace it, once it knows what its device can do."""
+
+    change_begun: bool = False
+    """Whether the present call may have written to the state. The sampler resets it before each call."""
+
+    def __init__(self, config: BackendConfig) -> None:
+        self.config = config
+        self.device: Any = torch.device("cpu")
+        """Where the caller's tensors must be. A backend that takes them elsewhere sets its own."""
+
+    @abstractmethod
+    def prepare_step(self, plan: StepPlan) -> None:
+        """Store the plan's histories, then its settings, and use its rows from now on."""
+
+    @abstractmethod
+    def apply_penalties(self, logits: T, bitmask: T | None) -> T:
+        """Section 2, as new float32 `[rows, vocab_size]`; idle rows are -inf. Changes no state."""
+
+    @abstractmethod
+    def sample(self, adjusted: T, raw: T | None) -> StepResult[T]:
+        """Sections 3 to 6, in new tensors. Changes no state.
+
+        The caller may have edited `adjusted`: treat it as any logits (2.1, 2.2). A NaN in either tensor
+        gives `Status.NAN`. `raw` is there whenever a row asks for raw logprobs.
+        """
+
+    @abstractmethod
+    def accumulate_counts(self, tokens: T, status: T | None = None, undo: bool = False) -> None:
+        """Append `tokens`, `[rows]` or `[rows, m]`, to each row's output (7.2).
+
+        Pass over idle rows, ids outside the vocabulary, and rows whose `status` is neither OK nor NAN.
+        With `undo`, take back these very tokens, which the last call appended.
+        """
+
+    def begin_change(self) -> None:
+        """Call this before the first write of a change that could fail half way.
+
+        If the method then raises, the sampler refuses to go on, so nothing has to be rolled back.
+        """
+        self.change_begun = True
+
+    def idle_row(self, row: int, slots: Sequence[int]) -> None:
+        """Make one row idle, because its request is released. `slots` is the whole batch after that."""
+        self.prepare_step(StepPlan(slots=tuple(slots)))
+
+    def step(self, logits: T, bitmask: T | None, out: T | None) -> StepResult[T]:
+        """The three calls in turn (7.3). `out`, if given, receives the tokens and stands in the result."""
+        result = self.propose(logits, None, bitmask)
+        if out is not None:
+            self.copy_into(result.tokens, out)
+            result.tokens = out
+        self.accumulate_counts(result.tokens, result.status)
+        return result
+
+    def propose(self, logits: T, pending: T | None, bitmask: T | None) -> StepResult[T]:
+        """What `step` would draw after `pending`, leaving the state as it was (7.1)."""
+        if pending is None:
+            return self.sample(self.apply_penalties(logits, bitmask), logits)
+        begun_before = self.change_begun
+        self.accumulate_counts(pending)
+        self.begin_change()
+        try:
+            return self.propose(logits, None, bitmask)
+        finally:
+            self.accumulate_counts(pending, undo=True)
+            self.change_begun = begun_before
+
+    def verify(self, logits: T, drafts: T, bitmask: T | None) -> StepResult[T]:
+        """Section 8, one position at a time. Logits and bitmask have a second axis of n + 1."""
+        guesses = self.to_torch(drafts).long()
+        rows, count = guesses.shape
+        running = torch.ones(rows, dtype=torch.bool, device=guesses.device)
+        status = torch.zeros(rows, dtype=torch.int32, device=guesses.device)
+        columns: dict[str, list[torch.Tensor]] = {name: [] for name in _PADDING}
+        for position in range(count + 1):
+            mask = None if bitmask is None else self.select_position(bitmask, position)
+            drawn = self.propose(self.select_position(logits, position), None, mask)
+            drawn_status = self.to_torch(drawn.status).int()
+            status = torch.where(running, torch.maximum(status, drawn_status), status)
+            running = running & (drawn_status <= Status.NAN)
+            for name, padding in _PADDING.items():
+                values = self.to_torch(getattr(drawn, name))
+                emitted = running[:, None] if values.ndim == 2 else running
+                columns[name].append(torch.where(emitted, values, padding))
+            tokens = columns["tokens"][-1]
+            self.accumulate_counts(self.from_torch(tokens))
+            self.begin_change()
+            if position < count:
+                running = running & (tokens == guesses[:, position])
+        stacked = {name: torch.stack(column, dim=1) for name, column in columns.items()}
+        stacked |= {"status": status, "lengths": (stacked["tokens"] >= 0).sum(1, dtype=torch.int32)}
+        return StepResult(**{name: self.from_torch(values) for name, values in stacked.items()})
+
+    def capture(self, logits: T, bitmask: T | None, out: T | None) -> Callable[[], StepResult[T]]:
+        """Record a step on these buffers, changing no state. Each replay refills one and the same result.
+
+        The recording must serve any later plan that fits its rows. `close` frees it.
+        """
+        raise Unsupported(f"{type(self).__name__} declares capture, but does not implement it")
+
+    def close(self) -> None:
+        """Free what the backend owns. It is called once; only `to_torch`, for a result, may follow."""
+
+    def from_torch(self, tensor: torch.Tensor) -> T:
+        """Logits, a bitmask or token ids in the backend's own layout, on its device."""
+        return cast(T, tensor.to(self.device))
+
+    def to_torch(self, tensor: T) -> torch.Tensor:
+        """The inverse of `from_torch`, in the shape that `describe` gives. Token ids come back signed."""
+        return cast(torch.Tensor, tensor)
+
+    def describe(self, name: str, tensor: object) -> tuple[tuple[int, ...], str]:
+        """A caller's tensor's logical shape and type ("bfloat16", "int32"), or `InvalidParams` naming it."""
+        if not isinstance(tensor, torch.Tensor):
+            raise InvalidParams(f"{name} must be a torch.Tensor, got {type(tensor).__name__}")
+        if tensor.device != self.device:
+            raise InvalidParams(
+                f"{name} is on {tensor.device}, but the sampler is on {self.device}: "
+                "move it with sampler.from_torch"
+            )
+        if tensor.layout != torch.strided:
+            raise InvalidParams(f"{name} must be a dense tensor, got {tensor.layout}")
+        if name == "out" and tensor.numel() > 1 and 0 in tensor.stride():
+            raise InvalidParams("out must have a place for each row, got an expanded tensor")
+        return tuple(tensor.shape), str(tensor.dtype).removeprefix("torch.")
+
+    def select_position(self, tensor: T, position: int) -> T:
+        """`tensor[:, position]`, for the default `verify`."""
+        return cast(T, cast(Any, tensor)[:, position])
+
+    def copy_into(self, source: T, target: T) -> None:
+        """`target[:] = source`: how the default `step` fills `out`, and the suite a captured buffer."""
+        cast(Any, target)[:] = source
+
+
+# What `verify` reports at positions that were not emitted.
+_PADDING = {"tokens": -1, "logprobs": -math.inf, "ranks": 0, "top_ids": -1, "top_logprobs": -math.inf}
