@@ -21,15 +21,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from rich.console import Console
 from rich.table import Column, Table
 
-from sampling_conformance.spec.judge import Agreement
-from sampling_conformance.spec.mismatch import Mismatch
-from sampling_conformance.spec.twin import Ids, Row
+from sampling_conformance import Judge, Mismatch, Row
 from sampling_core import Request, Sampler, SamplingError, SamplingParams
 
-# Percent of the draws. An unfiltered one is far dearer to judge, since every token needs its noise.
+Ids = NDArray[np.int64]
+
+# Each mode's percent of the draws. An unfiltered draw is slow to judge, since every token needs its noise.
 MODES = {
     "temperature": 4,
     "penalties": 1,
@@ -124,13 +125,13 @@ def expect(series: Series) -> tuple[Ids, bool]:
 
 def find_faults(series: Series, differing: dict[int, int]) -> list[str]:
     """What is wrong with those of the differing tokens, by step, that no near-tie excuses."""
-    agreement, faults = Agreement(series.specification()), []
+    judge, faults = Judge(series.specification()), []
     for step, token in differing.items():
-        position = agreement.row.position + step
-        if not agreement.accepts(token, series.seed, position):
-            mismatch = Mismatch("10.2", "token", token, agreement.row.token(series.seed, position))
+        position = judge.row.position + step
+        if not judge.accepts(token, series.seed, position):
+            mismatch = Mismatch("10.2", "token", token, judge.row.token(series.seed, position))
             mismatch.context["in"] = f"{series.mode}, row {series.row}, position {position}"
-            mismatch.context["params"] = repr(agreement.row.params)
+            mismatch.context["params"] = repr(judge.row.params)
             faults.append(str(mismatch))
     return faults
 

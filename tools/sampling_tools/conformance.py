@@ -1,16 +1,11 @@
 """Check that backends give the results that the specification asks for."""
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import importlib.util
-import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from sampling_core import registered_backends
@@ -18,9 +13,6 @@ from sampling_core import registered_backends
 from .reports import check_writable, write_reports
 from .terminal import FAILURE, CommandError, note, stderr_console
 from .values import integer
-
-if TYPE_CHECKING:
-    from sampling_conformance.runner.outcome import CaseResult
 
 _LONGEST_TIMEOUT = 1_000_000
 
@@ -47,37 +39,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     _check_flags(arguments)
     _require_extra()
-    # Imported here, so that the other subcommands do not depend on the suite.
-    from sampling_conformance.cases import all_cases
-    from sampling_conformance.runner.backend_run import BackendRun
-    from sampling_conformance.runner.outcome import BackendResult, objections
-    from sampling_conformance.runner.report import print_report
-    from sampling_conformance.runner.report_files import as_json, as_junit
-    from sampling_conformance.runner.selection import select
-    from sampling_conformance.runner.worker import Setup
+    # It is imported here, so that the other subcommands do not load the suite.
+    from sampling_conformance import SuiteRun
 
-    cases = select(all_cases(), arguments.profile, arguments.case or [])
+    suite = SuiteRun(
+        profile=arguments.profile, seed=arguments.seed, device=arguments.device, patterns=arguments.case or []
+    )
     if arguments.list:
-        print("\n".join(f"{case.name}  ({', '.join(case.clauses)})" for case in cases))
+        print("\n".join(f"{case.name}  ({', '.join(case.clauses)})" for case in suite.cases))
         return 0
-    # Only workers probe, since a probe may open the device, or crash.
-    names = dict.fromkeys(arguments.backend or registered_backends())
-    results = [BackendResult(backend=name, required=bool(arguments.backend)) for name in names]
-    settings = {"profile": arguments.profile, "seed": arguments.seed, "device": arguments.device}
-    with _folder_kept_if_used() as folder:
-        for result in results:
-            setup = Setup(backend=result.backend, catalogue=all_cases, data_folder=folder, **settings)
-            with _progress(result.backend, len(cases)) as on_case:
-                BackendRun(setup, result, arguments.jobs, arguments.timeout, on_case).run(cases)
-    patterns = arguments.case or []
-    heading = f"{arguments.profile} profile, seed {arguments.seed}" + (", chosen cases" if patterns else "")
+    # Whether a backend is usable is left to its workers to find, since a probe may open the device, or crash.
+    for backend in dict.fromkeys(arguments.backend or registered_backends()):
+        with _progress(backend, len(suite.cases)) as on_case:
+            suite.run(
+                backend,
+                required=bool(arguments.backend),
+                jobs=arguments.jobs,
+                timeout=arguments.timeout,
+                on_case=on_case,
+            )
     try:
-        print_report(results, heading, Console(markup=False, emoji=False, highlight=False))
+        suite.print_report()
     finally:
-        files = ("--json", arguments.json, as_json), ("--junit", arguments.junit, as_junit)
-        described = settings | {"patterns": patterns}
-        write_reports((flag, path, render(results, described)) for flag, path, render in files if path)
-    return FAILURE if objections(results) else 0
+        files = ("--json", arguments.json, suite.as_json), ("--junit", arguments.junit, suite.as_junit)
+        write_reports((flag, path, render()) for flag, path, render in files if path)
+    return 0 if suite.passed else FAILURE
 
 
 def _check_flags(arguments: argparse.Namespace) -> None:
@@ -105,30 +91,19 @@ def _require_extra() -> None:
 
 
 @contextlib.contextmanager
-def _folder_kept_if_used() -> Iterator[Path]:
-    """For the long rows that reproducers load."""
-    folder = Path(tempfile.mkdtemp(prefix="sampling-conformance-"))
-    try:
-        yield folder
-    finally:
-        with contextlib.suppress(OSError):
-            folder.rmdir()
-
-
-@contextlib.contextmanager
-def _progress(backend: str, total: int) -> Iterator[Callable[[CaseResult], None]]:
-    """A bar on a terminal; in a log, a line for each tenth. Failures are announced at once."""
+def _progress(backend: str, total: int) -> Iterator[Callable[[str, str], None]]:
+    """Shows a bar on a terminal, and in a log a line for each tenth. Failures are announced at once."""
     console, done = stderr_console(), 0
     columns = TextColumn(backend, markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
     bar = Progress(*columns, console=console, transient=True, redirect_stdout=False)
     task = bar.add_task("", total=total)
 
-    def on_case(result: CaseResult) -> None:
+    def on_case(name: str, outcome: str) -> None:
         nonlocal done
         done += 1
         bar.advance(task)
-        if result.outcome == "failed":
-            console.print(f"{backend}: {result.name} failed", style="red", soft_wrap=True)
+        if outcome == "failed":
+            console.print(f"{backend}: {name} failed", style="red", soft_wrap=True)
         if not console.is_terminal and done * 10 // total > (done - 1) * 10 // total:
             note(f"{backend}: {done} of {total} cases")
 

@@ -1,4 +1,14 @@
-"""The cases, one module for each area of the specification. Each lists its own in `CASES`."""
+"""The cases, one module for each area of the specification. Each lists its own in `CASES`.
+
+A case's name is its module's and its function's, and reports cite it, so neither is renamed. The modules that
+begin with an underscore are what cases are written with:
+
+- `_case` and `_declare`: what a case is, what it needs of a backend, and the decorator that lists it.
+- `_examples`: rows whose right result is written out. `_decoding`: requests that are followed for some steps.
+- `_inputs` makes logits and bitmasks, and `_seeds` finds the seed at which a chosen token wins.
+- `_expect` compares results, and `_fences` shows a write out of bounds.
+- `_fuzzing`: the random inputs and calls of the `fuzz` cases.
+"""
 
 import importlib
 import pkgutil

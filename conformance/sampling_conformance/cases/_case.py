@@ -11,14 +11,23 @@ from ..spec.shadow import ShadowedSampler
 Profile = Literal["quick", "full"]
 
 
+# Version 1 of the interface gave each of these a flag of its own. Later features are listed by name.
+_FLAGGED_FEATURES = ("capture", "bitmask", "bad_words", "logprobs")
+
+
+def offers(capabilities: Capabilities, feature: str) -> bool:
+    """Whether a backend declares `feature`, be it by a flag or in `Capabilities.features`."""
+    if feature in _FLAGGED_FEATURES:
+        return bool(getattr(capabilities, feature))
+    return feature in capabilities.features
+
+
 @dataclass(frozen=True, kw_only=True)
 class Needs:
-    """What a case uses of the features that a backend may declare unsupported."""
+    """What a case uses that a backend may lack. Such a backend must refuse it, and is spared the case."""
 
-    capture: bool = False
-    bitmask: bool = False
-    bad_words: bool = False
-    logprobs: bool = False
+    features: tuple[str, ...] = ()
+    """Names that `offers` takes. Each needs a line in runner/refusals.py, which tries it for a refusal."""
     logit_dtype: str | None = None
     conventions: str = "vllm"
     vocab_size: int = 1
@@ -27,7 +36,7 @@ class Needs:
 
 @dataclass
 class Trial:
-    """One case meeting one backend. The runner closes its samplers and adds up their draws."""
+    """What a case is given for one run on one backend. The runner closes its samplers afterwards."""
 
     backend: str
     device: Any
@@ -38,7 +47,7 @@ class Trial:
     seed: int
     samplers: list[ShadowedSampler] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    """Lines for the report, such as a p-value or a reproducer."""
+    """Lines for the report, such as p-values, or a program that shows a failure."""
     checks: int = 0
     """Comparisons that the case made without a shadowed sampler. A case with none of either kind fails."""
 
@@ -53,12 +62,15 @@ class Trial:
 
 @dataclass(frozen=True, kw_only=True)
 class Case:
+    """One test of a backend. Most are made by `CaseList.add`."""
+
     name: str
     clauses: tuple[str, ...]
+    """The clauses of docs/semantics.md under which the report counts it."""
     run: Callable[[Trial], None]
-    """Raises an AssertionError, best a Mismatch, if the backend is wrong."""
+    """Raises `Mismatch` if the backend is wrong. Any other exception fails the case too."""
     needs: Needs = Needs()
     profile: Profile = "quick"
     """`full` runs the quick cases too."""
     runs_on: Callable[[Any], bool] | None = None
-    """Given the open device. Where it says no, the case is reported as unavailable."""
+    """Whether the case can run on an open device. Where it cannot, it is reported as unavailable."""

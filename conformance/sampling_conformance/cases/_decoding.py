@@ -9,7 +9,7 @@ import torch
 from sampling_core import Request, SamplingParams
 
 from ..spec.shadow import ShadowedSampler
-from ._inputs import INF, Floats
+from ._inputs import INF, Float32s
 
 PENALTIES: dict[str, Any] = {"repetition_penalty": 1.3, "frequency_penalty": 0.4, "presence_penalty": 0.3}
 
@@ -28,8 +28,8 @@ def decode(
     return streams
 
 
-def assorted_requests(logits: Floats, seed: int, **common: Any) -> list[Request]:
-    """One for each row, going through every kind of parameter that all backends take.
+def assorted_requests(logits: Float32s, seed: int, **common: Any) -> list[Request]:
+    """A request for each row. Together they use every parameter that needs no feature of a backend.
 
     Histories and bans hold the row's best tokens, so that they matter.
     """

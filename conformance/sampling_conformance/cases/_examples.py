@@ -12,7 +12,8 @@ from sampling_core import Request, SamplingParams, Status
 
 from ..spec.mismatch import Mismatch, require_equal
 from ..spec.near_ties import error_bounds
-from ..spec.shadow import HostResult, ShadowedSampler
+from ..spec.result_checks import HostResult
+from ..spec.shadow import ShadowedSampler
 from ..spec.twin import Row
 from ._case import Trial
 from ._expect import require_close
@@ -26,6 +27,8 @@ def greedy(**params: Any) -> SamplingParams:
 
 @dataclass(frozen=True)
 class Example:
+    """One request and one row of logits, with the results that they must give."""
+
     logits: Values
     """A row that is shorter than the vocabulary goes on with -inf."""
     params: SamplingParams
@@ -35,13 +38,16 @@ class Example:
     output: Sequence[int] = ()
     status: Status = Status.OK
     adjusted: Sequence[float] = ()
-    """The first of section 2's values."""
+    """The right adjusted logits of the first few tokens, if they are to be checked."""
 
 
 def probes(
     logits: Values, params: SamplingParams, kept: Collection[int], tokens: Iterable[int]
 ) -> list[Example]:
-    """For each of `tokens`, a row that draws it if and only if it is kept."""
+    """For each of `tokens`, an example that shows in one draw whether the filters kept it.
+
+    Its seed gives the token the highest noise, so it is drawn if and only if it is kept.
+    """
     return [
         Example(
             logits, dataclasses.replace(params, seed=seed_favouring(token)), token if token in kept else kept
@@ -51,7 +57,7 @@ def probes(
 
 
 class ExampleBatch:
-    """The examples as the requests of an exact sampler. Their ids are their rows."""
+    """The examples as one batch, on a sampler that excuses no near-tie. A request's id is its row."""
 
     def __init__(
         self,

@@ -7,7 +7,7 @@ import torch
 from sampling_core import Status
 
 from ..spec.mismatch import Mismatch, require_equal
-from ..spec.shadow import HostResult
+from ..spec.result_checks import HostResult
 
 _FIELDS = ("tokens", "status", "logprobs", "ranks", "top_ids", "top_logprobs")
 

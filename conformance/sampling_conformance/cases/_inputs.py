@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from ._case import Trial
 
 Values = Sequence[float] | NDArray[np.floating[Any]]
-Floats = NDArray[np.float32]
+Float32s = NDArray[np.float32]
 
 INF = math.inf
 NAN = math.nan
@@ -33,22 +33,23 @@ def as_logits(trial: Trial, values: Any, dtype: str | None = None) -> torch.Tens
     return exact.to(LOGIT_DTYPES[offered])
 
 
-def coarse(values: Values) -> Floats:
+def coarse(values: Values) -> Float32s:
     """Rounded so that every logit type holds them."""
     return torch.from_numpy(np.array(values, dtype=np.float32)).bfloat16().half().float().numpy()
 
 
-def log_of(probabilities: Sequence[float]) -> Floats:
+def log_of(probabilities: Sequence[float]) -> Float32s:
     return coarse(np.log(probabilities))
 
 
-def spikes(vocab_size: int, heights: Mapping[int, float], floor: float = 0.0) -> Floats:
+def spikes(vocab_size: int, heights: Mapping[int, float], floor: float = 0.0) -> Float32s:
+    """A row that is `floor` everywhere but at the tokens of `heights`."""
     row = np.full(vocab_size, floor, dtype=np.float32)
     row[list(heights)] = list(heights.values())
     return row
 
 
-def bell_curve(seed: int, *shape: int, spread: float = 2.0) -> Floats:
+def bell_curve(seed: int, *shape: int, spread: float = 2.0) -> Float32s:
     return coarse(np.random.default_rng(seed % 2**64).normal(0.0, spread, shape))
 
 

@@ -17,7 +17,7 @@ CASES = CaseList()
 
 @CASES.add("10.1", needs=Needs(logit_dtype="float32", vocab_size=1001, rows=3))
 def adjusted_logits_have_float32_precision(trial: Trial) -> None:
-    """Over the whole range of float32, and where the terms cancel."""
+    """The logits span the whole range of float32, and in one row the penalties cancel them."""
     random = np.random.default_rng(trial.seed % 2**64)
     output = random.integers(0, 1001, 3000)
     cancelling = (0.4 * np.bincount(output, minlength=1001) + 0.3) * 1.3
@@ -33,13 +33,14 @@ def adjusted_logits_have_float32_precision(trial: Trial) -> None:
 
 @CASES.add("10.2", needs=Needs(vocab_size=5003, rows=3))
 def twins_rank_by_id_and_small_leads_hold(trial: Trial) -> None:
+    """Twins, here, are tokens with the same logit and the same adjustments."""
     # The penalties round, but alike for every token, in whichever block it lies.
     everything = range(5003)
     cut_after_1 = SamplingParams(top_k=2, seed=seed_favouring(5002, position=5002), **PENALTIES)
     examples = [
         Example([0.75] * 5003, greedy(**PENALTIES), 0, output=everything),
         Example([0.75] * 5003, cut_after_1, {0, 1}, output=everything),
-        # Ten times the error that a near-tie may have.
+        # This lead is ten times the error that a near-tie may have.
         Example([1, 1], greedy(logit_bias={1: 1e-5}), 1),
     ]
     ExampleBatch(trial, "10.2", examples).step()
@@ -47,7 +48,7 @@ def twins_rank_by_id_and_small_leads_hold(trial: Trial) -> None:
 
 @CASES.add("10.2", "10.3", needs=Needs(vocab_size=1001, rows=8), profile="full")
 def excused_draws_are_rare(trial: Trial) -> None:
-    """Over 10,240 draws, since fewer could not show a share of 1 in 10,000.
+    """It makes 10,240 draws, since fewer could not show a share of 1 in 10,000.
 
     The logits fall off as a model's do. They are fixed, so that no seed raises a false alarm.
     """

@@ -37,7 +37,7 @@ def stop_ids_return_at_min_tokens(trial: Trial) -> None:
         require_tokens("2.6", shadow.step(as_logits(trial, [[2, 1, 0]] * 3)), tokens)
 
 
-@CASES.add("2.6", needs=Needs(bitmask=True, vocab_size=67, rows=4))
+@CASES.add("2.6", needs=Needs(features=("bitmask",), vocab_size=67, rows=4))
 def grammar_bits_follow_xgrammar(trial: Trial) -> None:
     shadow = trial.open(67, 4, exact=True)
     drawing = SamplingParams(seed=seed_favouring(30))
@@ -56,7 +56,7 @@ def grammar_bits_follow_xgrammar(trial: Trial) -> None:
     require_tokens("2.6", shadow.step(as_logits(trial, [spikes(67, {9: 64})] * 4)), [9, 9, 9, 1])
 
 
-@CASES.add("2.6", "5", needs=Needs(bitmask=True, vocab_size=4))
+@CASES.add("2.6", "5", needs=Needs(features=("bitmask",), vocab_size=4))
 def grammar_and_stop_ids_can_ban_everything(trial: Trial) -> None:
     shadow = trial.open(4, 1, exact=True)
     params = greedy(min_tokens=6, stop_token_ids=[3], presence_penalty=4)
@@ -69,7 +69,7 @@ def grammar_and_stop_ids_can_ban_everything(trial: Trial) -> None:
     require_tokens("5", shadow.step(as_logits(trial, [[0, 3, 1, 5]])), [0])
 
 
-@CASES.add("2.6", needs=Needs(bad_words=True, vocab_size=4, rows=7))
+@CASES.add("2.6", needs=Needs(features=("bad_words",), vocab_size=4, rows=7))
 def bad_words_match_the_end_of_the_output(trial: Trial) -> None:
     row, word = [INF, 2, 1, 0], greedy(bad_words=[[2, 3, 0]])
     examples = [
@@ -85,7 +85,7 @@ def bad_words_match_the_end_of_the_output(trial: Trial) -> None:
     ExampleBatch(trial, "2.6", examples).step()
 
 
-@CASES.add("2.6", "7.2", needs=Needs(bad_words=True, vocab_size=3, rows=2))
+@CASES.add("2.6", "7.2", needs=Needs(features=("bad_words",), vocab_size=3, rows=2))
 def bad_words_move_with_the_output(trial: Trial) -> None:
     shadow = trial.open(3, 2, exact=True)
     # In the second request, two reasons ban token 0, and one of them ends first.

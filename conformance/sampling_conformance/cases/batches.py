@@ -18,13 +18,14 @@ from ._declare import CaseList
 from ._decoding import assorted_requests, decode, seeded
 from ._examples import greedy
 from ._expect import require_different
-from ._inputs import Floats, as_logits, padded
+from ._inputs import Float32s, as_logits, padded
 from ._seeds import seed_favouring
 
 CASES = CaseList()
 
 _ROWS, _VOCAB, _WIDTH = 32, 32_000, 32_768
 _TILE = Needs(vocab_size=_VOCAB, rows=_ROWS)
+# A Tenstorrent tile is stored as faces of 16 rows. These rows are the first and the last of each.
 _FACE_EDGES = (0, 15, 16, 31)
 _BAND = [4, 3.75, 3.5, 3.25, 3, 2.75, 2.5, 2.25]
 
@@ -33,14 +34,14 @@ def _band_start(row: int) -> int:
     return 1031 * row + 7
 
 
-def _bands(rows: int = _ROWS) -> Floats:
+def _bands(rows: int = _ROWS) -> Float32s:
     values = np.full((rows, _VOCAB), -32, dtype=np.float32)
     for row in range(rows):
         values[row, _band_start(row) :][: len(_BAND)] = _BAND
     return values
 
 
-def _logits(trial: Trial, values: Floats) -> torch.Tensor:
+def _logits(trial: Trial, values: Float32s) -> torch.Tensor:
     return padded(as_logits(trial, values), _WIDTH)
 
 
@@ -64,6 +65,7 @@ def one_sampling_row_among_greedy_rows(trial: Trial) -> None:
 
 
 def _check_odd_row(trial: Trial, odd_is_greedy: bool) -> None:
+    """One row, the odd one out, is greedy while the others draw, or the other way round."""
     shadow, logits = trial.open(_VOCAB, _ROWS, exact=True), _logits(trial, _bands())
     rows = range(_ROWS) if trial.profile == "full" else _FACE_EDGES
     for odd in (None, *_FACE_EDGES):
@@ -116,7 +118,7 @@ def negative_penalties_attract(trial: Trial) -> None:
 
 
 def _flat_streams(trial: Trial, shadow: ShadowedSampler, seeds: Sequence[int | None]) -> list[list[int]]:
-    """Over the whole vocabulary, so that two streams agree by chance once in 10^9."""
+    """Draws from equal logits over the whole vocabulary, so two streams agree by chance once in 10^9."""
     logits = _logits(trial, np.zeros((len(seeds), _VOCAB), dtype=np.float32))
     return decode(shadow, seeded(seeds), logits, steps=8 if trial.profile == "full" else 2)
 

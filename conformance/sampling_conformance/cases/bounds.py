@@ -9,7 +9,7 @@ from sampling_core import Request, SamplingParams
 from sampling_core.backend import backend_of
 
 from ..spec.shadow import ShadowedSampler
-from ._case import Needs, Trial
+from ._case import Needs, Trial, offers
 from ._declare import CaseList
 from ._examples import greedy
 from ._expect import require_tokens
@@ -40,7 +40,10 @@ def no_call_writes_outside_what_it_allocated(trial: Trial) -> None:
 
 @CASES.add("4.5", "5", "7.1", needs=Needs(vocab_size=3, rows=4))
 def token_ids_may_have_fewer_rows_than_the_logits(trial: Trial) -> None:
-    """They need a row for each row of the batch. In the caller's graph, a later batch may have more."""
+    """A tensor of ids needs only as many rows as the batch has.
+
+    A call that the caller records in a graph is replayed for later batches, which may have more rows.
+    """
     shadow = trial.open(3, 4, exact=True)
     sampler, backend = shadow.sampler, backend_of(shadow.sampler)
     requests = [Request(row, greedy(presence_penalty=4)) for row in range(4)]
@@ -52,7 +55,7 @@ def token_ids_may_have_fewer_rows_than_the_logits(trial: Trial) -> None:
 
     shadow.prepare_step(requests[:1])
     shadow.check_proposal(sampler.propose(on_device, ids), logits, ids_of([[0]]))
-    if "caller_graphs" not in trial.capabilities.features:
+    if not offers(trial.capabilities, "caller_graphs"):
         return
 
     fences = Fences()
@@ -68,7 +71,7 @@ def token_ids_may_have_fewer_rows_than_the_logits(trial: Trial) -> None:
 
 
 def _recorded(shadow: ShadowedSampler, fences: Fences, call: Callable[[], R]) -> Callable[[], R]:
-    """A replay of `call`: a real graph's on a GPU, and elsewhere the call itself, which no sampler checks."""
+    """A replay of `call`. On a GPU that is a real graph's. Elsewhere it is the call itself, made again."""
 
     def fenced() -> R:
         with fences:

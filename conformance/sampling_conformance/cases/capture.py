@@ -7,7 +7,8 @@ import torch
 
 from sampling_core import Request
 
-from ..spec.shadow import HostResult, ShadowedReplay, ShadowedSampler
+from ..spec.result_checks import HostResult
+from ..spec.shadow import ShadowedReplay, ShadowedSampler
 from ._case import Needs, Trial
 from ._declare import CaseList
 from ._decoding import assorted_requests
@@ -20,7 +21,7 @@ CASES = CaseList()
 _VOCAB = 1001
 
 
-@CASES.add("4.5", "7.4", needs=Needs(capture=True, vocab_size=3))
+@CASES.add("4.5", "7.4", needs=Needs(features=("capture",), vocab_size=3))
 def a_replay_sees_a_new_penalty(trial: Trial) -> None:
     shadow = trial.open(3, 1, exact=True)
     shadow.prepare_step([Request("a", greedy(), prompt=[0])])
@@ -29,7 +30,7 @@ def a_replay_sees_a_new_penalty(trial: Trial) -> None:
     require_tokens("4.5", replay(as_logits(trial, [[4, 3, 0]])), [1])
 
 
-@CASES.add("4.5", "7.1", needs=Needs(capture=True, vocab_size=3))
+@CASES.add("4.5", "7.1", needs=Needs(features=("capture",), vocab_size=3))
 def recording_counts_nothing(trial: Trial) -> None:
     shadow = trial.open(3, 1, exact=True)
     shadow.prepare_step([Request("a", greedy(presence_penalty=4))])
@@ -41,7 +42,7 @@ def recording_counts_nothing(trial: Trial) -> None:
     require_tokens("4.5", replay(), [2])
 
 
-@CASES.add("2.6", "4.5", needs=Needs(capture=True, bitmask=True, vocab_size=3))
+@CASES.add("2.6", "4.5", needs=Needs(features=("capture", "bitmask"), vocab_size=3))
 def a_replay_reads_its_bitmask_anew(trial: Trial) -> None:
     shadow = trial.open(3, 1, exact=True)
     shadow.prepare_step([Request("a", greedy())])
@@ -50,7 +51,7 @@ def a_replay_reads_its_bitmask_anew(trial: Trial) -> None:
         require_tokens("2.6", replay(bitmask=bitmask_of([allowed], 1)), allowed[:1])
 
 
-@CASES.add("2.6", "4.5", needs=Needs(capture=True, bad_words=True, vocab_size=3))
+@CASES.add("2.6", "4.5", needs=Needs(features=("capture", "bad_words"), vocab_size=3))
 def a_replay_sees_new_bad_words(trial: Trial) -> None:
     shadow = trial.open(3, 1, exact=True)
     shadow.prepare_step([])
@@ -60,7 +61,7 @@ def a_replay_sees_new_bad_words(trial: Trial) -> None:
         require_tokens("2.6", replay(), [token])
 
 
-@CASES.add("4.5", "6.1", needs=Needs(capture=True, logprobs=True, vocab_size=3))
+@CASES.add("4.5", "6.1", needs=Needs(features=("capture", "logprobs"), vocab_size=3))
 def a_replay_reports_logprobs_once_asked(trial: Trial) -> None:
     shadow = trial.open(3, 1, exact=True)
     shadow.prepare_step([Request("a", greedy())])
@@ -71,19 +72,21 @@ def a_replay_reports_logprobs_once_asked(trial: Trial) -> None:
         require_tokens("6.1", replay(), [1])
 
 
-@CASES.add("4.5", "7.4", needs=Needs(capture=True, vocab_size=_VOCAB, rows=4))
+@CASES.add("4.5", "7.4", needs=Needs(features=("capture",), vocab_size=_VOCAB, rows=4))
 def replays_equal_eager_steps_as_requests_change(trial: Trial) -> None:
     _compare_with_eager(trial)
 
 
-@CASES.add("4.5", "6.1", needs=Needs(capture=True, logprobs=True, vocab_size=_VOCAB, rows=4), profile="full")
+@CASES.add(
+    "4.5", "6.1", needs=Needs(features=("capture", "logprobs"), vocab_size=_VOCAB, rows=4), profile="full"
+)
 def replays_equal_eager_steps_in_their_logprobs(trial: Trial) -> None:
     _compare_with_eager(trial, logprobs=5)
 
 
 def _compare_with_eager(trial: Trial, **common: Any) -> None:
     shadow = trial.open(_VOCAB, 4)
-    # Recorded for the leanest batch, one greedy row.
+    # It is recorded for the simplest batch, one greedy row, so any shortcut that it keeps will show.
     shadow.prepare_step([Request("warm-up", greedy())])
     replay = shadow.capture(as_logits(trial, [[0] * _VOCAB] * 4))
     replayed, eager = (_serve(trial, shadow, recording, common) for recording in (replay, None))

@@ -13,6 +13,8 @@ CASES = CaseList()
 
 
 class _Results(NamedTuple):
+    """Token 0's adjusted logit in each of the first three examples below, and the kept set of the last."""
+
     emitted: float
     in_the_prompt: float
     biased: float

@@ -9,9 +9,9 @@ import torch
 from hypothesis import strategies as st
 
 from ._case import Case, Needs, Profile, Trial
-from ._fuzzing.machine import Engine
+from ._fuzzing.machine import FakeEngine
 from ._fuzzing.requests import MAX_LOGPROBS, Scope, between, chance, favourites, requests
-from ._fuzzing.run import Examples, reproducing
+from ._fuzzing.run import SeededExamples, reproducing
 from ._fuzzing.script import Player
 from ._fuzzing.tensors import logits, occasional_bitmasks
 
@@ -24,7 +24,7 @@ _ROUNDS_PER_RUN = 5
 
 
 @dataclass(frozen=True)
-class Setup:
+class SamplerSetup:
     """One sampler, and the logits that it is given."""
 
     conventions: str
@@ -49,7 +49,7 @@ class Setup:
             ),
             max_requests=min(self.max_requests, max_rows),
             max_rows=max_rows,
-            offered=offered,
+            capabilities=offered,
         )
 
     def options(self, scope: Scope) -> dict[str, Any]:
@@ -62,8 +62,8 @@ class Setup:
         }
 
 
-def fuzz_steps(setup: Setup, count: int, trial: Trial) -> None:
-    scope, examples = setup.scope(trial), Examples(f"steps {setup.name} {trial.seed}")
+def fuzz_steps(setup: SamplerSetup, count: int, trial: Trial) -> None:
+    scope, examples = setup.scope(trial), SeededExamples(f"steps {setup.name} {trial.seed}")
     with reproducing(trial, setup.options(scope)) as player:
         for _ in range(count):
             examples.run(partial(_single_step, player, scope))
@@ -79,36 +79,37 @@ def _single_step(player: Player, scope: Scope, draw: st.DrawFn) -> None:
     player.call(method, logits=draw(logits(scope, count)), bitmask=draw(occasional_bitmasks(scope, count)))
 
 
-def fuzz_engine(setup: Setup, rounds: int, trial: Trial) -> None:
-    scope, examples = setup.scope(trial), Examples(f"engine {setup.name} {trial.seed}")
+def fuzz_engine(setup: SamplerSetup, rounds: int, trial: Trial) -> None:
+    scope, examples = setup.scope(trial), SeededExamples(f"engine {setup.name} {trial.seed}")
     with reproducing(trial, setup.options(scope)) as player:
-        engine = Engine(player, scope, setup.conventions)
+        engine = FakeEngine(player, scope, setup.conventions)
         for index in range(rounds):
             if index % _ROUNDS_PER_RUN == 0:
                 examples.run(engine.start)
             examples.run(engine.run_round)
-        examples.run(engine.step)  # Shows what the last rules did.
+        examples.run(engine.step)  # This shows any damage that the last rules did.
 
 
 # A backend may compile a kernel for each type, logprobs mode and alignment, so all setups share these four.
-def _aligned(conventions: str, vocab_size: int, **options: int) -> Setup:
-    return Setup(conventions, "bfloat16", "raw", vocab_size, vocab_size + 32, **options)
+def _aligned(conventions: str, vocab_size: int, **options: int) -> SamplerSetup:
+    return SamplerSetup(conventions, "bfloat16", "raw", vocab_size, vocab_size + 32, **options)
 
 
-def _unpadded(conventions: str, vocab_size: int, **options: int) -> Setup:
-    return Setup(conventions, "bfloat16", "processed", vocab_size, vocab_size, **options)
+def _unpadded(conventions: str, vocab_size: int, **options: int) -> SamplerSetup:
+    return SamplerSetup(conventions, "bfloat16", "processed", vocab_size, vocab_size, **options)
 
 
-def _odd(conventions: str, vocab_size: int, **options: int) -> Setup:
-    return Setup(conventions, "float32", "processed", vocab_size, vocab_size + 4, **options)
+def _odd(conventions: str, vocab_size: int, **options: int) -> SamplerSetup:
+    return SamplerSetup(conventions, "float32", "processed", vocab_size, vocab_size + 4, **options)
 
 
-def _odd_in_tiles(conventions: str, vocab_size: int, **options: int) -> Setup:
-    return Setup(conventions, "float16", "raw", vocab_size, vocab_size + -vocab_size % 32, **options)
+def _odd_in_tiles(conventions: str, vocab_size: int, **options: int) -> SamplerSetup:
+    return SamplerSetup(conventions, "float16", "raw", vocab_size, vocab_size + -vocab_size % 32, **options)
 
 
-# With the number of examples, or of the machine's rounds. Quick comes to about 150 calls and 500 rows.
-_STEPS: dict[Profile, list[tuple[Setup, int]]] = {
+# Each setup comes with its number of steps, or of the state machine's rounds. The quick profile comes to
+# about 150 calls and 500 rows.
+_STEPS: dict[Profile, list[tuple[SamplerSetup, int]]] = {
     "quick": [
         (_odd("vllm", 67), 12),
         (_unpadded("transformers", 48), 14),
@@ -130,7 +131,7 @@ _STEPS: dict[Profile, list[tuple[Setup, int]]] = {
         (_odd_in_tiles("tokenspeed", 65), 80),
     ],
 }
-_ENGINES: dict[Profile, list[tuple[Setup, int]]] = {
+_ENGINES: dict[Profile, list[tuple[SamplerSetup, int]]] = {
     "quick": [(_odd("vllm", 37), 5), (_aligned("vllm", 96), 3)],
     "full": [
         (_odd("vllm", 7), 30),

@@ -34,7 +34,7 @@ def a_released_request_leaves_nothing_behind(trial: Trial) -> None:
     shadow = trial.open(3, 1, exact=True)
     logits = as_logits(trial, [[5, 1, 0]])
     penalized = greedy(repetition_penalty=8, frequency_penalty=8)
-    tenants = [
+    in_turn = [
         (Request("B", greedy(allowed_token_ids=[2])), 2),
         (Request("C", greedy()), 0),
         (Request("D", greedy(logit_bias={2: 9}, min_tokens=9, stop_token_ids=[0]), [0], [0]), 2),
@@ -42,7 +42,7 @@ def a_released_request_leaves_nothing_behind(trial: Trial) -> None:
         (Request("D", penalized), 0),
         (Request("E", SamplingParams(seed=seed_favouring(2))), 2),
     ]
-    for request, token in tenants:
+    for request, token in in_turn:
         shadow.prepare_step([request])
         require_tokens("7.4", shadow.step(logits), [token])
         shadow.release(request.id)
@@ -81,7 +81,7 @@ def parameters_changed_later_see_the_whole_history(trial: Trial) -> None:
         require_tokens("7.4", shadow.step(logits), tokens)
 
 
-@CASES.add("2.6", "7.4", needs=Needs(bad_words=True, vocab_size=3))
+@CASES.add("2.6", "7.4", needs=Needs(features=("bad_words",), vocab_size=3))
 def bad_words_changed_later_see_the_whole_history(trial: Trial) -> None:
     shadow = trial.open(3, 1, exact=True)
     logits = as_logits(trial, [[2, 1, 0]])
@@ -89,7 +89,7 @@ def bad_words_changed_later_see_the_whole_history(trial: Trial) -> None:
     for words, token in script:
         shadow.prepare_step([Request("a", greedy(bad_words=words), output=[2])])
         require_tokens("7.4", shadow.step(logits), [token])
-    # The slot's next tenant has neither these words nor this output.
+    # The next request in this slot has neither these words nor this output.
     shadow.release("a")
     shadow.prepare_step([Request("b", greedy(bad_words=[[1, 0]]))])
     require_tokens("7.4", shadow.step(logits), [0])

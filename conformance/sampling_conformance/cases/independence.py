@@ -8,7 +8,8 @@ import torch
 
 from sampling_core import Request
 
-from ..spec.shadow import HostResult, ShadowedSampler
+from ..spec.result_checks import HostResult
+from ..spec.shadow import ShadowedSampler
 from ._case import Needs, Trial
 from ._declare import CaseList
 from ._decoding import assorted_requests
@@ -28,7 +29,7 @@ def tokens_survive_moves_and_evictions(trial: Trial) -> None:
         _compare_with_alone(trial, shadow, kind)
 
 
-@CASES.add("4.5", "6.1", needs=Needs(logprobs=True, vocab_size=_VOCAB, rows=5))
+@CASES.add("4.5", "6.1", needs=Needs(features=("logprobs",), vocab_size=_VOCAB, rows=5))
 def logprobs_survive_moves_and_evictions(trial: Trial) -> None:
     shadow = trial.open(_VOCAB, 4)
     for kind in range(8) if trial.profile == "full" else (3,):
@@ -77,7 +78,7 @@ def an_unseeded_request_resumes_by_its_seed(trial: Trial) -> None:
     require_same_bits("4.5", "a step after an eviction", shadow.step(logits), upcoming)
 
 
-@CASES.add("2.6", "4.5", needs=Needs(bad_words=True, vocab_size=3))
+@CASES.add("2.6", "4.5", needs=Needs(features=("bad_words",), vocab_size=3))
 def a_bad_word_spans_an_eviction(trial: Trial) -> None:
     shadow, logits = trial.open(3, 1, exact=True), as_logits(trial, [[2, 1, 0]])
     request = Request("a", greedy(bad_words=[[0, 0, 0]]))

@@ -72,7 +72,7 @@ def out_takes_the_tokens_and_nothing_else(trial: Trial) -> None:
     require_tokens("7.3", shadow.step(dense, out=out), [32, 0, 0])
     require_equal("7.3", "guards around out", buffer.cpu()[[0, 1, 5, 6, 7]].tolist(), [_GUARD] * 5)
 
-    # Nothing is aligned here, and nothing is next to its neighbour.
+    # Here the logits and `out` begin at odd offsets, and take every second element.
     scattered = guards(dense, 69)
     scattered[:, 1:67:2] = dense
     _, logits = _view(shadow, scattered, slice(None), slice(1, 67, 2))
@@ -81,7 +81,7 @@ def out_takes_the_tokens_and_nothing_else(trial: Trial) -> None:
     require_equal("7.3", "guards between the places of out", buffer[::2].tolist(), [_GUARD] * 4)
 
 
-@CASES.add("2.6", needs=Needs(bitmask=True, vocab_size=67, rows=2))
+@CASES.add("2.6", needs=Needs(features=("bitmask",), vocab_size=67, rows=2))
 def a_bitmask_may_be_a_view(trial: Trial) -> None:
     shadow = trial.open(67, 2, exact=True)
     shadow.prepare_step([Request(0, greedy()), Request(1, greedy())])

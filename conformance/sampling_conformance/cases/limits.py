@@ -15,7 +15,7 @@ from ._seeds import seed_favouring
 CASES = CaseList()
 
 
-@CASES.add("2.6", needs=Needs(bad_words=True, vocab_size=201, rows=2))
+@CASES.add("2.6", needs=Needs(features=("bad_words",), vocab_size=201, rows=2))
 def bad_words_128_of_16_tokens(trial: Trial) -> None:
     shadow = trial.open(201, 2, exact=True)
     stem = [*range(150, 163), 0]
@@ -69,7 +69,7 @@ def history_of_a_million_tokens(trial: Trial) -> None:
     shadow = trial.open(9001, 1, exact=True)
     random = np.random.default_rng(0)
     prompt, output = random.integers(0, 6000, 600_000), random.integers(3000, 8999, 400_000)
-    # The oldest of each are the only ones of their kind.
+    # These two tokens occur only at the very start, so a backend that cuts the history short misses them.
     prompt[0], output[0] = 9000, 8999
     seed = seed_favouring(8999, position=999_999)
     params = SamplingParams(repetition_penalty=1.5, frequency_penalty=0.01, presence_penalty=0.5, seed=seed)

@@ -1,4 +1,4 @@
-"""Section 6. The harness judges every value; the lists and ranks are also written out."""
+"""Section 6. The shadowed sampler judges every value; the lists and ranks are also written out."""
 
 import math
 from collections.abc import Sequence
@@ -29,7 +29,7 @@ class _Report(NamedTuple):
 def _check_reports(trial: Trial, clause: str, mode: str, reports: list[_Report]) -> None:
     result = ExampleBatch(trial, clause, [report.example for report in reports], logprobs_mode=mode).step()
     for row, report in enumerate(reports):
-        # 10.1's tolerance, and as much again for the four places that are written.
+        # The tolerance is 10.1's, and as much again because the values are written to four places.
         require_close(clause, f"logprob of row {row}", float(result.logprobs[row]), report.logprob, 2e-4)
         require_equal("6.3", f"rank in row {row}", int(result.ranks[row]), report.rank)
         unused = [-1] * (result.top_ids.shape[1] - len(report.top_ids))
@@ -51,7 +51,7 @@ def _reports_of_either_mode() -> list[_Report]:
     ]
 
 
-@CASES.add("6.1", "6.3", "6.4", needs=Needs(logprobs=True, vocab_size=4, rows=9))
+@CASES.add("6.1", "6.3", "6.4", needs=Needs(features=("logprobs",), vocab_size=4, rows=9))
 def raw_logprobs_ignore_every_parameter(trial: Trial) -> None:
     filtered = SamplingParams(temperature=0.5, top_k=2, logprobs=3)
     banning = greedy(logprobs=1, logit_bias={0: -INF}, presence_penalty=4)
@@ -64,7 +64,7 @@ def raw_logprobs_ignore_every_parameter(trial: Trial) -> None:
     _check_reports(trial, "6.1", "raw", reports + _reports_of_either_mode())
 
 
-@CASES.add("6.2", "6.3", "6.4", needs=Needs(logprobs=True, vocab_size=4, rows=12))
+@CASES.add("6.2", "6.3", "6.4", needs=Needs(features=("logprobs",), vocab_size=4, rows=12))
 def processed_logprobs_are_those_of_the_draw(trial: Trial) -> None:
     def drawing(row: list[float], token: int, params: SamplingParams) -> Example:
         return probes(row, params, {token}, [token])[0]
@@ -89,12 +89,12 @@ def processed_logprobs_are_those_of_the_draw(trial: Trial) -> None:
     _check_reports(trial, "6.2", "processed", reports + _reports_of_either_mode())
 
 
-@CASES.add("6.1", "6.3", needs=Needs(logprobs=True, vocab_size=_LONG_ROW, rows=5))
+@CASES.add("6.1", "6.3", needs=Needs(features=("logprobs",), vocab_size=_LONG_ROW, rows=5))
 def raw_lists_of_long_rows(trial: Trial) -> None:
     _check_long_rows(trial, "raw")
 
 
-@CASES.add("6.2", "6.3", needs=Needs(logprobs=True, vocab_size=_LONG_ROW, rows=5))
+@CASES.add("6.2", "6.3", needs=Needs(features=("logprobs",), vocab_size=_LONG_ROW, rows=5))
 def processed_lists_of_long_rows(trial: Trial) -> None:
     _check_long_rows(trial, "processed")
 

@@ -10,12 +10,12 @@ from sampling_core import Request, SamplingParams
 from ..spec.twin import Row, first_ranked
 from ._case import Needs, Profile, Trial
 from ._declare import CaseList
-from ._inputs import Floats, as_logits, bell_curve, coarse
+from ._inputs import Float32s, as_logits, bell_curve, coarse
 from ._seeds import seed_favouring
 
 CASES = CaseList()
 
-Rows = list[tuple[Floats, SamplingParams]]
+Rows = list[tuple[Float32s, SamplingParams]]
 
 
 def _flat(size: int, seed: int) -> Rows:
@@ -64,7 +64,7 @@ def _reordered_by_bias(size: int, seed: int) -> Rows:
     return [(row, SamplingParams(top_k=50, logit_bias=bias))]
 
 
-def _seeded_at_the_cut(row: Floats, params: SamplingParams) -> list[SamplingParams]:
+def _seeded_at_the_cut(row: Float32s, params: SamplingParams) -> list[SamplingParams]:
     """Seeds that favour the last token kept, and the first one cut."""
     right = Row(row, params)
     ranked = first_ranked(right.adjusted, np.arange(len(row)), len(right.kept) + 1)
@@ -88,7 +88,7 @@ def _declare(
         shadow.step(as_logits(trial, [row for row, _ in probes]))
 
 
-# In 16,384 tokens, half of one's weight is still more than 10.2 excuses.
+# Among 16,384 equal tokens, half of one token's weight is still more than 10.2 excuses at top-p's cut.
 _SIZES: dict[Profile, int] = {"quick": 16_384, "full": 131_072}
 for _profile, _size in _SIZES.items():
     _declare(_flat, 8, ["3.2", "3.3"], _size, _profile)

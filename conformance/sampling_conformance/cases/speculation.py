@@ -56,7 +56,7 @@ def a_run_ends_and_reports_as_specified(trial: Trial) -> None:
     shadow.apply_penalties(as_logits(trial, [good] * 7))
 
 
-@CASES.add("2.6", "7.1", "8", needs=Needs(bitmask=True, vocab_size=3, rows=2))
+@CASES.add("2.6", "7.1", "8", needs=Needs(features=("bitmask",), vocab_size=3, rows=2))
 def each_position_has_its_own_bitmask(trial: Trial) -> None:
     shadow = trial.open(3, 2, exact=True)
     shadow.prepare_step([Request(0, greedy()), Request(1, greedy())])
@@ -67,7 +67,7 @@ def each_position_has_its_own_bitmask(trial: Trial) -> None:
     require_tokens("8", shadow.verify(logits, ids_of([[2, 1], [1, 0]]), masks), [[2, 1, 0], [1, -1, -1]])
 
 
-@CASES.add("2.6", "7.1", "8", needs=Needs(bad_words=True, vocab_size=3, rows=2))
+@CASES.add("2.6", "7.1", "8", needs=Needs(features=("bad_words",), vocab_size=3, rows=2))
 def bad_words_see_drafts_and_pending_tokens(trial: Trial) -> None:
     shadow = trial.open(3, 2, exact=True)
     params = greedy(bad_words=[[2, 0, 0], [0, 1, 0]])
@@ -101,7 +101,7 @@ def verify_emits_the_tokens_of_plain_decoding(trial: Trial) -> None:
     _compare_with_plain_decoding(trial)
 
 
-@CASES.add("6.1", "8", needs=Needs(logprobs=True, vocab_size=1000, rows=4), profile="full")
+@CASES.add("6.1", "8", needs=Needs(features=("logprobs",), vocab_size=1000, rows=4), profile="full")
 def verify_reports_the_logprobs_of_plain_decoding(trial: Trial) -> None:
     _compare_with_plain_decoding(trial, logprobs=5)
 
@@ -125,12 +125,12 @@ def _compare_with_plain_decoding(trial: Trial, **common: Any) -> None:
             require_same_bits("8", subject, part_of(verified, row, place), part_of(plain[place], row))
 
 
-@CASES.add("6.1", "8", needs=Needs(logprobs=True, vocab_size=3))
+@CASES.add("6.1", "8", needs=Needs(features=("logprobs",), vocab_size=3))
 def raw_logprobs_are_reported_under_speculation(trial: Trial) -> None:
     _check_speculated_logprobs(trial, "6.1", "raw", -0.408)
 
 
-@CASES.add("6.2", "8", needs=Needs(logprobs=True, vocab_size=3))
+@CASES.add("6.2", "8", needs=Needs(features=("logprobs",), vocab_size=3))
 def processed_logprobs_are_reported_under_speculation(trial: Trial) -> None:
     _check_speculated_logprobs(trial, "6.2", "processed", -0.143)
 

@@ -79,7 +79,7 @@ def draw(trial: Trial, logits: Floats, requests: Sequence[SamplingParams], steps
     return torch.cat(batches).numpy()
 
 
-def seeded(params: SamplingParams, seeds: Sequence[int]) -> list[SamplingParams]:
+def with_seeds(params: SamplingParams, seeds: Sequence[int]) -> list[SamplingParams]:
     return [replace(params, seed=seed) for seed in seeds]
 
 
@@ -130,7 +130,7 @@ def _p_of_normal(deviations: float) -> float:
     return float(2 * stats.norm.sf(abs(deviations)))
 
 
-def judge(trial: Trial, clause: str, draws: int, p_values: Mapping[str, float]) -> None:
+def require_p_values(trial: Trial, clause: str, draws: int, p_values: Mapping[str, float]) -> None:
     trial.checks += len(p_values)
     level = FALSE_ALARM_RATE / len(p_values)
     listed = ", ".join(f"{name} {p_value:.2g}" for name, p_value in p_values.items())
@@ -154,48 +154,51 @@ def check_pooled(trial: Trial) -> None:
         "next step": p_of_correlation(values[:, :-1], values[:, 1:]),
         "next seed": p_of_correlation(values[0::2], values[1::2]),
     }
-    judge(trial, "4.2", tokens.size, p_values)
+    require_p_values(trial, "4.2", tokens.size, p_values)
 
 
 def check_filter(trial: Trial, params: SamplingParams, first_seed: int) -> None:
     logits = zipf_logits()
     expected = probabilities(logits, params)
-    tokens = draw(trial, logits, seeded(params, range(first_seed, first_seed + REQUESTS)), STEPS)
+    tokens = draw(trial, logits, with_seeds(params, range(first_seed, first_seed + REQUESTS)), STEPS)
     values = uniforms(tokens, expected, np.random.RandomState(1))
-    judge(trial, "4.2", tokens.size, {"counts": p_of_counts(tokens, expected), "mean": p_of_mean(values)})
+    require_p_values(
+        trial, "4.2", tokens.size, {"counts": p_of_counts(tokens, expected), "mean": p_of_mean(values)}
+    )
 
 
 def check_far_tail(trial: Trial) -> None:
     """Each tier is expected 22 to 95 times. Coarse noise, or a cap on the candidates, loses the last ones."""
     logits, params = tail_logits(), SamplingParams()
     expected, gaps = probabilities(logits, params), logits.max() - logits
-    tokens = draw(trial, logits, seeded(params, range(2**63, 2**63 + REQUESTS)), 2 * STEPS)
+    tokens = draw(trial, logits, with_seeds(params, range(2**63, 2**63 + REQUESTS)), 2 * STEPS)
     require_possible(tokens, expected)
     p_values = {
         f"{gap} below the best": p_of_frequency(gaps[tokens] == gap, expected[gaps == gap].sum())
         for gap in TAIL_TIERS
     }
-    judge(trial, "4.3", tokens.size, p_values)
+    require_p_values(trial, "4.3", tokens.size, p_values)
 
 
 def check_independence(trial: Trial) -> None:
     logits, params, half = zipf_logits(), FILTERS["hot"][0], REQUESTS // 2
     expected = probabilities(logits, params)
     seeds = [high * 2**32 + low for high in (1, 2) for low in range(half)]
-    tokens = draw(trial, logits, seeded(params, seeds), 2 * STEPS)
+    tokens = draw(trial, logits, with_seeds(params, seeds), 2 * STEPS)
     values = uniforms(tokens, expected, np.random.RandomState(1))
     # No draw is in two pairs of one kind, which makes the number of equal pairs binomial.
     neighbours = {
         "next step": (np.s_[:, 0::2], np.s_[:, 1::2]),
         "next seed": (np.s_[0::2, :], np.s_[1::2, :]),
         "seed + 2^32": (np.s_[:half, :], np.s_[half:, :]),
-        "next seed, a step earlier": (np.s_[0::2, 1:], np.s_[1::2, :-1]),  # seeding by their sum ties these
+        # A backend that seeds its noise with the sum of seed and position makes these pairs equal.
+        "next seed, a step earlier": (np.s_[0::2, 1:], np.s_[1::2, :-1]),
     }
     p_values = {}
     for name, (first, second) in neighbours.items():
         p_values[f"{name}: correlation"] = p_of_correlation(values[first], values[second])
         p_values[f"{name}: repeats"] = p_of_frequency(tokens[first] == tokens[second], (expected**2).sum())
-    judge(trial, "4.3", tokens.size, p_values)
+    require_p_values(trial, "4.3", tokens.size, p_values)
 
 
 CASES = [

@@ -23,17 +23,17 @@ def equal_the_fused_step(trial: Trial) -> None:
     _compare(trial, rows=3, steps=2)
 
 
-@CASES.add("2.6", "7.3", needs=Needs(bitmask=True, vocab_size=_VOCAB, rows=8), profile="full")
+@CASES.add("2.6", "7.3", needs=Needs(features=("bitmask",), vocab_size=_VOCAB, rows=8), profile="full")
 def equal_the_fused_step_under_a_grammar(trial: Trial) -> None:
     _compare(trial, rows=8, steps=2, bitmask=bitmask_of([range(row, _VOCAB, 3) for row in range(8)], 157))
 
 
-@CASES.add("6.1", "7.3", needs=Needs(logprobs=True, vocab_size=_VOCAB, rows=2))
+@CASES.add("6.1", "7.3", needs=Needs(features=("logprobs",), vocab_size=_VOCAB, rows=2))
 def keep_raw_logprobs_raw(trial: Trial) -> None:
     _compare(trial, rows=2, steps=1, logprobs=5)
 
 
-@CASES.add("6.2", "7.3", needs=Needs(logprobs=True, vocab_size=_VOCAB, rows=2))
+@CASES.add("6.2", "7.3", needs=Needs(features=("logprobs",), vocab_size=_VOCAB, rows=2))
 def give_the_same_processed_logprobs(trial: Trial) -> None:
     _compare(trial, rows=2, steps=1, mode="processed", logprobs=5)
 

@@ -1,7 +1,6 @@
-"""Deals cases to a backend's worker processes, and replaces those that die."""
+"""Hands cases to a backend's worker processes, and replaces those that die."""
 
 import os
-import shlex
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,9 +9,10 @@ from multiprocessing.connection import wait
 from sampling_core import DeviceInfo
 
 from ..cases._case import Case, Profile
-from .outcome import BackendResult, CaseResult
+from .outcome import BackendResult, CaseResult, Outcome
 from .process import WorkerProcess
-from .worker import Broken, Ready, Setup, Unavailable
+from .report import command_for
+from .worker import Broken, Ready, Unavailable, WorkerSetup
 
 _SECONDS_TO_START = 600.0
 _SECONDS_TO_END = 60.0
@@ -26,7 +26,7 @@ def default_timeout(profile: Profile, device: DeviceInfo) -> float:
 
 
 @dataclass
-class _Seat:
+class _Worker:
     process: WorkerProcess
     case: Case | None = None
     """None while the process starts or ends."""
@@ -34,32 +34,32 @@ class _Seat:
 
 
 class BackendRun:
-    """Fills in `result`, and calls `on_case` as each case ends."""
+    """Runs cases on one backend. It fills in `result`, and calls `on_case` as each case ends."""
 
     def __init__(
         self,
-        setup: Setup,
+        setup: WorkerSetup,
         result: BackendResult,
         jobs: int,
         timeout: float | None,
-        on_case: Callable[[CaseResult], None],
+        on_case: Callable[[str, Outcome], None],
     ) -> None:
         self._setup, self._result, self._on_case = setup, result, on_case
         self._jobs, self._timeout = jobs, timeout
         self._waiting: deque[Case] = deque()
-        self._seats: list[_Seat] = []
+        self._workers: list[_Worker] = []
 
     def run(self, cases: list[Case]) -> None:
         self._waiting.extend(cases)
         try:
-            self._start_worker()  # The others wait to hear that the backend is usable.
-            while self._seats:
-                wait([seat.process.connection for seat in self._seats], timeout=0.2)
-                for seat in list(self._seats):
-                    self._attend(seat)
+            self._start_worker()  # The others start once this one has shown that the backend is usable.
+            while self._workers:
+                wait([worker.process.connection for worker in self._workers], timeout=0.2)
+                for worker in list(self._workers):
+                    self._handle_answer(worker)
         finally:
-            for seat in self._seats:
-                seat.process.kill()
+            for worker in self._workers:
+                worker.process.kill()
         reason = self._result.unavailable or "no worker process could be started"
         self._result.cases += [
             CaseResult(name=case.name, clauses=case.clauses, outcome="unavailable", message=reason)
@@ -71,59 +71,55 @@ class BackendRun:
     def _start_worker(self) -> None:
         # Workers that each start a thread for every core slow one another many times over.
         threads = {"OMP_NUM_THREADS": "1"} if self._jobs > 1 else {}
-        self._seats.append(_Seat(WorkerProcess(threads | dict(os.environ))))
-        self._seats[-1].process.ask(self._setup, max(self._timeout or 0, _SECONDS_TO_START))
+        self._workers.append(_Worker(WorkerProcess(threads | dict(os.environ))))
+        self._workers[-1].process.ask(self._setup, max(self._timeout or 0, _SECONDS_TO_START))
 
-    def _attend(self, seat: _Seat) -> None:
-        answer = seat.process.answer()
+    def _handle_answer(self, worker: _Worker) -> None:
+        answer = worker.process.answer()
         if isinstance(answer, Ready):
             first = self._result.device is None
             self._result.device, self._result.capabilities = answer.device, answer.capabilities
             self._timeout = self._timeout or default_timeout(self._setup.profile, answer.device)
-            self._deal(seat)
+            self._send_next_case(worker)
             for _ in range(min(self._jobs - 1, len(self._waiting)) if first else 0):
                 self._start_worker()
         elif isinstance(answer, CaseResult):
-            self._record(answer, seat)
-            self._deal(seat)
+            self._record_case(answer, worker)
+            self._send_next_case(worker)
         elif isinstance(answer, Broken | Unavailable):
-            self._account_for(answer, seat)
-            seat.process.kill()
-            self._seats.remove(seat)
-            if seat.case is not None and self._waiting:
+            self._record_end(answer, worker)
+            worker.process.kill()
+            self._workers.remove(worker)
+            if worker.case is not None and self._waiting:
                 self._start_worker()
 
-    def _deal(self, seat: _Seat) -> None:
+    def _send_next_case(self, worker: _Worker) -> None:
+        """Give the worker a case, or tell it to end if none is left."""
         if self._waiting and self._timeout:
-            seat.case = self._waiting.popleft()
-            seat.process.ask((seat.case.name, self._timeout), self._timeout)
+            worker.case = self._waiting.popleft()
+            worker.process.ask((worker.case.name, self._timeout), self._timeout)
         else:
-            seat.case, seat.ending = None, True
-            seat.process.ask(None, _SECONDS_TO_END)
+            worker.case, worker.ending = None, True
+            worker.process.ask(None, _SECONDS_TO_END)
 
-    def _account_for(self, end: Broken | Unavailable, seat: _Seat) -> None:
-        if seat.case is not None:
-            result = CaseResult(name=seat.case.name, clauses=seat.case.clauses, outcome="failed")
-            result.message, result.seconds = end.reason, seat.process.seconds
-            self._record(result, seat)
+    def _record_end(self, end: Broken | Unavailable, worker: _Worker) -> None:
+        """Blame a worker's end on its case, or else on opening or closing the backend, if it ended badly."""
+        if worker.case is not None:
+            result = CaseResult(name=worker.case.name, clauses=worker.case.clauses, outcome="failed")
+            result.message, result.seconds = end.reason, worker.process.seconds
+            self._record_case(result, worker)
         elif isinstance(end, Unavailable) and self._result.device is None:
             self._result.unavailable = end.reason
-        elif not (seat.ending and seat.process.ended_well):
-            when = "closing" if seat.ending else "opening"
+        elif not (worker.ending and worker.process.ended_well):
+            when = "closing" if worker.ending else "opening"
             self._result.faults.append(
-                f"on {when} the backend: {end.reason}\n{seat.process.output()}".rstrip()
+                f"on {when} the backend: {end.reason}\n{worker.process.output()}".rstrip()
             )
 
-    def _record(self, result: CaseResult, seat: _Seat) -> None:
+    def _record_case(self, result: CaseResult, worker: _Worker) -> None:
         if result.outcome == "failed":
-            result.output, result.command = seat.process.output(), self._command(result.name)
+            setup = self._setup
+            result.output = worker.process.output()
+            result.command = command_for(result.name, setup.backend, setup.device, setup.profile, setup.seed)
         self._result.cases.append(result)
-        self._on_case(result)
-
-    def _command(self, case_name: str) -> str:
-        setup = self._setup
-        words = ["sampling-core", "conformance", "--backend", setup.backend]
-        words += ["--device", setup.device] if setup.device else []
-        return shlex.join(
-            [*words, "--profile", setup.profile, "--seed", str(setup.seed), "--case", case_name]
-        )
+        self._on_case(result.name, result.outcome)

@@ -23,27 +23,36 @@ _ROW_ALONE_PASSES = (
 )
 
 
+class OpenBackend:
+    """A backend whose device stays open from case to case, since opening one can be slow."""
+
+    def __init__(self, backend: str, device: Any) -> None:
+        # This small sampler never steps. It owns the device, which the samplers of every case borrow.
+        self._owner = Sampler(backend, vocab_size=32, max_requests=1, device=device)
+        self.device_info, self.capabilities = self._owner.device_info, self._owner.capabilities
+
+    def run(self, case: Case, profile: Profile, seed: int, data_folder: Path | None = None) -> CaseResult:
+        """Run `case`. If it fails on a long row, the script that shows this loads it from `data_folder`."""
+        name, device = self._owner.backend_name, self._owner.device
+        trial = Trial(name, device, self.device_info, self.capabilities, profile, seed)
+        return _run_trial(case, trial, data_folder)
+
+    def close(self) -> None:
+        self._owner.close()
+
+
 def run_case(case: Case, backend: str, profile: Profile, seed: int, device: Any = None) -> CaseResult:
-    """Open the backend and run `case`. A crash or a hang is the caller's own."""
+    """Open the backend for this one case, and run it. Nothing here guards against a crash or a hang."""
     try:
-        with open_anchor(backend, device) as anchor:
-            return run_beside(anchor, case, profile, seed)
+        with contextlib.closing(OpenBackend(backend, device)) as opened:
+            return opened.run(case, profile, seed)
     except BackendUnavailable as error:
         return CaseResult(name=case.name, clauses=case.clauses, outcome="unavailable", message=str(error))
     except Exception as error:
         return CaseResult(name=case.name, clauses=case.clauses, outcome="failed", message=explain(error))
 
 
-def open_anchor(backend: str, device: Any) -> Sampler:
-    """A small sampler that keeps the device open, since opening one can be slow."""
-    return Sampler(backend, vocab_size=32, max_requests=1, device=device)
-
-
-def run_beside(
-    anchor: Sampler, case: Case, profile: Profile, seed: int, data_folder: Path | None = None
-) -> CaseResult:
-    """Run `case` on the anchor's device. A reproducer keeps long lists in `data_folder`."""
-    trial = Trial(anchor.backend_name, anchor.device, anchor.device_info, anchor.capabilities, profile, seed)
+def _run_trial(case: Case, trial: Trial, data_folder: Path | None) -> CaseResult:
     result = CaseResult(name=case.name, clauses=case.clauses, outcome="passed", notes=trial.notes)
     started = time.monotonic()
     try:
@@ -69,7 +78,7 @@ def run_beside(
 
 
 def explain(error: BaseException) -> str:
-    """A mismatch speaks for itself; anything else needs its traceback."""
+    """The text of a failure. A `Mismatch` says where it happened, and any other error needs its traceback."""
     if isinstance(error, Mismatch):
         return "\n".join([str(error), *getattr(error, "__notes__", ())])
     trace = "".join(traceback.format_exception(error, limit=-_LAST_FRAMES)).rstrip()
@@ -79,6 +88,7 @@ def explain(error: BaseException) -> str:
 
 
 def _run_and_close(case: Case, trial: Trial) -> list[str]:
+    """Run the case, unless the backend lacks something that it needs: then give the backend's refusals."""
     try:
         refusals = checked_refusals(case.needs, trial)
         if not refusals:
@@ -94,7 +104,7 @@ def _run_and_close(case: Case, trial: Trial) -> list[str]:
 
 
 def _add_script(result: CaseResult, incident: Incident, device: Any, data_file: Path | None) -> None:
-    """Offer the script only if it does show a mismatch."""
+    """Try the script for the wrong row, and add it to the result only if it does show a mismatch."""
     try:
         script = incident.script("device", data_file)
         if script is not None:

@@ -1,4 +1,4 @@
-"""What running cases on a backend comes to."""
+"""The results of a case and of a backend, and whether a run passes. Their fields are the JSON report's."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -18,7 +18,7 @@ class CaseResult:
     message: str = ""
     notes: list[str] = field(default_factory=list)
     command: str = ""
-    """Runs a failed case again, alone."""
+    """The command that runs a failed case again, alone."""
     script: str = ""
     """Python that shows a failure on one row."""
     output: str = ""
@@ -53,7 +53,7 @@ class BackendResult:
 
 
 def objections(results: list[BackendResult]) -> list[str]:
-    """Why a run does not pass: nothing, if it does."""
+    """The reasons why a run does not pass. It passes if there are none."""
     found = []
     for result in results:
         if result.counts["failed"] or result.faults:

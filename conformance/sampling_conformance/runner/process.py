@@ -1,4 +1,4 @@
-"""The parent's hold on one worker process."""
+"""The parent's side of one worker process: starting it, messages with a time limit, its output, its end."""
 
 import contextlib
 import multiprocessing
@@ -43,7 +43,7 @@ class WorkerProcess:
 
     @property
     def seconds(self) -> float:
-        """Since the last `ask`."""
+        """The time since the last `ask`."""
         return time.monotonic() - self._asked_at
 
     @property
@@ -57,7 +57,7 @@ class WorkerProcess:
             self.connection.send(message)
 
     def answer(self) -> object:
-        """None if it is still to come, and `Broken` if it never will."""
+        """The answer to the last `ask`: None if it is still to come, and `Broken` if it never will."""
         status = self._process.poll()
         try:
             if self.connection.poll():

@@ -1,28 +1,31 @@
 """Checks that what a backend declares unsupported really is refused, and by name."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import torch
 
 from sampling_core import Request, Sampler, SamplingParams, Unsupported
 
-from ..cases._case import Needs, Trial
+from ..cases._case import Needs, Trial, offers
 from ..spec.mismatch import Mismatch
 
 _VOCAB_SIZE = 2
 
-
-class _Lack(NamedTuple):
-    name: str
-    """The word that the refusal must hold."""
-    attempt: Callable[[], object]
+# The smallest use of each feature that a case's `Needs` can name. A new feature gets its line here.
+_USES: dict[str, Callable[[Trial], object]] = {
+    "capture": lambda trial: _call(trial, Sampler.capture),
+    "bitmask": lambda trial: _call(trial, Sampler.step, masked=True),
+    "bad_words": lambda trial: _admit(trial, bad_words=[[1]]),
+    "logprobs": lambda trial: _admit(trial, logprobs=0),
+}
 
 
 def checked_refusals(needs: Needs, trial: Trial) -> list[str]:
     """The backend's refusal of each need that it does not offer. Raises `Mismatch` if it gives none."""
     refusals = []
-    for name, attempt in _lacks(needs, trial):
+    for name, attempt in _unmet(needs, trial):
         expected = f"Unsupported, naming {name}"
         try:
             attempt()
@@ -35,33 +38,35 @@ def checked_refusals(needs: Needs, trial: Trial) -> list[str]:
     return refusals
 
 
-def _lacks(needs: Needs, trial: Trial) -> Iterator[_Lack]:
+def _unmet(needs: Needs, trial: Trial) -> Iterator[tuple[str, Callable[[], object]]]:
+    """For each need that the backend does not meet: a word that its refusal must hold, and a use of it."""
     offered = trial.capabilities
-
-    def prepared(rows: int = 1, **params: Any) -> Sampler:
-        sampler = trial.open(_VOCAB_SIZE, max_requests=rows).sampler
-        sampler.prepare_step([Request(row, SamplingParams(**params), [0]) for row in range(rows)])
-        return sampler
-
-    def call(method: Callable[..., object], dtype: str | None = None, masked: bool = False) -> None:
-        sampler = prepared()
-        logits = torch.zeros(1, _VOCAB_SIZE, dtype=getattr(torch, dtype or offered.logit_dtypes[0]))
-        bitmask = sampler.from_torch(torch.ones(1, 1, dtype=torch.int32)) if masked else None
-        method(sampler, sampler.from_torch(logits), bitmask)
-
-    if needs.capture and not offered.capture:
-        yield _Lack("capture", lambda: call(Sampler.capture))
-    if needs.bitmask and not offered.bitmask:
-        yield _Lack("bitmask", lambda: call(Sampler.step, masked=True))
-    if needs.bad_words and not offered.bad_words:
-        yield _Lack("bad_words", lambda: prepared(bad_words=[[1]]))
-    if needs.logprobs and not offered.logprobs:
-        yield _Lack("logprobs", lambda: prepared(logprobs=0))
+    for feature in needs.features:
+        # Looked up first, so that a missing line shows on every backend, and not only on an older one.
+        use = _USES[feature]
+        if not offers(offered, feature):
+            yield feature, partial(use, trial)
     if needs.logit_dtype is not None and needs.logit_dtype not in offered.logit_dtypes:
-        yield _Lack(needs.logit_dtype, lambda: call(Sampler.step, needs.logit_dtype))
+        yield needs.logit_dtype, lambda: _call(trial, Sampler.step, needs.logit_dtype)
     if needs.conventions not in offered.conventions:
-        yield _Lack(needs.conventions, lambda: trial.open(_VOCAB_SIZE, conventions=needs.conventions))
+        yield needs.conventions, lambda: trial.open(_VOCAB_SIZE, conventions=needs.conventions)
     if offered.max_vocab_size is not None and needs.vocab_size > offered.max_vocab_size:
-        yield _Lack("vocab_size", lambda: trial.open(needs.vocab_size, max_requests=1))
+        yield "vocab_size", lambda: trial.open(needs.vocab_size, max_requests=1)
     if offered.max_rows is not None and needs.rows > offered.max_rows:
-        yield _Lack("rows", lambda: prepared(needs.rows))
+        yield "rows", lambda: _admit(trial, needs.rows)
+
+
+def _admit(trial: Trial, rows: int = 1, **params: Any) -> Sampler:
+    sampler = trial.open(_VOCAB_SIZE, max_requests=rows).sampler
+    sampler.prepare_step([Request(row, SamplingParams(**params), [0]) for row in range(rows)])
+    return sampler
+
+
+def _call(
+    trial: Trial, method: Callable[..., object], dtype: str | None = None, masked: bool = False
+) -> None:
+    """Call one of `Sampler`'s methods on one row of logits."""
+    sampler = _admit(trial)
+    logits = torch.zeros(1, _VOCAB_SIZE, dtype=getattr(torch, dtype or trial.capabilities.logit_dtypes[0]))
+    bitmask = sampler.from_torch(torch.ones(1, 1, dtype=torch.int32)) if masked else None
+    method(sampler, sampler.from_torch(logits), bitmask)

@@ -1,9 +1,11 @@
 """The report in the terminal."""
 
 import re
+import shlex
 import textwrap
 from collections import Counter
 
+import torch
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
@@ -25,9 +27,7 @@ def print_report(results: list[BackendResult], heading: str, console: Console) -
             say(textwrap.indent(fault, "  ") + "\n")
         failures = [case for case in result.cases if case.outcome == "failed"]
         for place, case in enumerate(failures):
-            say(
-                f"FAILED {result.backend}: {case.name} (clauses {', '.join(case.clauses)})", _STYLES["failed"]
-            )
+            say(failure_heading(result.backend, case), _STYLES["failed"])
             text = failure_text(case) if place < _MOST_FAILURES_IN_FULL else case.message.partition("\n")[0]
             say(text + "\n")
     started = [result for result in results if result.device is not None]
@@ -40,6 +40,17 @@ def print_report(results: list[BackendResult], heading: str, console: Console) -
     against = objections(results)
     verdict = f"FAILED: {'; '.join(against)}" if against else "PASSED"
     say(f"\n{verdict} ({heading})", _STYLES["failed" if against else "passed"])
+
+
+def failure_heading(backend: str, case: CaseResult) -> str:
+    return f"FAILED {backend}: {case.name} (clauses {', '.join(case.clauses)})"
+
+
+def command_for(case_name: str, backend: str, device: object, profile: str, seed: int) -> str:
+    """The command that runs one case again. It cannot name a device object, such as a mesh."""
+    words = ["sampling-core", "conformance", "--backend", backend]
+    words += ["--device", str(device)] if device and isinstance(device, str | torch.device) else []
+    return shlex.join([*words, "--profile", profile, "--seed", str(seed), "--case", case_name])
 
 
 def failure_text(case: CaseResult) -> str:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
+from typing import get_args
 
 from sampling_core import InvalidParams
 
@@ -11,6 +12,10 @@ from ..cases._case import Case, Profile
 
 def select(cases: list[Case], profile: Profile, patterns: Sequence[str]) -> list[Case]:
     """The profile's cases; with patterns, those that any of them picks."""
+    if profile not in get_args(Profile):
+        raise InvalidParams(f"profile must be 'quick' or 'full', got {profile!r}")
+    if isinstance(patterns, str):
+        raise InvalidParams(f"patterns must be a list of strings, such as [{patterns!r}]")
     repeated = [name for name, count in Counter(case.name for case in cases).items() if count > 1]
     if repeated:
         raise RuntimeError(f"cases share a name: {', '.join(repeated)}")
@@ -26,7 +31,7 @@ def select(cases: list[Case], profile: Profile, patterns: Sequence[str]) -> list
 
 
 def _picked(cases: list[Case], pattern: str) -> set[str]:
-    """A whole name picks that case alone, though it hold brackets or be part of another."""
+    """A whole name picks that case alone, even if it holds brackets or is part of another name."""
     names = {case.name for case in cases}
     if pattern in names:
         return {pattern}

@@ -1,1 +1,8 @@
-"""The specification as code: its float64 twin, the judge of a backend's outputs, and the shadowed sampler."""
+"""docs/semantics.md as code. Each module builds on those before it.
+
+- `twin` computes the right results for one row, in float64. A new parameter or clause begins there.
+- `near_ties` works out what rounding may change in that row.
+- `judge` accepts a backend's outputs for the row, or raises `Mismatch`.
+- `live_requests` keeps the host's copy of a sampler's requests, and `result_checks` judges a whole batch.
+- `shadow` puts these around a real sampler.
+"""

@@ -13,17 +13,22 @@ from sampling_core import SamplingParams
 
 from .twin import Row
 
-_MOST_WRITTEN_OUT = 130
+# A script loads a longer list from a file.
+_LONGEST_LIST_IN_SCRIPT = 130
 
 
 @dataclass(frozen=True, eq=False)
 class GivenRow(Row):
+    """A row that a backend was given."""
+
     tensor: torch.Tensor = dataclasses.field(kw_only=True)
     """The logits as the backend got them: in their own type, and with their padding."""
 
 
 @dataclass(frozen=True)
 class Incident:
+    """All that is needed to make a failed call again, on its wrong row alone."""
+
     backend: str
     options: dict[str, Any]
     """The shadowed sampler's arguments."""
@@ -34,12 +39,13 @@ class Incident:
     def script(self, device: str, data_file: Path | None) -> str | None:
         """Python that admits the request with its history, and makes the call on this row alone.
 
-        `device` is source code. Long lists go into `data_file`, and give no script if there is none.
+        `device` is a Python expression. Long lists are saved in `data_file`. If there are some and it is
+        None, there is no script.
         """
         row, long_values = self.row, {}
 
         def source(name: str, value: Any) -> str:
-            if np.isscalar(value) or len(value) <= _MOST_WRITTEN_OUT:
+            if np.isscalar(value) or len(value) <= _LONGEST_LIST_IN_SCRIPT:
                 return repr(value)
             long_values[name] = dict(value) if isinstance(value, dict) else value
             return f"data[{name!r}]"
@@ -47,7 +53,7 @@ class Incident:
         def tensor(name: str, values: Any, dtype: torch.dtype) -> str:
             return f"{name} = torch.tensor([{source(name, values.tolist())}], dtype={dtype})"
 
-        params = _set_fields(row.params) | {"seed": self.seed}
+        params = given_fields(row.params) | {"seed": self.seed}
         history = {"prompt": row.prompt, "output": row.output}
         lines = [
             f"params = SamplingParams({', '.join(f'{k}={source(k, v)}' for k, v in params.items())})",
@@ -83,10 +89,11 @@ class Incident:
 
 
 def describe(request_id: object, seed: int, row: Row) -> dict[str, str]:
+    """The lines of a `Mismatch` that show the request and its inputs, with long lists cut short."""
     brief = reprlib.Repr()
     brief.maxlist = brief.maxtuple = 64
     brief.maxother = 400
-    params = ", ".join(f"{name}={brief.repr(value)}" for name, value in _set_fields(row.params).items())
+    params = ", ".join(f"{name}={brief.repr(value)}" for name, value in given_fields(row.params).items())
     arrays = {"logits": row.logits, "adjusted": row.given_adjusted, "bitmask": row.bitmask}
     return {
         "request": f"{request_id!r}, seed {seed}, SamplingParams({params})",
@@ -96,6 +103,7 @@ def describe(request_id: object, seed: int, row: Row) -> dict[str, str]:
     }
 
 
-def _set_fields(params: SamplingParams) -> dict[str, Any]:
+def given_fields(params: SamplingParams) -> dict[str, Any]:
+    """The fields that differ from their defaults."""
     values = ((field, getattr(params, field.name)) for field in dataclasses.fields(params))
     return {field.name: value for field, value in values if value != field.default}

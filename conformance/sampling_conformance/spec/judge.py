@@ -1,4 +1,4 @@
-"""Clause 10 of docs/semantics.md: whether a backend's outputs for one row agree with the specification."""
+"""Section 10 of docs/semantics.md: whether a backend's outputs for one row agree with the specification."""
 
 import itertools
 from collections.abc import Iterator
@@ -18,8 +18,12 @@ from .twin import FLOAT32_MAX, Floats, Ids, Logprobs, Mask, Row
 LOGPROB_ERROR = 1e-4
 
 
-class Agreement:
-    """Judges outputs for `row`. Each check raises `Mismatch`; near-ties are worked out only if needed."""
+class Judge:
+    """Judges a backend's outputs for `row`. Each `check_` method raises `Mismatch` at a wrong one.
+
+    An output is compared with the float64 result first. Only if it differs are the near-ties worked out, to
+    see whether rounding can explain it. A `position` of None stands for the request's own.
+    """
 
     def __init__(self, row: Row) -> None:
         self.row = row
@@ -38,15 +42,15 @@ class Agreement:
             clause = "2.6" if self.row.banned[token] else "10.1" if np.isfinite(values[token]) else "2"
             wanted = f"{expected[token]} +- {ties.error[token]:.3g}"
             raise Mismatch(clause, f"adjusted logit of token {token}", float(values[token]), wanted)
-        parted = values != values[ties.first_twin]
-        if parted.any():
-            token = int(parted.argmax())
-            twin = ties.first_twin[token]
-            wanted = f"{values[twin]}, as for token {twin}, which has the same logit and adjustments"
+        unlike = values != values[ties.first_lookalike]
+        if unlike.any():
+            token = int(unlike.argmax())
+            first = ties.first_lookalike[token]
+            wanted = f"{values[first]}, as for token {first}, which has the same logit and adjustments"
             raise Mismatch("10.2", f"adjusted logit of token {token}", float(values[token]), wanted)
 
     def check_token(self, token: int, seed: int, position: int | None = None, exact: bool = False) -> bool:
-        """Whether `token` needed 10.2's excuse, which `exact` denies it."""
+        """Returns True if `token` is right only by a near-tie (10.2). With `exact`, such a token is wrong."""
         expected = self.row.token(seed, position)
         if token == expected:
             return False
@@ -92,6 +96,7 @@ class Agreement:
             self._check_near_tied_values(actual, expected, token, seed, position)
 
     def _accepted(self, seed: int, position: int | None) -> Iterator[int]:
+        """Yields `accepted_tokens` one by one, so that a message can stop after a few."""
         ties, row = self.near_ties, self.row
         if row.status == Status.EMPTY:
             yield 0
@@ -117,8 +122,11 @@ class Agreement:
         return noise(seed % 2**64, position, np.arange(len(self.row.adjusted)))
 
     def _score_leads(self, token: int, noises: Floats, logit_leads: Floats) -> Floats:
-        """Each score less that of `token`: pairwise, as a distant best logit would swallow the noise."""
-        logit_leads = np.where(self.near_ties.twins(token), 0.0, logit_leads)
+        """How far each token's score is above that of `token`, given how far its logit is.
+
+        Scores are not formed and then subtracted: far below the best logit, rounding would lose the noise.
+        """
+        logit_leads = np.where(self.near_ties.lookalikes(token), 0.0, logit_leads)
         leads: Floats = logit_leads / self.row.filters.temperature + (noises - noises[token])
         return leads
 
@@ -129,6 +137,7 @@ class Agreement:
         if not ties.may_pass_min_p(token):
             return sizes[:0]
         rivals = self._score_leads(token, noises, ties.low - ties.high[token]) > NEAR_TIE
+        # A kept set is a prefix of the ranking, so leaving a rival out leaves out all that rank after it.
         shut_out = rivals | ties.after(np.flatnonzero(rivals))
         if shut_out[token]:
             return sizes[:0]
@@ -136,6 +145,7 @@ class Agreement:
         return drawing
 
     def _check_exactly_ranked(self, actual: Logprobs, expected: Logprobs, token: int) -> None:
+        """For a distribution whose order no rounding can change, such as that of the raw logits."""
         require_equal("6.3", "rank", actual.rank, expected.rank)
         require_equal("6.3", "top-n ids", actual.top_ids, expected.top_ids)
         clause = "6.4" if self.row.reported.best == np.inf else "6.1"
@@ -150,7 +160,7 @@ class Agreement:
         return same_order and bool(self._close_to_float64(actual, token).all())
 
     def _close_to_float64(self, actual: Logprobs, token: int) -> Mask:
-        """For the chosen token, then for each listed one."""
+        """Whether the logprob is within 10.1's error: first the chosen token's, then each listed one's."""
         tokens = np.array([token, *actual.top_ids])
         expected, slack = self.row.reported.logprobs[tokens], self._logprob_slack(tokens)
         return _within(np.array([actual.logprob, *actual.top_logprobs]), expected - slack, expected + slack)

@@ -1,4 +1,4 @@
-"""The failure that a judged backend gives."""
+"""The exception for a wrong output."""
 
 from .incident import Incident
 
@@ -13,7 +13,7 @@ class Mismatch(AssertionError):
         self.actual = actual
         self.expected = expected
         self.context: dict[str, str] = {}
-        """Where it happened, filled in by whoever knows."""
+        """Further lines for the message, such as the row and its request. Callers add them as it passes."""
         self.incident: Incident | None = None
         """The row, if one row was wrong."""
 

@@ -1,7 +1,11 @@
 """What rounding leaves open in a row: each logit's error (10.1), its ranking and its kept set (10.2).
 
-Every filter keeps a prefix of the ranking. So a kept set is possible when it is a prefix of a possible
-ranking, and its size is one of the possible sizes.
+A backend works in float32, so its adjusted logit for a token lies anywhere between a `low` and a `high`. A
+ranking is *possible* if some such logits give it. Every filter keeps a prefix of the ranking. So a kept set
+is possible when it is a prefix of a possible ranking, and its size is one of the possible sizes.
+
+*Lookalikes* are tokens with the same logit and the same adjustments. They go through the same arithmetic and
+round alike, so they always rank by id.
 """
 
 from functools import cached_property
@@ -40,33 +44,34 @@ class NearTies:
     def __init__(self, row: Row) -> None:
         self.row = row
         self.error = error_bounds(row)
+        # Only the tokens that 2.3 to 2.5 acted on have an error.
         self.inexact: Ids = np.flatnonzero(self.error)
         self.low, self.high = row.adjusted.copy(), row.adjusted.copy()
         self.low[self.inexact] = saturate(row.adjusted[self.inexact] - self.error[self.inexact])
         self.high[self.inexact] = saturate(row.adjusted[self.inexact] + self.error[self.inexact])
 
     @cached_property
-    def first_twin(self) -> Ids:
-        """The lowest id with the same logit and adjustments. A token without error has its own."""
+    def first_lookalike(self) -> Ids:
+        """For each token, the lowest id among its lookalikes. A token without error gets its own id."""
         terms = self.row.adjustments
         inexact = self.error[terms.ids] > 0
         columns = [terms.logit, terms.bias, terms.repetition, terms.frequency, terms.presence]
-        keys = np.stack(columns, axis=1)[inexact] + 0.0  # turns -0.0 into 0.0
-        first_twin = np.arange(len(self.error), dtype=np.int64)
+        keys = np.stack(columns, axis=1)[inexact] + 0.0  # Adding 0.0 turns -0.0 into 0.0.
+        first_lookalike = np.arange(len(self.error), dtype=np.int64)
         if len(keys):
             _, first, group = np.unique(keys, axis=0, return_index=True, return_inverse=True)
-            first_twin[self.inexact] = self.inexact[first[group.ravel()]]
-        return first_twin
+            first_lookalike[self.inexact] = self.inexact[first[group.ravel()]]
+        return first_lookalike
 
-    def twins(self, token: int) -> Mask:
+    def lookalikes(self, token: int) -> Mask:
         """The tokens whose error is bound to be that of `token`."""
-        twins: Mask = self.first_twin == self.first_twin[token]
-        return twins
+        lookalikes: Mask = self.first_lookalike == self.first_lookalike[token]
+        return lookalikes
 
     def before(self, token: int) -> Mask:
         """The tokens that come before `token` in every possible ranking."""
         before: Mask = self.low > self.high[token]
-        before[:token] |= (self.low[:token] == self.high[token]) | self.twins(token)[:token]
+        before[:token] |= (self.low[:token] == self.high[token]) | self.lookalikes(token)[:token]
         return before
 
     def after(self, tokens: Ids) -> Mask:
@@ -77,9 +82,10 @@ class NearTies:
         after: Mask = self.high < self.low[leader]
         after[leader + 1 :] |= self.high[leader + 1 :] == self.low[leader]
         inexact = tokens[self.error[tokens] > 0]
+        # A token also comes after any lookalike of lower id.
         lowest_id = np.full(len(after), len(after))
-        np.minimum.at(lowest_id, self.first_twin[inexact], inexact)
-        after[self.inexact] |= self.inexact > lowest_id[self.first_twin[self.inexact]]
+        np.minimum.at(lowest_id, self.first_lookalike[inexact], inexact)
+        after[self.inexact] |= self.inexact > lowest_id[self.first_lookalike[self.inexact]]
         return after
 
     def places(self, token: int) -> range:
@@ -98,12 +104,15 @@ class NearTies:
         sizes: Ids = np.unique(np.minimum(self._min_p_sizes(alive), by_top_k))
         if top_p_cut is None:
             return sizes
+        # For each size so far, this is how many tokens' weights top-p takes its share of.
         summed = np.full_like(sizes, by_top_k) if PRESETS[self.row.preset].min_p_after_top_p else sizes
         least, most = self.weight_sums
         fewest = np.minimum(sizes, _top_p_size(top_p_cut - NEAR_TIE, summed, ahead=most, behind=least))
         widest = np.minimum(sizes, _top_p_size(top_p_cut + NEAR_TIE, summed, ahead=least, behind=most))
-        opened = np.bincount(fewest, minlength=alive + 2) - np.bincount(widest + 1, minlength=alive + 2)
-        return np.flatnonzero(np.cumsum(opened))
+        # The sizes are the union of the ranges from `fewest` to `widest`. With +1 where a range begins and -1
+        # after its end, a running sum is positive exactly inside them.
+        edges = np.bincount(fewest, minlength=alive + 2) - np.bincount(widest + 1, minlength=alive + 2)
+        return np.flatnonzero(np.cumsum(edges))
 
     def may_pass_min_p(self, token: int) -> bool:
         min_p = self.row.filters.min_p
@@ -120,6 +129,7 @@ class NearTies:
         return np.concatenate([[0.0], least]), np.concatenate([[0.0], most])
 
     def _min_p_sizes(self, alive: int) -> Ids:
+        """Every number of tokens that min-p can keep, of the `alive` that are above -inf."""
         if not self.row.filters.min_p:
             return np.array([alive])
         least, most = self._log_weights_by_place
@@ -128,8 +138,8 @@ class NearTies:
         may_end_here = most >= threshold - NEAR_TIE
         # Equal logits have equal weights, so min-p cannot part them.
         may_end_here[:-1] &= (least[1:] <= threshold + NEAR_TIE) & (low[1:] < high[:-1])
-        # Nor can it part twins, whose places are known when no other token is near them.
-        leaders, counts = np.unique(self.first_twin[self.inexact], return_counts=True)
+        # Nor can it part lookalikes, whose places are known when no other token is near them.
+        leaders, counts = np.unique(self.first_lookalike[self.inexact], return_counts=True)
         starts = np.searchsorted(-low, -self.high[leaders], side="left")
         stops = np.searchsorted(-high, -self.low[leaders], side="right")
         alone = (counts > 1) & (stops - starts == counts)
@@ -139,6 +149,7 @@ class NearTies:
 
     @cached_property
     def _logits_by_place(self) -> tuple[Floats, Floats]:
+        """The least and the most that the logit at each place of the ranking can be."""
         alive = self.row.adjusted > -np.inf
         low = np.sort(self.low[alive])[::-1]
         return low, np.sort(self.high[alive])[::-1] if len(self.inexact) else low
@@ -146,7 +157,7 @@ class NearTies:
     @cached_property
     def _log_weights_by_place(self) -> tuple[Floats, Floats]:
         least, most = self._log_weights(*self._logits_by_place)
-        least[0] = 0.0  # whichever token is first weighs 1
+        least[0] = 0.0  # Whichever token is first weighs 1.
         return least, most
 
     def _log_weights(self, low: Floats, high: Floats) -> tuple[Floats, Floats]:
@@ -157,11 +168,14 @@ class NearTies:
 def _top_p_size(cut: float, summed: Ids, ahead: Floats, behind: Floats) -> Ids:
     """How many tokens 3.3 keeps of each count in `summed`, at least 1.
 
-    A place is tested with the weights before it taken from the sums `ahead`, and the others from `behind`.
+    Whether a token is kept depends on the weight ranked before it, and on the weight of the rest. The first
+    comes from the running sums `ahead` and the second from `behind`. So heavy sums ahead and light ones
+    behind give the fewest tokens that rounding allows, and the reverse gives the most.
     """
     if cut >= 1:
         return summed
     cut = max(cut, 0.0)
-    # ahead[r] < cut * (ahead[r] + behind[n] - behind[r]), with the terms in r on the left, where they ascend.
+    # Of n tokens, the one after the first r is kept if ahead[r] < cut * (ahead[r] + behind[n] - behind[r]).
+    # With the terms in r moved to the left, that side ascends with r, so a binary search finds the last.
     sizes: Ids = np.maximum(np.searchsorted((1 - cut) * ahead + cut * behind, cut * behind[summed]), 1)
     return sizes

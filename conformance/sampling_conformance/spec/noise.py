@@ -26,7 +26,7 @@ def token_hash(seeds: ArrayLike, positions: ArrayLike, tokens: ArrayLike) -> Wor
         block = np.atleast_1d(word).astype(np.uint32) * np.uint32(0xCC9E2D51)
         block = _rotate_left(block, 15) * np.uint32(0x1B873593)
         state = _rotate_left(state ^ block, 13) * np.uint32(5) + np.uint32(0xE6546B64)
-    state ^= np.uint32(16)  # the length in bytes
+    state ^= np.uint32(16)  # This is the length of the key, in bytes.
     state ^= state >> np.uint32(16)
     state *= np.uint32(0x85EBCA6B)
     state ^= state >> np.uint32(13)

@@ -1,6 +1,8 @@
-"""docs/semantics.md for one row at a time, in float64. The numbers in comments are its clauses.
+"""The float64 twin: docs/semantics.md for one row at a time. The numbers in comments are its clauses.
 
-It shares no arithmetic with the sampler or with any backend, so that it can judge them.
+It shares no arithmetic with the sampler or with any backend, so that it can judge them. A new parameter goes
+into the property of `Row` for its section: `adjustments`, `banned`, or `filters` and `kept`. If it brings new
+rounding, or cuts the ranking in a new way, near_ties.py must allow for that too.
 """
 
 from collections.abc import Iterable, Sequence
@@ -24,6 +26,8 @@ _SCORES_AT_ONCE = 2**15
 
 
 class Preset(NamedTuple):
+    """Section 9, written out again here, so that a mistake in the sampler's own table shows."""
+
     repetition_sees_prompt: bool
     clause_order: tuple[str, str, str]
     min_p_after_top_p: bool
@@ -38,12 +42,13 @@ PRESETS = {  # 9
 
 
 class Filters(NamedTuple):
-    """What section 3 works with."""
+    """The parameters of section 3, as they act on this row. A greedy row has a top-k of 1."""
 
     temperature: float
     min_p: float = 0.0
     top_k: int | None = None
     top_p_cut: float | None = None
+    """`top_p` times the factor of 3.3, or None if it is off."""
 
 
 class Adjustments(NamedTuple):
@@ -101,10 +106,10 @@ class Distribution:
 
 @dataclass(frozen=True, eq=False)
 class Row:
-    """One request meeting one row of logits. Each section is worked out once, when first needed."""
+    """The right results for one request on one row of logits. Each is worked out when first needed."""
 
     logits: NDArray[np.floating[Any]]
-    """Without padding (2.1): their number is the vocabulary's size."""
+    """One for each token of the vocabulary, without padding (2.1)."""
     params: SamplingParams
     prompt: Sequence[int] | Ids = ()
     output: Sequence[int] | Ids = ()
@@ -115,11 +120,11 @@ class Row:
     """What `sample` was given. It stands for section 2's result, and has no error."""
 
     @cached_property
-    def raw(self) -> Floats:
+    def raw(self) -> Floats:  # 2.2
         return _without_nan(self.logits)
 
     @cached_property
-    def adjustments(self) -> Adjustments:
+    def adjustments(self) -> Adjustments:  # 2.3 to 2.5
         params, preset, size = self.params, PRESETS[self.preset], len(self.logits)
         repetition = float(float32(params.repetition_penalty))
         frequency, presence = float32([params.frequency_penalty, params.presence_penalty])
@@ -279,7 +284,7 @@ class Row:
 
 
 def first_ranked(logits: Floats, tokens: Ids, count: int) -> Ids:
-    """The first `count` of `tokens`, highest logit first. Of equal logits, the lower id must come first."""
+    """The first `count` of `tokens`, highest logit first. Equal logits keep the order that they came in."""
     if 0 < count < len(tokens):
         values = logits[tokens]
         tokens = tokens[values >= np.partition(values, -count)[-count]]
@@ -301,7 +306,7 @@ def float32(values: float | Sequence[float]) -> Floats:
 
 
 def _without_nan(logits: NDArray[np.floating[Any]]) -> Floats:  # 2.2
-    with np.errstate(invalid="ignore"):  # widening a signalling NaN warns
+    with np.errstate(invalid="ignore"):  # Widening a signalling NaN warns.
         return np.where(np.isnan(logits), -np.inf, logits.astype(np.float64))
 
 

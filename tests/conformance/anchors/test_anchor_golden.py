@@ -57,7 +57,7 @@ def test_the_specification_gives_every_stream_and_no_draw_is_near_a_tie(batch, m
     for stream in batch.streams:
         for row, token in zip(rows_of(batch, stream), stream.tokens, strict=True):
             assert row.token(stream.seed_in_use) == token, stream.name
-            assert judge.Agreement(row).accepted_tokens(stream.seed_in_use) == {token}, stream.name
+            assert judge.Judge(row).accepted_tokens(stream.seed_in_use) == {token}, stream.name
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)

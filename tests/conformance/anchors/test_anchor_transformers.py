@@ -9,7 +9,7 @@ import torch
 from anchor_rows import leaders, peaked_row, random_row
 from transformers import GenerationConfig, GPT2Config, GPT2LMHeadModel
 
-from sampling_conformance.spec.judge import Agreement
+from sampling_conformance.spec.judge import Judge
 from sampling_conformance.spec.twin import Row
 from sampling_core import Request, Sampler, SamplingParams
 
@@ -106,7 +106,7 @@ def test_adjusted_logits_are_theirs(ours, make_row):
     steps = generate(script, prompt, do_sample=False, **settings)
     for logits, (output, theirs) in zip(script, steps, strict=True):
         row = our_row(logits, prompt, output, **params)
-        Agreement(row).check_adjusted(theirs)
+        Judge(row).check_adjusted(theirs)
         np.testing.assert_allclose(ours(row)[0], theirs, rtol=1e-6, atol=0)
 
 

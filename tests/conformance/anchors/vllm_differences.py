@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from sampling_conformance.spec.judge import Agreement
+from sampling_conformance.spec.judge import Judge
 from sampling_conformance.spec.near_ties import NearTies
 
 EQUAL = "equal"
@@ -20,7 +20,7 @@ SEARCH_RESOLUTION = 2.0**-18
 
 def explain(row, seed, token, kept):
     """`token` is vLLM's and not the specification's. `kept` masks the tokens that vLLM's filters left."""
-    if Agreement(row).accepts(token, seed):
+    if Judge(row).accepts(token, seed):
         return NEAR_TIE
     if row.filters.top_p_cut is None or not _is_drawn_from(kept, row, seed, token):
         return UNEXPLAINED
@@ -45,4 +45,4 @@ def _is_drawn_from(kept, row, seed, token):
     """Whether section 4 draws `token` too, once it is given vLLM's kept set."""
     unfiltered = dataclasses.replace(row.params, top_k=0, top_p=1.0, min_p=0.0)
     narrowed = dataclasses.replace(row, params=unfiltered, logits=np.where(kept, row.logits, -np.inf))
-    return Agreement(narrowed).accepts(token, seed)
+    return Judge(narrowed).accepts(token, seed)

@@ -1,4 +1,8 @@
-"""Backends with one fault each, of kinds that samplers are prone to. None knows of any case's input."""
+"""Backends with one fault each, of kinds that samplers are prone to. None knows of any case's input.
+
+To add one, subclass `SoundBackend` here and change one method. `BROKEN` finds it, and test_suite_bites.py
+requires the quick profile to catch it.
+"""
 
 import contextlib
 import dataclasses

@@ -4,14 +4,17 @@ import dataclasses
 import math
 
 import pytest
+import torch
 from broken_backends import BROKEN
 from broken_base import SoundBackend
 
 from sampling_conformance.cases import all_cases
 from sampling_conformance.cases._fuzzing import run as fuzz_run
+from sampling_conformance.cases._fuzzing.requests import Scope, requests
 from sampling_conformance.runner.case_run import run_case
+from sampling_conformance.spec.incident import given_fields
 from sampling_conformance.spec.mismatch import Mismatch
-from sampling_core import BackendEntry, Capabilities, DeviceInfo, _registry
+from sampling_core import BackendEntry, Capabilities, DeviceInfo, SamplingParams, _registry
 
 QUICK = [case for case in all_cases() if case.profile == "quick"]
 FUZZING = [case for case in QUICK if case.name.startswith("fuzz/")]
@@ -88,6 +91,16 @@ def test_a_fault_that_needs_earlier_calls_is_shrunk_to_a_program_that_shows_it(b
     with pytest.raises(Mismatch):
         exec(source, {})
     exec(source.replace(backend, "sound"), {})
+
+
+def test_the_fuzzing_draws_every_parameter():
+    """A new one goes into `parameters` in cases/_fuzzing/requests.py, and its feature into `SoundBackend`."""
+    sizes = {"vocab_size": 40, "width": 40, "max_requests": 1, "max_rows": 1}
+    scope = Scope(**sizes, dtype=torch.float32, capabilities=SoundBackend.capabilities)
+    drawn, examples = set(), fuzz_run.SeededExamples("every parameter")
+    for _ in range(100):
+        examples.run(lambda draw: drawn.update(given_fields(draw(requests(scope, 0)).params)))
+    assert drawn == {field.name for field in dataclasses.fields(SamplingParams)}
 
 
 def test_the_seed_alone_decides_the_fuzzing_and_nothing_is_written(tmp_path, monkeypatch):

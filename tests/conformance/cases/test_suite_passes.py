@@ -1,13 +1,13 @@
 """The built-in backends pass the quick profile, which leaves out no clause that few draws can check."""
 
+import importlib.util
 import re
 from pathlib import Path
 
 import pytest
 
+from sampling_conformance import BackendTests
 from sampling_conformance.cases import all_cases
-from sampling_conformance.runner.case_run import run_case
-from sampling_conformance.runner.report import failure_text
 from sampling_conformance.runner.selection import select
 
 QUICK = select(all_cases(), "quick", [])
@@ -16,13 +16,15 @@ SECTIONS = set(re.findall(r"^## (\d+)\.", SEMANTICS, re.M))
 CLAUSES = set(re.findall(r"^- \*\*(\d+\.\d+)\*\*", SEMANTICS, re.M))
 
 
-@pytest.mark.parametrize("case", QUICK, ids=lambda case: case.name)
-@pytest.mark.parametrize("backend", ["torch_ref", "triton"])
-def test_a_backend_passes(backend, case):
-    if backend == "triton":
-        pytest.importorskip("triton")
-    result = run_case(case, backend, "quick", 0)
-    assert result.outcome == "passed", failure_text(result)
+class TestTorchRef(BackendTests):
+    backend = "torch_ref"
+    allow_skips = False
+
+
+@pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="needs Triton")
+class TestTriton(BackendTests):
+    backend = "triton"
+    allow_skips = False
 
 
 def test_every_clause_is_cited_by_a_quick_case_but_the_one_that_needs_10_000_draws():

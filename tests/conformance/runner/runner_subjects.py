@@ -77,7 +77,7 @@ def catalogue():
         one_step("abort", ABORTS),
         one_step("hang", HANGS, "10.2"),
         one_step("wrong [it's long]", IS_WRONG),
-        one_step("words", 8, "2.6", needs=Needs(bad_words=True)),
+        one_step("words", 8, "2.6", needs=Needs(features=("bad_words",))),
         one_step("last", 8),
         one_step("leak", LEAKS, profile="full"),
     ]

@@ -1,6 +1,7 @@
 """The outcome of one case, run in this process."""
 
 import sys
+from contextlib import closing
 
 import pytest
 import torch
@@ -8,7 +9,8 @@ from runner_subjects import catalogue, one_step
 
 from sampling_conformance import Mismatch
 from sampling_conformance.cases._case import Case, Needs
-from sampling_conformance.runner.case_run import open_anchor, run_beside, run_case
+from sampling_conformance.runner import refusals
+from sampling_conformance.runner.case_run import OpenBackend, run_case
 from sampling_conformance.runner.selection import select
 from sampling_core import Capabilities, InvalidParams, Request, Sampler, SamplingParams, Unsupported
 from sampling_torch_ref._backend import TorchRefBackend
@@ -84,10 +86,10 @@ LEAST = Capabilities(
     max_rows=4,
 )
 LACKS = [
-    ({"capture": True}, "capture"),
-    ({"bitmask": True}, "bitmask"),
-    ({"bad_words": True}, "bad_words"),
-    ({"logprobs": True}, "logprobs"),
+    ({"features": ("capture",)}, "capture"),
+    ({"features": ("bitmask",)}, "bitmask"),
+    ({"features": ("bad_words",)}, "bad_words"),
+    ({"features": ("logprobs",)}, "logprobs"),
     ({"logit_dtype": "float16"}, "float16"),
     ({"conventions": "tt-metal"}, "tt-metal"),
     ({"vocab_size": 41}, "at most 40"),
@@ -122,9 +124,23 @@ def test_a_declared_lack_that_is_accepted_fails(monkeypatch, needs, named):
 def test_a_refusal_must_name_the_feature(monkeypatch):
     monkeypatch.setattr(TorchRefBackend, "capabilities", LEAST)
     monkeypatch.setattr(Sampler, "capture", raising(Unsupported("no")))
-    result = outcome_of(None, capture=True)
+    result = outcome_of(None, features=("capture",))
     assert result.outcome == "failed"
     assert "naming capture" in result.message
+
+
+@pytest.mark.parametrize(("features", "outcome"), [((), "unsupported"), (("typical_p",), "passed")])
+def test_a_case_may_need_a_feature_of_a_later_version(monkeypatch, features, outcome):
+    monkeypatch.setattr(TorchRefBackend, "capabilities", Capabilities(features=features))
+    monkeypatch.setitem(refusals._USES, "typical_p", raising(Unsupported("it lacks the feature 'typical_p'")))
+    assert outcome_of(one_step("c", 8).run, features=("typical_p",)).outcome == outcome
+
+
+def test_a_need_that_the_runner_cannot_try_fails_even_where_it_is_offered(monkeypatch):
+    monkeypatch.setattr(TorchRefBackend, "capabilities", Capabilities(features=("typical_p",)))
+    result = outcome_of(one_step("c", 8).run, features=("typical_p",))
+    assert result.outcome == "failed"
+    assert "refusals.py" in result.message
 
 
 def third_row_of(call, vocab_size):
@@ -163,9 +179,9 @@ def test_the_script_fails_as_the_case_did_and_only_on_the_faulty_backend(
             object.__setattr__(settings, "frequency_penalty", 0.0)
         prepare_step(self, plan)
 
-    with monkeypatch.context() as patch, open_anchor("torch_ref", "cpu") as anchor:
+    with monkeypatch.context() as patch, closing(OpenBackend("torch_ref", "cpu")) as backend:
         patch.setattr(TorchRefBackend, "prepare_step", forgetful)
-        result = run_beside(anchor, third_row_of(call, vocab_size), "quick", 0, tmp_path)
+        result = backend.run(third_row_of(call, vocab_size), "quick", 0, tmp_path)
         assert "row 2 of" in result.message
         assert raised_by(result.script) == result.message.splitlines()[:3]
     assert len(result.script) < 1000
@@ -214,6 +230,14 @@ def test_a_whole_name_picks_one_case():
     assert len(select([one_step("top", 8), one_step("top-k", 8)], "quick", ["top"])) == 1
 
 
-def test_a_pattern_that_picks_nothing_is_refused():
-    with pytest.raises(InvalidParams, match="--profile full has one"):
-        select(catalogue(), "quick", ["first", "leak"])
+@pytest.mark.parametrize(
+    ("profile", "patterns", "message"),
+    [
+        ("quick", ["first", "leak"], "--profile full has one"),
+        ("Full", [], "profile must be 'quick' or 'full', got 'Full'"),
+        ("quick", "first", "patterns must be a list"),
+    ],
+)
+def test_a_choice_that_is_mistaken_is_refused(profile, patterns, message):
+    with pytest.raises(InvalidParams, match=message):
+        select(catalogue(), profile, patterns)

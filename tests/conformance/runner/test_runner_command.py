@@ -18,12 +18,11 @@ import pytest
 import runner_subjects
 
 from sampling_conformance import Mismatch
-from sampling_conformance import cases as case_modules
-from sampling_conformance.runner import backend_run
+from sampling_conformance.runner import backend_run, suite_run
 from sampling_conformance.runner.outcome import BackendResult, CaseResult, objections
 from sampling_conformance.runner.report_files import as_junit
 from sampling_core import _registry
-from sampling_core._cli import main
+from sampling_tools import main
 
 
 @pytest.fixture(scope="module")
@@ -35,7 +34,7 @@ def site(tmp_path_factory):
         patch.syspath_prepend(folder)
         patch.chdir(folder)
         patch.setattr("tempfile.tempdir", str(folder))
-        patch.setattr(case_modules, "all_cases", runner_subjects.catalogue)
+        patch.setattr(suite_run, "all_cases", runner_subjects.catalogue)
         patch.delenv("FORCE_COLOR", raising=False)
         _registry._registrations.cache_clear()
         yield folder
@@ -51,15 +50,15 @@ def conformance(*arguments):
 @pytest.fixture(scope="module")
 def run(site):
     """One run with every kind of trouble, since each worker takes seconds to start."""
-    deal = backend_run.BackendRun._deal
+    send_next_case = backend_run.BackendRun._send_next_case
 
-    def impatient_with_the_hang(self, seat):
+    def impatient_with_the_hang(self, worker):
         self._timeout = 1 if self._waiting and self._waiting[0].name == "hang" else 600
-        deal(self, seat)
+        send_next_case(self, worker)
 
     files = "--json report.json --junit report.xml"
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(backend_run.BackendRun, "_deal", impatient_with_the_hang)
+        patch.setattr(backend_run.BackendRun, "_send_next_case", impatient_with_the_hang)
         run = conformance(*f"--backend unstartable --backend unruly --seed 5 {files}".split())
     run.report = json.loads((site / "report.json").read_text("utf-8"))
     run.unstartable, run.unruly = run.report["backends"]
@@ -126,7 +125,7 @@ def test_the_files_give_versions_device_and_seed(run, site):
 
 
 def test_by_default_an_unavailable_backend_is_passed_over(site, monkeypatch):
-    monkeypatch.setattr("sampling_core._cli.conformance.registered_backends", lambda: ["absent", "torch_ref"])
+    monkeypatch.setattr("sampling_tools.conformance.registered_backends", lambda: ["absent", "torch_ref"])
     run = conformance("--jobs", "2", "--device", "cpu", "--timeout", "500")
     assert run.status == 0, run.out
     assert "absent is unavailable: unknown backend" in run.out
@@ -203,10 +202,12 @@ def is_running(pid):
 
 
 LEAKING_RUN = """
-import signal, sys, runner_subjects, sampling_conformance.cases, sampling_core._cli
+import signal, sys, runner_subjects
+from sampling_conformance.runner import suite_run
+from sampling_tools import main
 signal.signal(signal.SIGINT, signal.default_int_handler)
-sampling_conformance.cases.all_cases = runner_subjects.catalogue
-sys.exit(sampling_core._cli.main("conformance --backend unruly --profile full --case leak".split()))
+suite_run.all_cases = runner_subjects.catalogue
+sys.exit(main("conformance --backend unruly --profile full --case leak".split()))
 """
 
 

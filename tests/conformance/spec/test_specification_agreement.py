@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sampling_conformance.spec.judge import Agreement
+from sampling_conformance.spec.judge import Judge
 from sampling_conformance.spec.mismatch import Mismatch
 from sampling_conformance.spec.noise import noise
 from sampling_conformance.spec.twin import FLOAT32_MAX, PRESETS, Logprobs, Row
@@ -22,9 +22,7 @@ pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
 
 def judge(logits, output=(), preset="vllm", mode="processed", **params):
-    return Agreement(
-        Row(np.array(logits, np.float32), SamplingParams(**params), (), output, preset, None, mode)
-    )
+    return Judge(Row(np.array(logits, np.float32), SamplingParams(**params), (), output, preset, None, mode))
 
 
 def seed_where(agreement, token):
@@ -173,9 +171,9 @@ def test_a_mismatch_survives_a_trip_between_processes():
 
 
 def rounded_variants(agreement, steps):
-    """The row with each set of twins moved by a share of its error, and the filters by theirs."""
+    """The row with each set of lookalikes moved by a share of its error, and the filters by theirs."""
     row, ties = agreement.row, agreement.near_ties
-    groups = np.unique(ties.first_twin[ties.inexact])
+    groups = np.unique(ties.first_lookalike[ties.inexact])
     top_ps, min_ps = [
         {min(max(value * scale + shift, 1e-45), 1 - 2**-24) for scale, shift in nudges}
         if 0 < value < 1
@@ -188,7 +186,7 @@ def rounded_variants(agreement, steps):
     for shares in itertools.product(steps, repeat=len(groups)):
         share = np.zeros(len(row.adjusted))
         share[groups] = shares
-        adjusted = np.clip(row.adjusted + share[ties.first_twin] * ties.error, ties.low, ties.high)
+        adjusted = np.clip(row.adjusted + share[ties.first_lookalike] * ties.error, ties.low, ties.high)
         for top_p, min_p in itertools.product(top_ps, min_ps):
             params = dataclasses.replace(row.params, top_p=top_p, min_p=min_p)
             yield dataclasses.replace(row, params=params, given_adjusted=adjusted)

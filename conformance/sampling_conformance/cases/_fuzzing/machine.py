@@ -19,10 +19,11 @@ from .tensors import appended_ids, bitmasks, logits, occasional_bitmasks
 Rule = Callable[[st.DrawFn], None]
 
 
-class Engine:
-    """Each rule makes its calls through the shadow, which holds the invariant: every output is as specified.
+class FakeEngine:
+    """Each rule is one thing that an engine does. A new call of the sampler gets a rule in `run_round`.
 
-    No rule reads the backend's state, so what a rule spoils shows in the steps that follow it.
+    The calls go through a shadowed sampler, which checks every output. No rule reads the backend's state, so
+    damage to it shows in the steps that follow.
     """
 
     def __init__(self, player: Player, scope: Scope, conventions: str) -> None:
@@ -30,7 +31,7 @@ class Engine:
         self._scope = scope
         self._conventions = conventions
         self._new_ids = itertools.count()
-        self._live: dict[Hashable, Request] = {}
+        self._admitted: dict[Hashable, Request] = {}
         self._evicted: list[Request] = []
         self._rows: list[Hashable | None] = []
 
@@ -38,13 +39,13 @@ class Engine:
         """Empty the sampler. Its slots and graphs keep what earlier requests left in them."""
         self._scope = replace(self._scope, favourites=draw(favourites(self._scope.vocab_size)))
         self._player.call("release_all")
-        self._live, self._evicted, self._rows = {}, [], []
-        if self._scope.offered.capture:
-            # As engines do: before any request, so that nothing of a batch can be built in.
+        self._admitted, self._evicted, self._rows = {}, [], []
+        if self._scope.offers("capture"):
+            # Engines record before any request comes, so a graph cannot rely on what a batch holds.
             self._capture(draw, "replay")
 
     def run_round(self, draw: st.DrawFn) -> None:
-        """Every rule, in a drawn order: picked freely, some would never come up in a short run."""
+        """Run every rule, in a drawn order. If rules were picked freely, a short run would miss some."""
         rules: list[Rule] = [
             *(self.admit, self.admit, self.reorder, self.reorder, self.idle, self.pause, self.unpause),
             *(self.change_parameters, self.change_parameters, self.release, self.evict, self.resume),
@@ -56,47 +57,47 @@ class Engine:
             rules.pop(between(draw, 0, len(rules) - 1))(draw)
 
     def admit(self, draw: st.DrawFn) -> None:
-        self._enter(draw, draw(requests(self._scope, next(self._new_ids))))
+        self._admit(draw, draw(requests(self._scope, next(self._new_ids))))
 
     def reorder(self, draw: st.DrawFn) -> None:
         rows = self._rows
         self._rows = [rows.pop(between(draw, 0, len(rows) - 1)) for _ in range(len(rows))]
-        self._declare()
+        self._prepare_step()
 
     def idle(self, draw: st.DrawFn) -> None:
         """Close the gaps between the rows, and open another if there is room."""
         self._rows = list(self._running())
         if len(self._rows) < self._scope.max_rows:
             self._rows.insert(between(draw, 0, len(self._rows)), None)
-        self._declare()
+        self._prepare_step()
 
     def pause(self, draw: st.DrawFn) -> None:
         self._rows.remove(draw(st.sampled_from(self._running())))
-        self._declare()
+        self._prepare_step()
 
     def unpause(self, draw: st.DrawFn) -> None:
-        if paused := [request_id for request_id in self._live if request_id not in self._rows]:
-            self._seat(draw, draw(st.sampled_from(paused)))
+        if paused := [request_id for request_id in self._admitted if request_id not in self._rows]:
+            self._give_row(draw, draw(st.sampled_from(paused)))
 
     def change_parameters(self, draw: st.DrawFn) -> None:
-        request = self._live[draw(st.sampled_from(self._running()))]
+        request = self._admitted[draw(st.sampled_from(self._running()))]
         output = self._player.shadow.requests[request.id].output
         params = draw(parameters(self._scope, request.params.seed, tuple(output)))
-        self._live[request.id] = replace(request, params=params)
-        self._declare()
+        self._admitted[request.id] = replace(request, params=params)
+        self._prepare_step()
 
     def release(self, draw: st.DrawFn) -> None:
-        self._release(draw(st.sampled_from(list(self._live))))
+        self._release(draw(st.sampled_from(list(self._admitted))))
 
     def evict(self, draw: st.DrawFn) -> None:
-        request = self._live[draw(st.sampled_from(list(self._live)))]
+        request = self._admitted[draw(st.sampled_from(list(self._admitted)))]
         self._evicted.append(replace(request, output=list(self._player.shadow.requests[request.id].output)))
         self._release(request.id)
 
     def resume(self, draw: st.DrawFn) -> None:
         if not self._evicted:
             self.evict(draw)
-        self._enter(draw, self._evicted.pop(0))
+        self._admit(draw, self._evicted.pop(0))
 
     def force_tokens(self, draw: st.DrawFn) -> None:
         ids = draw(appended_ids(self._scope, len(self._rows), most=BackendConfig.tail_length + 20))
@@ -104,7 +105,7 @@ class Engine:
 
     def refuse(self, draw: st.DrawFn) -> None:
         """A bad call, which must change nothing, although a part of it would have been fine."""
-        scope, first = self._scope, self._live[self._running()[0]]
+        scope, first = self._scope, self._admitted[self._running()[0]]
         changed = replace(first, params=draw(parameters(scope, first.params.seed, ())))
         newcomer = draw(requests(scope, "newcomer"))
         outsider = Request("outsider", prompt=[scope.vocab_size])
@@ -147,9 +148,9 @@ class Engine:
 
     def replay(self, draw: st.DrawFn) -> None:
         scope = self._scope
-        if not scope.offered.capture:
+        if not scope.offers("capture"):
             self.step(draw)
-        elif scope.offered.bitmask and chance(draw, 35):
+        elif scope.offers("bitmask") and chance(draw, 35):
             masks = draw(bitmasks(scope, scope.max_rows, words=math.ceil(scope.vocab_size / 32)))
             if "masked_replay" not in self._player.graphs:
                 self._capture(draw, "masked_replay", masks)
@@ -166,7 +167,7 @@ class Engine:
             self._player.call("capture", graph, logits=buffer, bitmask=bitmask, out=out)
 
     def _inputs(self, draw: st.DrawFn) -> dict[str, Any]:
-        """Sometimes with a row past those declared."""
+        """Logits and perhaps a bitmask, sometimes with one row more than the batch."""
         rows = min(len(self._rows) + chance(draw, 20), self._scope.max_rows)
         return {
             "logits": draw(logits(self._scope, rows)),
@@ -176,7 +177,7 @@ class Engine:
     def _drafts(
         self, draw: st.DrawFn, request_id: Hashable | None, scores: torch.Tensor, masks: torch.Tensor | None
     ) -> list[int]:
-        """Mostly what the specification draws: by luck, few runs would get past their first place."""
+        """Drafts are mostly the specification's own tokens, since random ones would seldom be accepted."""
         count = len(scores) - 1
         drafts: list[int] = []
         while len(drafts) < count and chance(draw, 92):
@@ -197,24 +198,24 @@ class Engine:
         while len(self._running()) < max(self._scope.max_requests // 2, 1):
             self.admit(draw)
 
-    def _enter(self, draw: st.DrawFn, request: Request) -> None:
-        if len(self._live) == self._scope.max_requests:
+    def _admit(self, draw: st.DrawFn, request: Request) -> None:
+        if len(self._admitted) == self._scope.max_requests:
             self.release(draw)
-        self._live[request.id] = request
-        self._seat(draw, request.id)
+        self._admitted[request.id] = request
+        self._give_row(draw, request.id)
 
-    def _seat(self, draw: st.DrawFn, request_id: Hashable) -> None:
+    def _give_row(self, draw: st.DrawFn, request_id: Hashable) -> None:
         if None in self._rows and (len(self._rows) == self._scope.max_rows or chance(draw, 70)):
             self._rows[self._rows.index(None)] = request_id
         else:
             self._rows.insert(between(draw, 0, len(self._rows)), request_id)
-        self._declare()
+        self._prepare_step()
 
     def _release(self, request_id: Hashable) -> None:
         self._player.call("release", request_id=request_id)
-        del self._live[request_id]
+        del self._admitted[request_id]
         self._rows = [None if row == request_id else row for row in self._rows]
 
-    def _declare(self) -> None:
-        batch = [None if request_id is None else self._live[request_id] for request_id in self._rows]
+    def _prepare_step(self) -> None:
+        batch = [None if request_id is None else self._admitted[request_id] for request_id in self._rows]
         self._player.call("prepare_step", requests=batch)

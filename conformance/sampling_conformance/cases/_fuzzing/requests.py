@@ -1,4 +1,8 @@
-"""Strategies for requests. They share a few favourite tokens with the logits, so that features meet."""
+"""Hypothesis strategies for requests.
+
+Tokens drawn at random would seldom be likely, penalized and banned at once. So requests and logits mostly use
+the same few favourite tokens.
+"""
 
 import math
 from collections.abc import Hashable, Sequence
@@ -11,9 +15,11 @@ from hypothesis import strategies as st
 
 from sampling_core import Capabilities, Request, SamplingParams
 
+from .._case import offers
+
 MAX_LOGPROBS = 20
 
-# Values that users ask for, and values at a parameter's limits.
+# Each parameter has two lists: values that users ask for, and values at its limits.
 _Values = tuple[list[float], list[float]]
 _TEMPERATURES: _Values = ([0, 0, 0.3, 0.5, 0.7, 1.3, 2, 5], [1e-38, 9e-6, 1e-5, 2e-4, 0.01, 1e4, 1e30, 3e38])
 _FILTERS: dict[str, _Values] = {
@@ -26,23 +32,29 @@ _PENALTIES: dict[str, _Values] = {
     "presence_penalty": ([-2, -0.5, 0.3, 0.5, 1, 2], [-3e38, -1e4, 1e-40, 1e4, 3e38]),
 }
 _BIASES = ([-3.0, -1.0, -0.25, 0.1, 0.5, 2.0, 4.0, -math.inf], [0.0, -100.0, 100.0, 1e-40, -3e38, 3e38])
-# Short lists, so that live requests often share a seed, or one half of it.
+# The list is short, so that live requests often share a seed, or 32 of its bits.
 _SEEDS = [0, 0, 1, -2, 2**31, 2**32, 2**32 + 1, -(2**63), 2**64 - 1]
-# Around the ends of a ring of 128, and of what 8 and 11 bits count exactly.
+# Lengths for a run of one token. They lie around 128, where a ring buffer of recent tokens wraps, and around
+# 256 and 2,048, above which bfloat16 and float16 cannot count exactly.
 _LONG_RUNS = [14, 120, 127, 255, 257, 259, 301, 1001, 2049]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Scope:
-    """What inputs are drawn for."""
+    """The sampler and the backend that the drawn inputs must suit."""
 
     vocab_size: int
     width: int
+    """The logits' columns, padding included."""
     dtype: torch.dtype
     max_requests: int
     max_rows: int
-    offered: Capabilities
+    capabilities: Capabilities
     favourites: tuple[int, ...] = (0,)
+    """The few tokens that logits, histories, biases and bans mostly use."""
+
+    def offers(self, feature: str) -> bool:
+        return offers(self.capabilities, feature)
 
 
 def chance(draw: st.DrawFn, percent: int) -> bool:
@@ -50,12 +62,12 @@ def chance(draw: st.DrawFn, percent: int) -> bool:
 
 
 def between(draw: st.DrawFn, low: int, high: int) -> int:
-    # From 0, because some versions of Hypothesis make no other range out of given bytes.
+    # The draw starts at 0, because some versions of Hypothesis make no other range out of given bytes.
     return low + draw(st.integers(0, high - low))
 
 
 def bulk_random(draw: st.DrawFn) -> np.random.Generator:
-    """For a vocabulary's worth of values, which is more than an example can hold."""
+    """A generator for a vocabulary's worth of values, which are more than Hypothesis can draw one by one."""
     return np.random.default_rng(draw(st.integers(0, 2**32 - 1)))
 
 
@@ -93,16 +105,19 @@ def requests(draw: st.DrawFn, scope: Scope, request_id: Hashable) -> Request:
 
 @st.composite
 def parameters(draw: st.DrawFn, scope: Scope, seed: int | None, output: Sequence[int]) -> SamplingParams:
-    """Parameters whose bans bear on this output, now or within a few steps."""
+    """Parameters whose bans apply to this output, now or within a few steps.
+
+    Draw a new parameter last, and only if `scope.offers` its feature: the sampler would refuse it otherwise.
+    """
     fields: dict[str, Any] = {"seed": seed}
-    hostility = draw(st.sampled_from([0, 0, 10, 50]))
+    percent_extreme = draw(st.sampled_from([0, 0, 10, 50]))
     # Each group is set with a chance of its own. Backends have shortcuts for requests that set none of a
     # group, and the order of its stages shows only in those that set all of it.
     filtering, penalizing = (draw(st.sampled_from([0, 50, 50, 100, 100])) for _ in range(2))
     banning = draw(st.sampled_from([0, 30, 60]))
 
     def number(usual: list[float], extreme: list[float]) -> float:
-        return draw(st.sampled_from(extreme if chance(draw, hostility) else usual))
+        return draw(st.sampled_from(extreme if chance(draw, percent_extreme) else usual))
 
     if chance(draw, 65):
         fields["temperature"] = number(*_TEMPERATURES)
@@ -120,10 +135,10 @@ def parameters(draw: st.DrawFn, scope: Scope, seed: int | None, output: Sequence
     if chance(draw, banning):
         fields["stop_token_ids"] = tokens(draw, scope, 1, 3)
         fields["min_tokens"] = max(len(output) + between(draw, -1, 3), 0)
-    if chance(draw, banning) and scope.offered.bad_words:
+    if chance(draw, banning) and scope.offers("bad_words"):
         fields["bad_words"] = [_bad_word(draw, scope, output) for _ in range(between(draw, 1, 4))]
     # Logprobs show far more of a row than its token does.
-    if chance(draw, 80) and scope.offered.logprobs:
+    if chance(draw, 80) and scope.offers("logprobs"):
         fields["logprobs"] = draw(st.sampled_from([0, 1, 3, 8, MAX_LOGPROBS, MAX_LOGPROBS]))
     return SamplingParams(**fields)
 
@@ -132,5 +147,5 @@ def _bad_word(draw: st.DrawFn, scope: Scope, output: Sequence[int]) -> list[int]
     length = draw(st.sampled_from([0, 0, 1, 1, 2, 3, 15]))
     begun = list(output[-length:]) if length else []
     if begun and chance(draw, 20):
-        begun[0] = token(draw, scope)  # All but matches.
+        begun[0] = token(draw, scope)  # The word then just misses the output.
     return (begun + tokens(draw, scope, 1, 2))[:16]

@@ -20,11 +20,11 @@ _LONGEST_PROGRAM = 20_000
 _BYTES_PER_EXAMPLE = 2**14
 
 
-class Examples:
-    """Hypothesis's draws, from bytes that the seed alone decides.
+class SeededExamples:
+    """Runs Hypothesis examples on bytes that the seed alone decides.
 
-    Its own search starts with trivial examples, repeats parts of earlier ones, mixes in constants from
-    whichever modules are loaded, and caches them in the working folder. `fuzz_one_input` does none of that.
+    Hypothesis's own search starts with trivial examples, repeats parts of earlier ones, mixes in constants
+    from whichever modules are loaded, and caches them in the working folder. `fuzz_one_input` does not.
     """
 
     def __init__(self, seed: str) -> None:
@@ -55,7 +55,7 @@ def reproducing(trial: Trial, options: Mapping[str, Any]) -> Iterator[Player]:
 
 
 def _reproduce(trial: Trial, options: Mapping[str, Any], calls: list[Call], error: Exception) -> Exception:
-    """Note the program, and give the failure that it ends in."""
+    """Shrink the calls, add them to the notes as a program, and give the failure that it ends in."""
     failure = error
 
     def still_fails(candidate: list[Call]) -> bool:
@@ -84,7 +84,7 @@ def _reproduce(trial: Trial, options: Mapping[str, Any], calls: list[Call], erro
 
 
 def _failure_of_last(trial: Trial, options: Mapping[str, Any], calls: list[Call]) -> Exception | None:
-    """On a new sampler, as the printed program will run."""
+    """What the last call raises on a new sampler. None if it passes, or if an earlier call fails."""
     played = 0
     try:
         with ShadowedSampler(trial.backend, device=trial.device, **options) as shadow:
@@ -98,5 +98,5 @@ def _failure_of_last(trial: Trial, options: Mapping[str, Any], calls: list[Call]
 
 
 def _kind(error: Exception) -> tuple[type, str]:
-    """Cutting calls out also makes errors of its own, which must not pass for the fault."""
+    """Tells the original fault from the other errors that cutting calls out can cause."""
     return type(error), error.clause if isinstance(error, Mismatch) else str(error)[:20]

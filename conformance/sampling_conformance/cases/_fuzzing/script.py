@@ -1,6 +1,5 @@
 """Calls on one sampler as data, so that they can be made again, cut down and printed as a program."""
 
-import dataclasses
 import itertools
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -12,6 +11,7 @@ import torch
 
 from sampling_core import Request, SamplingError, SamplingParams
 
+from ...spec.incident import given_fields
 from ...spec.mismatch import Mismatch
 from ...spec.shadow import ShadowedReplay, ShadowedSampler
 
@@ -65,7 +65,7 @@ class Player:
         raise Mismatch("1", f"answer to a bad {call.method}", "accepted", "refused")
 
     def _make(self, call: Call) -> None:
-        # Copies, because replays write to the captured buffers and steps to `out`.
+        # Tensors are copied, because replays write to the captured buffers and steps to `out`.
         arguments = {
             name: value.clone() if isinstance(value, torch.Tensor) else value
             for name, value in call.arguments.items()
@@ -101,7 +101,7 @@ def _source(value: object) -> str:
     if isinstance(value, torch.Tensor):
         return _tensor_source(value)
     if isinstance(value, SamplingParams):
-        return f"SamplingParams({_keywords(set_fields(value))})"
+        return f"SamplingParams({_keywords(given_fields(value))})"
     if isinstance(value, Request):
         history = [
             f", {name}={_tokens_source(list(tokens))}"
@@ -112,12 +112,6 @@ def _source(value: object) -> str:
     if isinstance(value, list):
         return f"[{', '.join(map(_source, value))}]"
     return repr(value)
-
-
-def set_fields(params: SamplingParams) -> dict[str, Any]:
-    """The fields that differ from their defaults."""
-    values = {field: getattr(params, field.name) for field in dataclasses.fields(params)}
-    return {field.name: value for field, value in values.items() if value != field.default}
 
 
 def _tokens_source(tokens: list[Any]) -> str:

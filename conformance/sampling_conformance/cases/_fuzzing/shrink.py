@@ -1,7 +1,7 @@
 """Cuts failing calls down to a few that still fail.
 
-Hypothesis would shrink one example's draws. A fault may need an earlier example's leavings in a slot, and a
-reader wants the calls themselves, so this works on all the calls that the sampler has seen.
+Hypothesis would shrink the draws of one example. But a fault may depend on what an earlier example left in a
+slot, and a reader wants the calls themselves, so this works on all the calls that the sampler has seen.
 """
 
 import math
@@ -15,7 +15,8 @@ import torch
 
 from sampling_core import Request, SamplingError
 
-from .script import Call, set_fields
+from ...spec.incident import given_fields
+from .script import Call
 
 Calls = list[Call]
 Edit = Callable[[Calls], Calls | None]
@@ -68,9 +69,11 @@ def _without_row(row: int, name: str, value: Any) -> Any:
 
 
 def _plainer_requests(calls: Calls) -> Iterator[Edit]:
-    fields = {(request.id, name): None for request in _requests(calls) for name in set_fields(request.params)}
+    fields = {
+        (request.id, name): None for request in _requests(calls) for name in given_fields(request.params)
+    }
     for request_id, name in fields:
-        if name != "seed":  # Without it, no run would be like the last.
+        if name != "seed":  # An unseeded request would draw other tokens in every attempt.
             yield partial(_edit_request, request_id, partial(_without_field, name))
     for request in {request.id: request for request in _requests(calls)}.values():
         for name in ("prompt", "output"):
@@ -79,7 +82,7 @@ def _plainer_requests(calls: Calls) -> Iterator[Edit]:
 
 
 def _without_field(name: str, request: Request) -> Request:
-    fields = set_fields(request.params)
+    fields = given_fields(request.params)
     if fields.pop(name, None) is None:
         return request
     try:

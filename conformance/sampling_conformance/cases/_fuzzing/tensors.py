@@ -65,7 +65,7 @@ def _nothing_left(scope: Scope, random: Random) -> Floats:
     return random.choice(random.choice([math.nan, -math.inf], size=2), size=scope.vocab_size)
 
 
-# Repeated in proportion. Wild rows are few, since clause 10 excuses the most where values are huge.
+# A kind that is repeated is drawn more often. Extreme rows are few, since section 10 excuses much in them.
 _ROW_KINDS: list[Callable[[Scope, Random], Floats]] = [
     *[_like_a_model] * 9,
     *[_tied_levels] * 3,
@@ -105,7 +105,7 @@ def bitmasks(draw: st.DrawFn, scope: Scope, *leading: int, words: int | None = N
 
 @st.composite
 def occasional_bitmasks(draw: st.DrawFn, scope: Scope, *leading: int) -> torch.Tensor | None:
-    return draw(bitmasks(scope, *leading)) if scope.offered.bitmask and chance(draw, 30) else None
+    return draw(bitmasks(scope, *leading)) if scope.offers("bitmask") and chance(draw, 30) else None
 
 
 @st.composite
