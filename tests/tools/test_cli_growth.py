@@ -41,13 +41,13 @@ def test_a_huge_text_is_refused_from_its_start(run_requests, monkeypatch, model,
 def test_only_the_requests_that_are_running_hold_grammars(run_requests, schema_file, monkeypatch):
     alive, counts = weakref.WeakSet(), []
 
-    class Counted(completion.Follower):
+    class Counted(completion.GrammarState):
         def __init__(self, *arguments):
             super().__init__(*arguments)
             alive.add(self)
             counts.append(len(alive))
 
-    monkeypatch.setattr(completion, "Follower", Counted)
+    monkeypatch.setattr(completion, "GrammarState", Counted)
     # The first request is the slowest, so the results of the others wait for it.
     slow = {"prompt": "x", "min_tokens": 40, "max_tokens": 50, "logit_bias": {256: 100, ord("1"): 50}}
     requests = [slow] + [slow | {"min_tokens": 0, "n": 4}] * 10

@@ -22,6 +22,17 @@ def test_the_command_knows_every_key_and_envelope_that_from_dict_does():
 
 
 @pytest.mark.parametrize(
+    ("key", "field"), [*request_keys.REPLACED_FIELDS.items(), *request_keys.EXTENDED_FIELDS.items()]
+)
+def test_each_key_sets_the_field_that_the_command_expects(key, field):
+    values = {"top_p": 0.5, "bad_words": [[3]], "logit_bias": [3]}
+    value = True if key.startswith(("return_", "enable_")) else values.get(field, 3)
+    base = {"stop_token_ids": [1]}
+    before, after = (vars(SamplingParams.from_dict(body)) for body in (base, base | {key: value}))
+    assert [name for name in before if before[name] != after[name]] == [field]
+
+
+@pytest.mark.parametrize(
     "line",
     [
         {

@@ -17,7 +17,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 @contextlib.contextmanager
 def _ctrl_c_ends_the_process() -> Iterator[None]:
-    """While torch loads, a KeyboardInterrupt can come out as an ImportError or an abort, or be lost."""
+    """Let Ctrl-C end the process at once, instead of raising KeyboardInterrupt.
+
+    While torch loads, that exception can turn into an ImportError or an abort, or be lost.
+    """
     handler = signal.getsignal(signal.SIGINT)
     if handler is not signal.default_int_handler or threading.current_thread() is not threading.main_thread():
         yield

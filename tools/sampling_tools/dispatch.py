@@ -85,7 +85,7 @@ def _report(problems: Sequence[str], status: int) -> int:
 
 
 def _discard_unwritten_output() -> None:
-    """Python flushes stdout again as it exits, and would complain if that failed too."""
+    """Drop what cannot be written to stdout, or Python would try again as it exits, and complain."""
     try:
         sys.stdout.flush()
     except OSError:

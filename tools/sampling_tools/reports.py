@@ -10,7 +10,7 @@ from .terminal import FAILURE, CommandError
 
 
 def check_writable(flag: str, path: Path) -> None:
-    """Leaves the file as it was, so that a run that is cut short spoils no earlier report."""
+    """Refuse a path that cannot be written, before the work starts. An existing file is left as it was."""
     existed = os.path.exists(path)
     try:
         path.open("a").close()
@@ -21,7 +21,7 @@ def check_writable(flag: str, path: Path) -> None:
 
 
 def write_reports(reports: Iterable[tuple[str, Path, str]]) -> None:
-    """Write each flag's text to its path. One that fails does not cost the others."""
+    """Write each flag's text to its path. If one write fails, the others are still made."""
     problems = []
     for flag, path, text in reports:
         try:

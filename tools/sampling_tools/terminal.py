@@ -47,7 +47,7 @@ def divert_native_output() -> None:
     """
     original = sys.__stdout__
     if original is None or sys.stdout is not original or sys.stderr is None:
-        return  # A caller has replaced the stream, and the process's descriptors are its own affair.
+        return  # A calling program has replaced the stream, so we leave its file descriptors alone.
     original.flush()
     descriptor = original.fileno()
     sys.stdout = os.fdopen(os.dup(descriptor), "w", encoding=original.encoding, errors=original.errors)
@@ -56,7 +56,7 @@ def divert_native_output() -> None:
 
 @contextlib.contextmanager
 def memory_for(demand: str) -> Iterator[None]:
-    """Blame a lack of memory on `demand`, the flags that asked for it, and not on a sampler's arguments."""
+    """Report a lack of memory in terms of the user's flags, which `demand` quotes."""
     try:
         yield
     except Exception as error:
@@ -66,7 +66,8 @@ def memory_for(demand: str) -> Iterator[None]:
 
 
 def is_lack_of_memory(error: Exception) -> bool:
-    # torch's CPU allocator has no error type of its own, and a CapacityError names the size to lower.
+    # Two cases show only in the message. torch's CPU allocator has no error type of its own, and a
+    # CapacityError is about memory only if it advises on max_requests.
     sign = "max_requests" if isinstance(error, CapacityError) else "DefaultCPUAllocator"
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or sign in str(error)
 
@@ -76,16 +77,15 @@ def counted(count: int, noun: str) -> str:
 
 
 def check_all(items: Iterable[T], check: Callable[[T], U], place_of: Callable[[T], object]) -> list[U]:
-    """`check` of each item; or, if any is refused, one error that names the first ones by their places."""
+    """Return `check` of each item, or raise one error that lists the refused items by their places."""
     checked: list[U] = []
     problems: list[str] = []
     for item in items:
         try:
             checked.append(check(item))
         except SamplingError as error:
-            if (
-                len(problems) == _MOST_PROBLEMS
-            ):  # A refusal can cost much more than a pass, so these are the last.
+            # Explaining a refusal can cost far more than accepting an item, so their number is capped.
+            if len(problems) == _MOST_PROBLEMS:
                 raise CommandError(*problems, "and more; the rest was not checked") from None
             place = place_of(item)
             problems.append(f"{place}: {error}" if place else str(error))

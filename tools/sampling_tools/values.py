@@ -19,7 +19,7 @@ def invalid(name: str, value: object, accepted: str) -> InvalidParams:
 
 
 def integer(name: str, value: object, low: int, high: int | None = None) -> int:
-    """JSON writers turn 50 into 50.0, so a float passes if it is whole and exact."""
+    """Check an integer's range. A whole float is accepted too, since JSON writers turn 50 into 50.0."""
     number = int(value) if type(value) is float and value.is_integer() and abs(value) < 2**53 else value
     if type(number) is not int or number < low or (high is not None and number > high):
         raise invalid(

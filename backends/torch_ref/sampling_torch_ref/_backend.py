@@ -22,7 +22,7 @@ from ._sample import sample_rows
 # A CPU is quickest on slices that stay in its cache; an accelerator wants few launches.
 _CPU_SLICE_LOGITS = 2**20
 _ACCELERATOR_SLICE_LOGITS = 2**24
-# With a tiny vocabulary, the tables of bad words outgrow the logits.
+# Rows are capped too, because with a tiny vocabulary their tables of bad words are larger than their logits.
 _SLICE_ROWS = 1024
 
 
@@ -37,7 +37,7 @@ class TorchRefBackend(Backend[Tensor]):
         self._histories = Histories(config, self.device)
         self._requests: dict[int, LiveRequest] = {}
         self._slot_of_row: dict[int, int] = {}
-        self._listed: Rows | None = None
+        self._cached_batch: Rows | None = None
         slice_logits = _CPU_SLICE_LOGITS if self.device.type == "cpu" else _ACCELERATOR_SLICE_LOGITS
         self._slice_rows = min(max(slice_logits // config.vocab_size, 1), _SLICE_ROWS)
 
@@ -51,13 +51,13 @@ class TorchRefBackend(Backend[Tensor]):
             seed = plan.histories[slot].seed if slot in plan.histories else self._requests[slot].seed
             self._requests[slot] = LiveRequest(slot, seed, settings)
         self._slot_of_row = {row: slot for row, slot in enumerate(plan.slots) if slot >= 0}
-        self._listed = None
+        self._cached_batch = None
 
     def idle_row(self, row: int, slots: Sequence[int]) -> None:
         self._refuse_cuda_capture()
         self.begin_change()
         del self._slot_of_row[row]
-        self._listed = None
+        self._cached_batch = None
 
     def apply_penalties(self, logits: Tensor, bitmask: Tensor | None) -> Tensor:
         self._refuse_cuda_capture()
@@ -95,7 +95,10 @@ class TorchRefBackend(Backend[Tensor]):
             change(self._batch.slots, ids, wanted)
 
     def propose(self, logits: Tensor, pending: Tensor | None, bitmask: Tensor | None) -> StepResult[Tensor]:
-        """As the default, which `step` and `verify` build on, but never holding all the adjusted logits."""
+        """Adjust and draw one slice at a time, so that the whole batch's adjusted logits are never held.
+
+        The inherited `step` and `verify` call this, and so does the inherited handling of `pending`.
+        """
         if pending is not None:
             return super().propose(logits, pending, bitmask)
         self._refuse_cuda_capture()
@@ -129,15 +132,15 @@ class TorchRefBackend(Backend[Tensor]):
             out.copy_(tokens)
 
     def close(self) -> None:
-        del self._histories, self._requests, self._listed
+        del self._histories, self._requests, self._cached_batch
 
     @property
     def _batch(self) -> Rows:
         """The rows that are not idle. They are listed when first needed, so that a release costs little."""
-        if self._listed is None:
+        if self._cached_batch is None:
             requests = [self._requests[slot] for slot in self._slot_of_row.values()]
-            self._listed = Rows(list(self._slot_of_row), requests, self.device)
-        return self._listed
+            self._cached_batch = Rows(list(self._slot_of_row), requests, self.device)
+        return self._cached_batch
 
     def _slices(self) -> Iterator[Rows]:
         return self._batch.slices(self._slice_rows)

@@ -14,12 +14,12 @@ def ban(logits: Tensor, rows: Rows, histories: Histories, bitmask: Tensor | None
     """Adjust float32 `[rows, vocab_size]` in place."""
     if bitmask is not None:
         _ban_zero_bits(logits, bitmask)
-    if limited := rows.where(lambda settings: settings.allowed is not None):
-        _ban_disallowed(logits, limited)
-    if stoppable := rows.where(lambda settings: len(settings.stop_ids)):
-        _ban_early_stops(logits, stoppable, histories)
-    if censored := rows.where(lambda settings: settings.bad_words):
-        _ban_word_endings(logits, censored, histories)
+    if restricted := rows.where(lambda settings: settings.allowed is not None):
+        _ban_disallowed(logits, restricted)
+    if with_stop_ids := rows.where(lambda settings: len(settings.stop_ids)):
+        _ban_early_stops(logits, with_stop_ids, histories)
+    if with_bad_words := rows.where(lambda settings: settings.bad_words):
+        _ban_word_endings(logits, with_bad_words, histories)
 
 
 def _ban_zero_bits(logits: Tensor, words: Tensor) -> None:
@@ -32,9 +32,9 @@ def _ban_zero_bits(logits: Tensor, words: Tensor) -> None:
 
 def _ban_disallowed(logits: Tensor, rows: Rows) -> None:
     words = np.stack([settings.allowed for settings in rows.settings if settings.allowed is not None])
-    limited = logits.index_select(0, rows.index)
-    _ban_zero_bits(limited, torch.from_numpy(words).to(rows.device))
-    logits[rows.index] = limited
+    restricted = logits.index_select(0, rows.index)
+    _ban_zero_bits(restricted, torch.from_numpy(words).to(rows.device))
+    logits[rows.index] = restricted
 
 
 def _ban_early_stops(logits: Tensor, rows: Rows, histories: Histories) -> None:
@@ -46,9 +46,10 @@ def _ban_early_stops(logits: Tensor, rows: Rows, histories: Histories) -> None:
 
 
 def _ban_word_endings(logits: Tensor, rows: Rows, histories: Histories) -> None:
+    """Ban a bad word's last token where the output ends with the rest of it. Padding matches anything."""
     tables = [request.bad_words for request in rows.requests]
     owners, words = rows.owners(tables), rows.joined(tables)
     beginnings, endings = words[:, :-1], words[:, -1]
     recent = histories.last_tokens(rows.slots, beginnings.shape[1])[owners]
-    begun = ((beginnings == recent) | (beginnings < 0)).all(1)
-    logits[rows.index[owners[begun]], endings[begun]] = -math.inf
+    matched = ((beginnings == recent) | (beginnings < 0)).all(1)
+    logits[rows.index[owners[matched]], endings[matched]] = -math.inf

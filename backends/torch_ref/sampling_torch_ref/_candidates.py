@@ -1,4 +1,4 @@
-"""The tokens that are still in the running, and their ranking (section 3)."""
+"""The tokens that no filter has dropped yet, and their ranking (section 3)."""
 
 from __future__ import annotations
 
@@ -13,7 +13,8 @@ from torch import Tensor
 class Candidates:
     """Each row's tokens in order of id, so that the first of equal logits is the one that ranks first.
 
-    A place that holds -inf is vacant. The width depends on the other rows, so no result may depend on it.
+    A place is a column of these tensors, and one whose logit is -inf holds no token. The width depends on the
+    other rows of the batch, so no result may depend on it.
     """
 
     logits: Tensor
@@ -47,14 +48,15 @@ class Candidates:
         return Candidates(logits, ids)
 
     def keep_best(self, counts: Tensor) -> Candidates:
-        """The first `counts` (`[rows, 1]`, not all 0) in rank, without sorting the rest."""
+        """Keep each row's `counts` best tokens, without a full sort. `counts` is `[rows, 1]`, not all 0."""
         counts = counts.clamp(max=self.width)
         return self.keep_leading(self.logits.topk(int(counts.max())).values, counts)
 
     def keep_leading(self, descending: Tensor, counts: Tensor) -> Candidates:
-        """The first `counts` in rank, given at least that many of the highest logits in order.
+        """Keep each row's `counts` best tokens. `descending` has at least that many of its highest logits.
 
-        Only values are taken from the sort, since `torch.topk` picks among equal ones as it likes.
+        The sort gives only the last logit to keep, because `torch.topk` picks among equal logits as it likes.
+        The tokens that tie with that logit are then kept in order of id, until the count is reached.
         """
         last = descending.gather(1, (counts - 1).clamp(min=0))
         room_for_ties = (counts - (descending > last).sum(1, keepdim=True)).int()
@@ -68,8 +70,8 @@ def first_best(values: Tensor) -> Tensor:
     return values.max(1, keepdim=True).indices  # Quicker on a CPU than argmax.
 
 
-def settle_infinite(logits: Tensor) -> Tensor:
-    """Give a row whose best is +inf the distribution of 4.1 and 6.4: all of it on the first-ranked token."""
+def collapse_infinite_rows(logits: Tensor) -> Tensor:
+    """Where a row's best logit is +inf, give its first-ranked token all the probability (4.1, 6.4)."""
     infinite = logits.amax(1, keepdim=True) == math.inf
     if not infinite.any():
         return logits

@@ -33,10 +33,11 @@ def murmur3(words: Sequence[Tensor]) -> Tensor:
 
 def gumbel(hashes: Tensor) -> Tensor:
     """`-log(-log(1 - u))`, with full relative precision both where u is small and where 1 - u is."""
-    # Read as signed, a hash gives u itself below one half, and u - 1 from there on.
-    minus_u_or_rest = hashes.float().add_(0.5).mul_(-(2.0**-32))
-    log_rest = torch.where(hashes >= 0, minus_u_or_rest.log1p(), minus_u_or_rest.clamp(min=2.0**-24).log_())
-    return log_rest.neg_().log_().neg_()
+    # The hashes are signed, so (hash + 0.5) / 2^32 is u below one half, and u - 1 from there on. Negated,
+    # it is -u, which suits log1p, or 1 - u, which suits log. So no subtraction loses precision.
+    negated = hashes.float().add_(0.5).mul_(-(2.0**-32))
+    log_one_minus_u = torch.where(hashes >= 0, negated.log1p(), negated.clamp(min=2.0**-24).log_())
+    return log_one_minus_u.neg_().log_().neg_()
 
 
 def _signed(number: int) -> int:

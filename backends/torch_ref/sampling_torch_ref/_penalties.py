@@ -52,7 +52,8 @@ def _scale_repeated(values: Tensor, penalty: Tensor) -> Tensor:
 
 def _subtract_counts(values: Tensor, counts: Tensor, frequency: Tensor, presence: Tensor) -> Tensor:
     loss = frequency * counts + presence
-    # The loss may overflow although the result does not. A quarter of it overflows only if the result does.
+    # The loss may overflow float32 although the logit minus the loss does not. In that case the same sum is
+    # done on a quarter of each term, which overflows only if the true result does.
     in_quarters = (values * 0.25 - (frequency * 0.25 * counts + presence * 0.25)) * 4
     lowered = torch.where(loss.isfinite(), values - loss, in_quarters)
     return torch.where((counts > 0) & (loss != 0), _saturated(values, lowered), values)

@@ -38,11 +38,12 @@ class LiveRequest:
 class Rows:
     """Some rows of a tensor, none of them idle, and their requests.
 
-    The places of a subset (`where`, `groups`) count within this set, so they suit what `take` returns.
+    A subset from `where` or `groups` numbers its rows within this set. So it indexes the tensor that this
+    set's `take` returned, and not the original one.
     """
 
     places: Sequence[int]
-    """Ascending."""
+    """The indices of the rows in the tensor, in ascending order."""
     requests: Sequence[LiveRequest]
     device: torch.device
 

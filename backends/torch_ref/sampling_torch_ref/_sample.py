@@ -8,7 +8,7 @@ from torch import Tensor
 
 from sampling_core import BackendConfig, Settings, Status, StepResult
 
-from ._candidates import Candidates, first_best, settle_infinite
+from ._candidates import Candidates, collapse_infinite_rows, first_best
 from ._clean import clean
 from ._draw import draw
 from ._history import Histories
@@ -28,13 +28,13 @@ def sample_rows(
 ) -> StepResult[Tensor]:
     """`adjusted` is float32 without NaN, and `raw` as the caller gave it; both are `[rows, vocab_size]`."""
     result = idle_result(len(rows), config.max_logprobs, rows.device)
-    adjusted = settle_infinite(adjusted)
+    adjusted = collapse_infinite_rows(adjusted)
     best = adjusted.amax(1, keepdim=True)
     empty = best[:, 0] == -math.inf
     result.status.fill_(Status.OK).masked_fill_(had_nan, Status.NAN).masked_fill_(empty, Status.EMPTY)
 
     kinds = zip(rows.settings, empty.tolist(), strict=True)
-    for group in rows.groups(None if is_empty else _work_of(settings) for settings, is_empty in kinds):
+    for group in rows.groups(None if is_empty else _group_key(settings) for settings, is_empty in kinds):
         logits, group_best = group.take(adjusted), group.take(best)
         shared, kept = group.settings[0], None
         if shared.greedy:
@@ -55,5 +55,6 @@ def sample_rows(
     return result
 
 
-def _work_of(settings: Settings) -> Hashable:
+def _group_key(settings: Settings) -> Hashable:
+    """Equal for rows that take the same path through `sample_rows`."""
     return settings.greedy, filters_of(settings), settings.logprobs is None

@@ -49,8 +49,9 @@ def _top_p(kept: Candidates, rows: Rows, best: Tensor) -> Candidates:
     # At least 1, so that the first-ranked token, with nothing before it, stays however small top-p is.
     threshold = (total.float() * rows.column(lambda settings: settings.top_p_cut)).long().clamp(min=1)
 
-    # Tokens this light fit past the threshold even all together, so they need no sorting. The best one
-    # is heavier: the total is at most the width times its weight.
+    # Top-p cuts off up to `total - threshold` of the weight. Tokens that each weigh at most a `width`-th of
+    # that fit in it even all together, so they can be dropped without sorting. The best token is never among
+    # them, because it weighs at least a `width`-th of the total.
     kept = kept.keep(weights > (total - threshold) // kept.width)
 
     descending = kept.logits.sort(descending=True).values

@@ -3,17 +3,20 @@
 import torch
 from torch import Tensor
 
-# The weight 1. The largest vocabulary, 2^20, sums to at most 2^62, and loses under 2^-22 to truncation.
-UNIT = 2.0**42
+# The integer that stands for a weight of 1, the best token's. The weights of the largest vocabulary, 2^20
+# tokens, then sum to at most 2^62, which fits int64. Truncating them changes the sum by less than 2^-22.
+FIXED_POINT_ONE = 2.0**42
 
 
 def log_weights(logits: Tensor, best: Tensor, temperature: Tensor) -> Tensor:
     """`(logits - best) / temperature`, for a finite `best`."""
-    # In halves: the difference may overflow although its quotient by a huge temperature does not.
+    # All three are halved, because the difference may overflow although its quotient does not.
     return (logits * 0.5).sub_(best * 0.5).div_(temperature * 0.5)
 
 
 def fixed_weights(logits: Tensor, best: Tensor, temperature: Tensor) -> Tensor:
     """The weights in int64, whose sums are the same in any order and on any number of threads (4.5)."""
     # Anything below the clamp truncates to 0 as well, and exp is slow where it underflows.
-    return log_weights(logits, best, temperature).clamp_(min=-40.0).exp_().mul_(UNIT).to(torch.int64)
+    return (
+        log_weights(logits, best, temperature).clamp_(min=-40.0).exp_().mul_(FIXED_POINT_ONE).to(torch.int64)
+    )

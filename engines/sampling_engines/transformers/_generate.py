@@ -16,7 +16,7 @@ from sampling_core import Unsupported
 
 from ._params import RowParams, read_rows
 from ._plan import make_plan
-from ._step import Criteria, Drawer
+from ._step import RowCriteria, SamplingProcessor
 
 # The options that can make `generate` choose a loop other than the one that draws a token at a time.
 _LOOP_OPTIONS = (
@@ -48,7 +48,9 @@ def custom_generate(
     """
     import transformers
 
-    streamer, assistant, synced_gpus = _withheld(model_kwargs, "streamer", "assistant_model", "synced_gpus")
+    streamer, assistant, synced_gpus = _generate_arguments(
+        model_kwargs, "streamer", "assistant_model", "synced_gpus"
+    )
     try:
         _refuse_other_loops(model, generation_config, assistant)
         mask = None if model.config.is_encoder_decoder else model_kwargs.get("attention_mask")
@@ -64,14 +66,14 @@ def custom_generate(
         if config._pad_token_tensor is None and (stops := [each for row in rows for each in row.stop_ids]):
             # `generate` too pads with the first end token where the config names no padding.
             config._pad_token_tensor = input_ids.new_tensor(stops[0])
-        with contextlib.closing(Drawer(sampling_backend, plan, prompts)) as drawer:
+        with contextlib.closing(SamplingProcessor(sampling_backend, plan, prompts)) as sampling:
             return transformers.GenerationMixin._sample(
                 model,
                 input_ids,
-                logits_processor=transformers.LogitsProcessorList([drawer]),
-                stopping_criteria=Criteria(stopping_criteria, rows, drawer),
+                logits_processor=transformers.LogitsProcessorList([sampling]),
+                stopping_criteria=RowCriteria(stopping_criteria, rows, sampling),
                 generation_config=config,
-                # Left unset, this is on for a model that is sharded among ranks.
+                # This turns on an unset synced_gpus if the model is sharded among ranks.
                 **model._extract_generation_mode_kwargs(None, {}, synced_gpus, None, streamer),
                 **model_kwargs,
             )
@@ -82,8 +84,12 @@ def custom_generate(
         raise
 
 
-def _withheld(model_kwargs: dict[str, Any], *names: str) -> list[Any]:
-    """Arguments that `generate` keeps from a custom function, read from its frame, however far up that is."""
+def _generate_arguments(model_kwargs: dict[str, Any], *names: str) -> list[Any]:
+    """The values of these arguments of `generate`, which it does not pass on to a custom function.
+
+    They are taken out of `model_kwargs` if a wrapper put them there. Otherwise they are read from the stack
+    frame of `generate`, however far up that is.
+    """
     import transformers
 
     code = inspect.unwrap(transformers.GenerationMixin.generate).__code__

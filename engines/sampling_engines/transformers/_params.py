@@ -1,4 +1,4 @@
-"""Reads `custom_generate`'s `sampling_params` into what each row asks for, over the generation config."""
+"""Reads `custom_generate`'s `sampling_params` into the options that each row overrides in the config."""
 
 import dataclasses
 import difflib
@@ -42,7 +42,8 @@ def end_ids(config: Any) -> list[int]:
 
 def _read(entry: object, ends: list[int], copies: int) -> list[Row]:
     if isinstance(entry, SamplingParams):
-        # Its logit_bias stands in for suppress_tokens, which a dict's only adds to.
+        # A SamplingParams replaces suppress_tokens too, since its logit_bias can say the same. A dict's
+        # logit_bias applies as well as suppress_tokens.
         params, given = entry, frozenset([*_FIELDS, "suppress_tokens"])
     elif entry is None or isinstance(entry, Mapping):
         _refuse_unknown(entry or {})

@@ -12,8 +12,12 @@ from ._params import Row
 from ._plan import Plan
 
 
-class Drawer:
-    """The loop's only logits processor. It opens its sampler on the first logits, which tell their width."""
+class SamplingProcessor:
+    """The loop's only logits processor, which draws each row's token.
+
+    It returns scores of 0 for that token and -inf for the rest, so the loop's argmax has to take it. The
+    sampler is built at the first call, since only the logits tell the size of the vocabulary.
+    """
 
     def __init__(self, backend: str, plan: Plan, prompts: list[torch.Tensor]) -> None:
         self._backend, self._plan, self._prompts = backend, plan, prompts
@@ -35,12 +39,12 @@ class Drawer:
         if empty := ((status == Status.EMPTY) & ~self.ended).nonzero().flatten().tolist():
             raise SamplingError(f"row {empty[0]} has no token left to draw: every one is banned or NaN")
         self._scores = scores
-        self._choice = torch.full_like(scores, -math.inf).scatter_(1, tokens.long()[:, None], 0.0)
-        return self._choice
+        self._one_hot_scores = torch.full_like(scores, -math.inf).scatter_(1, tokens.long()[:, None], 0.0)
+        return self._one_hot_scores
 
     def restore_scores(self) -> None:
-        """Once the loop has taken its argmax, puts the real scores in the tensor that it keeps."""
-        self._choice.copy_(self._scores)
+        """Put the real scores into the tensor that the loop keeps for `output_scores`, after its argmax."""
+        self._one_hot_scores.copy_(self._scores)
 
     def close(self) -> None:
         if self._sampler is not None:
@@ -58,9 +62,9 @@ class Drawer:
         try:
             self._sampler = Sampler(self._backend, device=scores.device, **options)
         except BackendUnavailable:
-            # The model is elsewhere, so its logits are moved.
+            # The backend cannot run on the model's device, so it uses its own, and the logits are moved.
             self._sampler = Sampler(self._backend, **options)
-        # Ids that the head lacks, such as an image token or an end token of -1, can never be drawn.
+        # Ids that have no logit, such as an image token or an end token of -1, can never be drawn.
         ends = [token for token in self._plan.end_ids if 0 <= token < vocab_size]
         requests = []
         for index, (row, prompt) in enumerate(zip(self._plan.rows, self._prompts, strict=True)):
@@ -73,22 +77,25 @@ class Drawer:
         return self._sampler
 
 
-class Criteria(list[Any]):
-    """Stands in for the loop's stopping criteria. It adds each row's stop ids, and tells the drawer."""
+class RowCriteria(list[Any]):
+    """Stands in for the loop's stopping criteria, and adds each row's own stop ids to them.
 
-    def __init__(self, criteria: Any, rows: list[Row], drawer: Drawer) -> None:
-        self._criteria, self._drawer = criteria, drawer
-        self._stops = [_StopIds(rows, drawer.ended.device)] if any(row.stop_ids for row in rows) else []
+    It also tells the processor which rows have ended, since those may be left without a token to draw.
+    """
+
+    def __init__(self, criteria: Any, rows: list[Row], sampling: SamplingProcessor) -> None:
+        self._criteria, self._sampling = criteria, sampling
+        self._stops = [_StopIds(rows, sampling.ended.device)] if any(row.stop_ids for row in rows) else []
         # The loop also looks through its criteria, and asks them for the longest length.
         super().__init__([*criteria, *self._stops])
         self.max_length = criteria.max_length
 
     def __call__(self, input_ids: torch.Tensor, scores: object, **kwargs: object) -> torch.Tensor:
         if scores is not None:
-            self._drawer.restore_scores()
+            self._sampling.restore_scores()
         for criterion in (self._criteria, *self._stops):
-            self._drawer.ended = self._drawer.ended | criterion(input_ids, scores, **kwargs)
-        return self._drawer.ended
+            self._sampling.ended = self._sampling.ended | criterion(input_ids, scores, **kwargs)
+        return self._sampling.ended
 
 
 class _StopIds:

@@ -15,7 +15,7 @@ from ..terminal import FAILURE, CommandError, divert_native_output, memory_for, 
 from ..values import integer
 from .report import FLOOR, Entry, as_json, as_table, heading
 from .steps import Bench, WrongTokens
-from .workloads import COMMON_MODES, HEAD, MODES
+from .workloads import COMMON_MODES, LIKELY_TOKENS, MODES
 
 _MOST_LOGITS = 2**31
 _ROWS_ON_A_GPU = [1, 8, 32, 128, 512]
@@ -45,7 +45,7 @@ def run(arguments: argparse.Namespace) -> int:
     for count in arguments.rows or ():
         integer("--rows", count, 1)
     for size in arguments.vocab_size:
-        integer("--vocab-size", size, HEAD, BackendConfig.max_vocab_size)
+        integer("--vocab-size", size, LIKELY_TOKENS, BackendConfig.max_vocab_size)
     if arguments.json is not None:
         check_writable("--json", arguments.json)
     divert_native_output()
@@ -94,8 +94,10 @@ def read_logits(path: Path) -> torch.Tensor:
     logits = saved.get("logits") if isinstance(saved, dict) else saved
     if not (isinstance(logits, torch.Tensor) and logits.is_floating_point() and logits.ndim == 2):
         raise CommandError(f"--logits: {path} must hold floats [rows, vocabulary], alone or under 'logits'")
-    if not len(logits) or logits.shape[1] < HEAD:
-        raise CommandError(f"--logits: {path} needs a row of {HEAD} or more, and has {list(logits.shape)}")
+    if not len(logits) or logits.shape[1] < LIKELY_TOKENS:
+        raise CommandError(
+            f"--logits: {path} needs a row of {LIKELY_TOKENS} or more, and has {list(logits.shape)}"
+        )
     if logits.shape[1] > BackendConfig.max_vocab_size:
         raise CommandError(
             f"--logits: {path} has rows of {logits.shape[1]}, and the limit is {BackendConfig.max_vocab_size}"

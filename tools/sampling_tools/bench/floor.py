@@ -10,9 +10,9 @@ from .timing import Graph, Timing, calls_in_a_graph
 
 
 @triton.jit
-def _read(logits: tl.tensor, bests: tl.tensor, count: tl.int64, BLOCK: tl.constexpr) -> None:
+def _read(logits: tl.tensor, maxima: tl.tensor, count: tl.int64, BLOCK: tl.constexpr) -> None:
     places = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    tl.store(bests + tl.program_id(0), tl.max(tl.load(logits + places, mask=places < count, other=0)))
+    tl.store(maxima + tl.program_id(0), tl.max(tl.load(logits + places, mask=places < count, other=0)))
 
 
 def time_one_read(rows: int, vocab_size: int) -> Timing:
@@ -20,8 +20,8 @@ def time_one_read(rows: int, vocab_size: int) -> Timing:
     buffers = torch.randn(calls_in_a_graph(rows, vocab_size), count, dtype=torch.bfloat16, device="cuda")
     timings = []
     for block in (2048, 8192):
-        bests = torch.empty(triton.cdiv(count, block), device="cuda")
-        calls = [functools.partial(_read[(len(bests),)], each, bests, count, block) for each in buffers]
+        maxima = torch.empty(triton.cdiv(count, block), device="cuda")
+        calls = [functools.partial(_read[(len(maxima),)], each, maxima, count, block) for each in buffers]
         calls[0]()
         timings.append(Graph(calls).time())
     return min(timings, key=lambda timing: timing.median)

@@ -23,24 +23,26 @@ class WrongTokens(Exception):
 
 
 class Bench:
+    """Times one backend on one device. `recorded` has the rows for the modes with real logits."""
+
     def __init__(self, backend: str, device: str | None, recorded: torch.Tensor | None = None) -> None:
         with Sampler(backend, vocab_size=1, max_requests=1, device=device) as sampler:
             self.backend, self.device_info = sampler.backend_name, sampler.device_info
             self.on_gpu = isinstance(sampler.device, torch.device) and sampler.device.type == "cuda"
             self.in_graphs = self.on_gpu and "caller_graphs" in sampler.capabilities.features
-            self._made_on = sampler.device if self.on_gpu else torch.device("cpu")
+            self._batch_device = sampler.device if self.on_gpu else torch.device("cpu")
         self._device, self._recorded = device, recorded
         if self.on_gpu:
-            torch.cuda.set_device(self._made_on)
+            torch.cuda.set_device(self._batch_device)
 
     def vocab_size_of(self, mode: Mode, asked: int) -> int:
         return self._recorded.shape[1] if self._recorded is not None and mode.logits == "real" else asked
 
     def batches(self, mode: Mode, rows: int, vocab_size: int) -> list[Batch]:
-        """One for each call of a graph, so that no call finds its logits or its state in a cache."""
-        rows *= mode.rows_per_row
+        """A batch for each call in the graph, so that no call finds its logits or its state in a cache."""
+        rows *= mode.row_multiple
         count = calls_in_a_graph(rows * (mode.drafts + 1), vocab_size) if self.in_graphs else 1
-        whole = make_batch(mode, count * rows, vocab_size, self._made_on, self._recorded)
+        whole = make_batch(mode, count * rows, vocab_size, self._batch_device, self._recorded)
         return [whole.part(slice(start, start + rows)) for start in range(0, count * rows, rows)]
 
     def time(self, batches: list[Batch]) -> Timing:
@@ -50,7 +52,8 @@ class Bench:
             expected = self._specified_tokens(batches[0].part(checked))
             if self.in_graphs:
                 with self._sampler(batches[0]) as spare:
-                    self._call(spare, batches[0])()  # Compiles, and leaves the timed histories alone.
+                    # This compiles the kernels, without appending to a history that will be timed.
+                    self._call(spare, batches[0])()
                 graph = Graph(calls)
             tokens = (graph.results[0] if self.in_graphs else calls[0]()).cpu().tokens[checked]
             if not torch.equal(tokens, expected):
@@ -76,6 +79,7 @@ class Bench:
         return functools.partial(sampler.verify, logits, drafts, bitmask)
 
     def _specified_tokens(self, batch: Batch) -> torch.Tensor:
+        """The backend's tokens for these rows alone, checked against the specification."""
         try:
             with ShadowedSampler(self.backend, **self._sizes(batch)) as shadow:
                 shadow.prepare_step(batch.requests)

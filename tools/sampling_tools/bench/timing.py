@@ -10,13 +10,13 @@ from typing import Any
 import torch
 
 REPLAYS = 9
-_CACHE_BYTES = 256 * 2**20
-_BYTES_A_GRAPH = 110e6  # twice an H100's L2 cache
+_EVICTION_BYTES = 256 * 2**20
+_LOGIT_BYTES_PER_GRAPH = 110e6  # This is about twice an H100's L2 cache.
 
 
 @dataclass(frozen=True)
 class Timing:
-    """Microseconds a call."""
+    """The time of one call, in microseconds."""
 
     median: float
     slowest: float
@@ -27,16 +27,17 @@ class Timing:
 
 
 def calls_in_a_graph(rows: int, vocab_size: int) -> int:
-    return min(128, max(8, math.ceil(_BYTES_A_GRAPH / (2 * rows * vocab_size))))
+    """Enough calls for their bfloat16 logits to overflow the L2 cache, but at least 8 and at most 128."""
+    return min(128, max(8, math.ceil(_LOGIT_BYTES_PER_GRAPH / (2 * rows * vocab_size))))
 
 
 class Graph:
-    """Calls that have run before, recorded in turn. Their `results` hold the last replay's values."""
+    """A CUDA graph of calls whose kernels are already compiled. `results` has the last replay's values."""
 
     def __init__(self, calls: Sequence[Callable[[], Any]]) -> None:
         self._graph = torch.cuda.CUDAGraph()
         torch.cuda.synchronize()
-        # Not torch.cuda.graph, which first spends a while on Python's garbage.
+        # torch.cuda.graph would run Python's garbage collector first, which is slow.
         with torch.cuda.stream(torch.cuda.Stream()):  # type: ignore[no-untyped-call]
             self._graph.capture_begin()
             try:
@@ -46,7 +47,7 @@ class Graph:
         self._graph.replay()
 
     def time(self) -> Timing:
-        other_data = torch.zeros(_CACHE_BYTES // 4, device="cuda")
+        other_data = torch.zeros(_EVICTION_BYTES // 4, device="cuda")
         seconds = []
         for _ in range(REPLAYS):
             start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]

@@ -10,22 +10,26 @@ import torch
 from sampling_core import Request, SamplingParams
 
 TEMPERATURE = 0.8
-HEAD = 64
-"""The likely tokens of a peaked row."""
+LIKELY_TOKENS = 64
+"""How many tokens of a peaked row stand above its Gaussian bulk."""
 PENALTIES = {"repetition_penalty": 1.125, "frequency_penalty": 0.125, "presence_penalty": 0.25}
-_HISTORY_IN_HEAD = 32
+_LIKELY_IN_HISTORY = 32
 
 
 @dataclass(frozen=True)
 class Mode:
+    """One kind of request on one kind of logits. docs/performance.md describes each mode."""
+
     params: Mapping[str, Any] | None = field(default_factory=dict)
-    """None: each row has its own."""
+    """Fields of SamplingParams, or None for a mix in which each row has its own."""
     logits: str = "peaked"
+    """One of "peaked", "flat", "equal" and "real"."""
     history: int = 512
     allowed: float | None = None
     """What a bitmask allows: a share of the vocabulary, or from 1 up a number of tokens."""
     drafts: int = 0
-    rows_per_row: int = 1
+    row_multiple: int = 1
+    """The batch has this many times the rows that were asked for, to compare a step with `verify`."""
 
     def changed(self, **params: Any) -> "Mode":
         return replace(self, params={**(self.params or {}), **params})
@@ -56,7 +60,7 @@ MODES = COMMON_MODES | {
     "tiny-top-p-flat": Mode({"top_p": 0.02}, "flat"),
     "k-20000-flat": replace(_FULL.changed(top_k=20_000), logits="flat"),
     "verify": replace(_FULL, drafts=4),
-    "full-5-rows-each": replace(_FULL, rows_per_row=5),
+    "full-5-rows-each": replace(_FULL, row_multiple=5),
 }
 
 
@@ -76,13 +80,15 @@ class Batch:
 def make_batch(
     mode: Mode, rows: int, vocab_size: int, device: torch.device, recorded: torch.Tensor | None = None
 ) -> Batch:
-    """The same for the same arguments. Real logits are the `recorded` rows, over and over."""
+    """The same arguments always give the same batch. Real logits cycle through the `recorded` rows."""
     random = _Random(device)
     positions = mode.drafts + 1
-    logits, head = _logits(mode.logits, rows * positions, vocab_size, random, recorded)
+    logits, likely = _logits(mode.logits, rows * positions, vocab_size, random, recorded)
     history = random.integers(vocab_size, rows, mode.history)
     # Some of the history is among the likely tokens, so that the penalties matter.
-    history[:, :_HISTORY_IN_HEAD] = head[::positions].gather(1, random.integers(HEAD, rows, _HISTORY_IN_HEAD))
+    history[:, :_LIKELY_IN_HISTORY] = likely[::positions].gather(
+        1, random.integers(LIKELY_TOKENS, rows, _LIKELY_IN_HISTORY)
+    )
     requests = [
         Request(row, SamplingParams(**_params(mode, row), seed=row), output=output)
         for row, output in enumerate(history.cpu().numpy())
@@ -121,21 +127,22 @@ class _Random:
 def _logits(
     kind: str, rows: int, vocab_size: int, random: _Random, recorded: torch.Tensor | None
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The rows, and HEAD ids in each: its likely tokens, if it has any."""
+    """The logits, and the ids of each row's likely tokens. Flat and equal rows get random ids instead."""
     if recorded is not None and kind == "real":
         recorded = recorded.to(random.device, torch.bfloat16)
         chosen = torch.arange(rows, device=random.device) % len(recorded)
-        return recorded[chosen], recorded.topk(HEAD).indices[chosen]
-    head = random.distinct_ids(rows, HEAD, vocab_size)
+        return recorded[chosen], recorded.topk(LIKELY_TOKENS).indices[chosen]
+    likely = random.distinct_ids(rows, LIKELY_TOKENS, vocab_size)
     if kind == "equal":
-        return torch.zeros(rows, vocab_size, dtype=torch.bfloat16, device=random.device), head
+        return torch.zeros(rows, vocab_size, dtype=torch.bfloat16, device=random.device), likely
     if kind == "flat":
-        return random.normal(rows, vocab_size).bfloat16(), head
-    # The best token has probability 0.2 to 0.9. Of the rest, the head takes four fifths, by a power law.
+        return random.normal(rows, vocab_size).bfloat16(), likely
+    # The best token has a probability of 0.2 to 0.9. The other likely tokens share four fifths of what is
+    # left, by a power law, and the bulk has the last fifth.
     bulk, best = random.normal(rows, vocab_size).mul_(2), 0.2 + 0.7 * random.uniform(rows, 1)
-    shares = torch.arange(2, HEAD + 1, device=random.device) ** -1.5
+    shares = torch.arange(2, LIKELY_TOKENS + 1, device=random.device) ** -1.5
     odds = torch.cat([best, 0.8 * (1 - best) * shares / shares.sum()], dim=1) / (0.2 * (1 - best))
-    return bulk.scatter_(1, head, odds.log() + bulk.logsumexp(1, keepdim=True)).bfloat16(), head
+    return bulk.scatter_(1, likely, odds.log() + bulk.logsumexp(1, keepdim=True)).bfloat16(), likely
 
 
 def _params(mode: Mode, row: int) -> dict[str, Any]:
@@ -149,7 +156,7 @@ def _params(mode: Mode, row: int) -> dict[str, Any]:
         {"top_p": 0.95, "presence_penalty": 0.5},
         {},
         {"top_k": 40, "logprobs": 1 + row % 5},
-        {"top_k": 50, "logit_bias": {row % HEAD: 2.0}, "min_tokens": 1000, "stop_token_ids": [2]},
+        {"top_k": 50, "logit_bias": {row % LIKELY_TOKENS: 2.0}, "min_tokens": 1000, "stop_token_ids": [2]},
     ]
     return {"temperature": 0.6 + row % 51 / 100, **kinds[row % len(kinds)]}
 

@@ -141,7 +141,8 @@ def _read_orders(arguments: argparse.Namespace) -> list[Order]:
     if arguments.requests is None:
         prompt = read_text("-").removesuffix("\n") if arguments.prompt == "-" else arguments.prompt
         return [read_order({"prompt": prompt}, defaults, arguments.model, None)]
-    # A wrong flag is reported once, rather than against every line. Lines may raise max_tokens themselves.
+    # Check the flags on a dummy request first, so that a wrong one is reported once and not for every line.
+    # Its max_tokens is raised to min_tokens, because the real lines may raise theirs.
     enough = max(arguments.max_tokens, arguments.min_tokens or 0)
     read_order({"prompt": [0], "max_tokens": enough}, defaults, arguments.model, None)
 
@@ -154,6 +155,7 @@ def _read_orders(arguments: argparse.Namespace) -> list[Order]:
 
 
 def _rows_for(jobs: list[Job], model: LanguageModel, batch_size: int) -> int:
+    """How many rows to run at once: only one if a text may pass one of the model's `position_switches`."""
     rows = min(batch_size, sum(job.order.choices for job in jobs))
     longest = max(len(job.prompt) + job.order.max_tokens for job in jobs)
     # The model never reads a text's last token.

@@ -7,7 +7,7 @@ import torch
 
 from sampling_core import SamplingParams, Status, StepResult
 
-from .grammar import Follower, Grammar
+from .grammar import Grammar, GrammarState
 from .model import LanguageModel
 from .order import Order
 from .text_stream import TextStream
@@ -16,7 +16,9 @@ FinishReason = Literal["stop", "length", "context", "empty"]
 
 
 @dataclass(frozen=True)
-class TokenOdds:
+class TokenLogprobs:
+    """A drawn token, and the ids and logprobs of the likeliest tokens at that step."""
+
     token: int
     logprob: float
     rank: int
@@ -24,6 +26,8 @@ class TokenOdds:
 
 
 class Completion:
+    """The object also serves as its own request id in the sampler."""
+
     def __init__(
         self,
         order: Order,
@@ -32,13 +36,13 @@ class Completion:
         model: LanguageModel,
         grammar: Grammar | None,
     ) -> None:
-        self.grammar = None if grammar is None else Follower(grammar, order.stop_ids)
+        self.grammar = None if grammar is None else GrammarState(grammar, order.stop_ids)
         self.schema_fault: str | None = None
         self.prompt = prompt
         self.params = params
         self.tokens: list[int] = []
         self.text = ""
-        self.odds: list[TokenOdds] = []
+        self.logprobs: list[TokenLogprobs] = []
         self.nan_steps = 0
         self.finish_reason: FinishReason | None = None
         self._max_tokens = order.max_tokens
@@ -57,10 +61,11 @@ class Completion:
         return self.finish_reason == "empty" or self.schema_fault is not None
 
     def accept(self, result: StepResult[torch.Tensor], row: int) -> bool:
-        """Take this completion's row of a step's result. False asks for the step again, with new `params`."""
+        """Take this completion's row of a result. False means: draw again, with the changed `params`."""
         status = int(result.status[row])
         if status == Status.EMPTY and self.grammar and len(self.tokens) < self.params.min_tokens:
-            # The JSON may be complete, with only the end left to draw. Then min_tokens gives way, as in vLLM.
+            # Once the JSON is complete the grammar allows only an end token, which min_tokens bans.
+            # As in vLLM, the grammar wins.
             self.params = replace(self.params, min_tokens=0)
             return False
         if status == Status.EMPTY:
@@ -76,7 +81,9 @@ class Completion:
         if self.params.logprobs is not None:
             listed = zip(result.top_ids[row].tolist(), result.top_logprobs[row].tolist(), strict=True)
             likeliest = [pair for pair in listed if pair[0] >= 0]
-            self.odds.append(TokenOdds(token, float(result.logprobs[row]), int(result.ranks[row]), likeliest))
+            self.logprobs.append(
+                TokenLogprobs(token, float(result.logprobs[row]), int(result.ranks[row]), likeliest)
+            )
         if self.grammar:
             self.grammar.accept(token)
         if token in self._stop_ids or (self.grammar and self.grammar.has_ended):
@@ -98,4 +105,4 @@ class Completion:
         self.finish_reason = "stop" if self._stream.stopped else reason
         if self.grammar:
             self.schema_fault = self.grammar.schema.fault_in(self.text, is_whole=reason == "stop")
-            self.grammar = None  # The result may wait long for its turn, and a matcher is large.
+            self.grammar = None  # Its matcher is large, and the result may wait long to be printed.

@@ -32,6 +32,7 @@ def run_steps(
 
 
 def _draw(completions: list[Completion], logits: torch.Tensor, sampler: Sampler) -> None:
+    """Draw a token for each completion from its row of `logits`, and release those that finish."""
     sampler.prepare_step([Request(each, each.params, each.prompt) for each in completions])
     bitmasks = [each.grammar.bitmask() for each in completions if each.grammar]
     bitmask = sampler.from_torch(torch.stack(bitmasks)) if bitmasks else None

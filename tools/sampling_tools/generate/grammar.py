@@ -19,7 +19,7 @@ _SOURCE_LINE = re.compile(r"^\[[\d:]+\] \S+: ")
 
 
 class Grammar:
-    """A schema in one model's tokens."""
+    """A schema compiled for one model's vocabulary. All completions share it."""
 
     def __init__(self, schema: Schema, model: LanguageModel) -> None:
         import xgrammar
@@ -40,16 +40,16 @@ class Grammar:
             raise CommandError(f"{schema.label} cannot be compiled: {reason}") from None
         self.schema = schema
         self.end_token = model.end_tokens[0]
-        # xgrammar lets raw control characters into some strings, which JSON forbids. It also takes a
-        # special token for its spelling, which the text leaves out.
+        # xgrammar allows two kinds of token that would spoil the JSON. It lets raw control characters into
+        # some strings. And it reads a special token as the text of its name, which our output leaves out.
         unusable = {
             token for token, text in enumerate(vocabulary.decoded_vocab) if _CONTROL_CHARACTER.search(text)
         }
         self.usable = _all_but({*unusable, *model.textless} - {*model.end_tokens}, model.vocab_size)
 
 
-class Follower:
-    """One completion's place in a grammar."""
+class GrammarState:
+    """How far one completion has got through a grammar."""
 
     def __init__(self, grammar: Grammar, stop_ids: Collection[int]) -> None:
         import xgrammar
@@ -68,7 +68,7 @@ class Follower:
         self._matcher.accept_token(token)
 
     def bitmask(self, pending: Sequence[int] = ()) -> torch.Tensor:
-        """What may follow these further tokens, which the grammar allows. After its end, nothing."""
+        """The tokens allowed next if `pending` were accepted first. There are none after the end token."""
         for token in pending:
             self.accept(token)
         words = np.zeros_like(self._grammar.usable)
@@ -83,6 +83,7 @@ class Follower:
 
 
 def _all_but(tokens: Collection[int], vocab_size: int) -> NDArray[np.int32]:
+    """A bitmask that bans `tokens` and allows the rest."""
     allowed = np.ones(-(-vocab_size // 32) * 32, dtype=np.bool_)
     allowed[list(tokens)] = False
     return np.packbits(allowed, bitorder="little").view("<i4")

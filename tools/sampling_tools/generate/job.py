@@ -21,7 +21,7 @@ from .grammar import Grammar
 from .model import LanguageModel
 from .order import Order, named_as_given
 
-_TRIAL = "trial"
+_TRIAL_ID = "trial"
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Job:
     order: Order
     prompt: list[int]
     params: SamplingParams
-    """Always with a seed."""
+    """These always have a seed, so that the result can report it."""
     seed_is_random: bool
 
     def completions(self, model: LanguageModel, grammar: Grammar | None) -> list[Completion]:
@@ -49,13 +49,13 @@ def make_job(order: Order, model: LanguageModel, system: str | None, use_templat
 
 
 def try_admission(job: Job, sampler: Sampler) -> None:
-    """Raise now whatever the sampler would when the job's turn came."""
+    """Admit the job and release it at once, so that the sampler refuses a bad one before any job runs."""
     with named_as_given(job.order.given_as):
         try:
-            sampler.prepare_step([Request(_TRIAL, job.params, job.prompt)])
+            sampler.prepare_step([Request(_TRIAL_ID, job.params, job.prompt)])
         except SamplingError as error:
-            raise type(error)(str(error).removeprefix(f"request {_TRIAL!r}: ")) from None
-    sampler.release(_TRIAL)
+            raise type(error)(str(error).removeprefix(f"request {_TRIAL_ID!r}: ")) from None
+    sampler.release(_TRIAL_ID)
 
 
 def _prompt(order: Order, model: LanguageModel, system: str | None, use_template: bool) -> list[int]:
@@ -72,7 +72,11 @@ def _prompt(order: Order, model: LanguageModel, system: str | None, use_template
 
 
 def _params(order: Order, model: LanguageModel) -> SamplingParams:
-    """The sampler would count what was made of the user's lists, so their limits are checked here."""
+    """The order's parameters in the model's tokens.
+
+    Bad words get two spellings, and stop ids gain the model's end tokens. The sampler's errors would count
+    those longer lists, so the limits are checked here, in terms of what the user wrote.
+    """
 
     def spellings(word: str) -> list[list[int]]:
         spelt = model.spellings(word)
@@ -96,7 +100,8 @@ def _params(order: Order, model: LanguageModel) -> SamplingParams:
         )
     if (last := max(order.stop_ids, default=0)) >= model.vocab_size:
         raise invalid("stop_token_ids", last, f"token ids from 0 to {model.vocab_size - 1}")
-    if not params.min_tokens:  # The sampler needs them for that alone, and has room for few.
+    # The sampler needs stop ids only for min_tokens. Without it, leaving them out lifts their limit.
+    if not params.min_tokens:
         return dataclasses.replace(params, stop_token_ids=None)
     if len(set(params.stop_token_ids or ())) > BackendConfig.max_stop_ids:
         raise CapacityError(

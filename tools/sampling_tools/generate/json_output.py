@@ -11,7 +11,7 @@ from typing import Any
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from ..terminal import counted, note, stderr_console
-from .completion import Completion, TokenOdds
+from .completion import Completion, TokenLogprobs
 from .job import Job
 from .model import LanguageModel
 from .text_output import report_statuses
@@ -50,7 +50,9 @@ def write_results(
             progress.update(task, advance=finished, description=counted(tokens, "token"))
             while unwritten and all(each.finish_reason for each in unwritten[0][1]):
                 job, completions = unwritten.popleft()
-                _print_clear_of(progress, json.dumps(_result(job, completions, model), ensure_ascii=False))
+                _print_beside_progress(
+                    progress, json.dumps(_result(job, completions, model), ensure_ascii=False)
+                )
                 troubled += [(job, each) for each in completions if each.has_failed or each.nan_steps]
     for job, completion in troubled:
         report_statuses(completion, f"{job.order.place}: ")
@@ -59,7 +61,7 @@ def write_results(
     return not any(completion.has_failed for _, completion in troubled)
 
 
-def _print_clear_of(progress: Progress, line: str) -> None:
+def _print_beside_progress(progress: Progress, line: str) -> None:
     shares_screen = sys.stdout.isatty() and not progress.disable
     if shares_screen:
         progress.stop()
@@ -91,11 +93,11 @@ def _choice(index: int, completion: Completion, model: LanguageModel) -> dict[st
     if completion.nan_steps:
         choice["nan_steps"] = completion.nan_steps
     if completion.params.logprobs is not None:
-        choice["logprobs"] = [_odds(drawn, model) for drawn in completion.odds]
+        choice["logprobs"] = [_logprobs_entry(drawn, model) for drawn in completion.logprobs]
     return choice
 
 
-def _odds(drawn: TokenOdds, model: LanguageModel) -> dict[str, Any]:
+def _logprobs_entry(drawn: TokenLogprobs, model: LanguageModel) -> dict[str, Any]:
     def entry(token: int, logprob: float) -> dict[str, Any]:
         # JSON has no infinity.
         return {"id": token, "token": model.label(token), "logprob": logprob if logprob > -math.inf else None}

@@ -12,7 +12,7 @@ from sampling_core import InvalidParams
 from ..terminal import FAILURE, CommandError, counted, stderr_console
 from .order import Chat, Prompt
 
-_PIECE = 2**15
+_CHARACTERS_AT_A_TIME = 2**15
 """The characters of a long text that are tokenized at a time, to count its tokens."""
 
 
@@ -35,7 +35,7 @@ class LanguageModel:
             for token in range(self.vocab_size)
             if token not in known or (token in special and not self.decode([token]))
         }
-        """The tokens that `decode` leaves out, each with its spelling."""
+        """The tokens that `decode` leaves out, each with its name, such as "<|im_end|>", if it has one."""
         limit = getattr(config, "max_position_embeddings", None)
         self.context_limit: int | None = limit if limit and limit > 0 else None
         ends = self.network.generation_config.eos_token_id
@@ -67,7 +67,7 @@ class LanguageModel:
         )
 
     def label(self, token: int) -> str:
-        """One token for display. One that is only part of a character shows its vocabulary entry."""
+        """A token's text for display, or its vocabulary entry if it is not a whole character."""
         text = str(self.tokenizer.decode([token], clean_up_tokenization_spaces=False))
         return str(self.tokenizer.convert_ids_to_tokens(token)) if "\ufffd" in text or not text else text
 
@@ -83,12 +83,15 @@ class LanguageModel:
         return self._encode("messages" if field == "messages" else "prompt", text)
 
     def _encode(self, field: str, text: str, add_special_tokens: bool = False) -> list[int]:
-        """A tokenizer takes over 100 bytes a character, so a text far too long is refused from its start."""
-        if self.context_limit is not None and len(text) > _PIECE:
+        """Tokenize `text`, but refuse one that is far too long after reading only its first part.
+
+        A tokenizer needs over 100 bytes of memory for each character, so a huge text could exhaust it.
+        """
+        if self.context_limit is not None and len(text) > _CHARACTERS_AT_A_TIME:
             count = 0
-            for start in range(0, len(text), _PIECE):
-                count += len(self.tokenizer.encode(text[start : start + _PIECE]))
-                if count > 2 * self.context_limit:  # Each cut may add a few tokens.
+            for start in range(0, len(text), _CHARACTERS_AT_A_TIME):
+                count += len(self.tokenizer.encode(text[start : start + _CHARACTERS_AT_A_TIME]))
+                if count > 2 * self.context_limit:  # Twice, since cutting the text adds tokens.
                     raise InvalidParams(
                         f"{field} has {len(text):,} characters, which leaves no room in the model's context "
                         f"of {self.context_limit} tokens"

@@ -10,11 +10,12 @@ from sampling_core import REQUEST_BODY_KEYS, InvalidParams, SamplingError, Sampl
 
 from ..values import integer, invalid
 from .request_file import Place
-from .request_keys import EXTENDED_FIELDS, REPLACED_FIELDS, engine_marks, honoured_keys
+from .request_keys import EXTENDED_FIELDS, REPLACED_FIELDS, engine_hints, honoured_keys
 
 MAX_CHOICES = 1024
 
-# A name without an underscore may be a plain word, unless it starts the message.
+# Finds the names of options in an error message: its first word, and any word with an underscore. Elsewhere
+# a name such as "stop" could be a plain word.
 _OPTION_NAME = re.compile(r"^\w+|(?<= )\w+_\w+")
 _ROLES = ("system", "developer", "user", "assistant")
 
@@ -35,6 +36,7 @@ class Order:
     """The request's own, without the model's end tokens."""
     ignore_eos: bool
     sampling: Mapping[str, Any]
+    """The body for `SamplingParams.from_dict`. Its bad words may still be text."""
     given_as: Mapping[str, str]
     """The key or the flag from which each option came."""
 
@@ -49,20 +51,20 @@ class Order:
                     tokens
                     for word in body[key]
                     if word != ""
-                    for tokens in (spellings(_words(key, word)) if isinstance(word, str) else [word])
+                    for tokens in (spellings(_nonblank_text(key, word)) if isinstance(word, str) else [word])
                 ]
         return SamplingParams.from_dict(body)
 
 
 def read_order(request: object, flags: Mapping[str, Any], model: str, place: Place | None) -> Order:
-    """Check `request`, with `flags` for what it leaves out."""
-    own, spelt = honoured_keys(request)
+    """Check one request. Any option that it leaves out is taken from `flags`."""
+    own, key_used = honoured_keys(request)
     replaced = {REPLACED_FIELDS[key]: key for key in own if key in REPLACED_FIELDS}
     extended = {EXTENDED_FIELDS[key]: key for key in own if key in EXTENDED_FIELDS}
     defaults = {name: value for name, value in flags.items() if name not in replaced}
-    given_as = extended | {name: "--" + name.replace("_", "-") for name in defaults} | replaced | spelt
+    given_as = extended | {name: "--" + name.replace("_", "-") for name in defaults} | replaced | key_used
     with named_as_given(given_as):
-        return _order(defaults | own, engine_marks(request), given_as, model, place)
+        return _order(defaults | own, engine_hints(request), given_as, model, place)
 
 
 @contextlib.contextmanager
@@ -78,7 +80,7 @@ def named_as_given(given_as: Mapping[str, str]) -> Iterator[None]:
 
 def _order(
     keys: Mapping[str, Any],
-    marks: Mapping[str, Any],
+    hints: Mapping[str, Any],
     given_as: Mapping[str, str],
     model: str,
     place: Place | None,
@@ -103,7 +105,7 @@ def _order(
         ignore_eos=keys.get("ignore_eos", False),
         # from_dict compares best_of with n.
         sampling={key: value for key, value in keys.items() if key in REQUEST_BODY_KEYS or key == "n"}
-        | dict(marks),
+        | dict(hints),
         given_as=given_as,
     )
     # Token 0 stands in for the model's tokens, so that mistakes show before a long download.
@@ -114,7 +116,7 @@ def _order(
 
 
 def checked_text(field: str, value: object) -> str:
-    """A string that a tokenizer can take."""
+    """Refuse anything but a string that a tokenizer can take, which rules out lone surrogates."""
     if not isinstance(value, str):
         raise invalid(field, value, "a string")
     try:
@@ -124,7 +126,7 @@ def checked_text(field: str, value: object) -> str:
     return value
 
 
-def _words(field: str, value: object) -> str:
+def _nonblank_text(field: str, value: object) -> str:
     text = checked_text(field, value)
     if not text.strip():
         raise invalid(field, value, "text that is not blank")
@@ -139,7 +141,7 @@ def _prompt(prompt: object, messages: object) -> Prompt:
             raise invalid("messages", messages, 'a list such as [{"role": "user", "content": "Hello"}]')
         return [_message(f"messages[{index}]", message) for index, message in enumerate(messages)]
     if isinstance(prompt, str):
-        return _words("prompt", prompt)
+        return _nonblank_text("prompt", prompt)
     if not isinstance(prompt, list) or not prompt or isinstance(prompt[0], str | list | dict):
         raise invalid("prompt", prompt, "one string, or a list of token ids")
     return tuple(integer(f"prompt[{index}]", token, 0, 2**31 - 1) for index, token in enumerate(prompt))

@@ -13,8 +13,9 @@ from typing import Any
 
 from ..terminal import CommandError
 
-# Joining files leaves byte-order marks between their lines, and on DOS a Ctrl-Z after the last.
+# What may lie between requests. Joining files can leave byte-order marks there, and on DOS a final Ctrl-Z.
 _GAP = re.compile(r"[\s,\ufeff\x1a]*")
+# Where reading resumes after a request that is not valid JSON.
 _NEXT_REQUEST = re.compile(r"\n(?=\ufeff?\{)|\Z")
 _NEWLINE = re.compile(r"\r\n?|\n")
 
@@ -24,7 +25,7 @@ class Place:
     file: str
     line: int
     item: int | None = None
-    """Counted from 1 in an array, which may be all on one line."""
+    """The number of an array's item, from 1. The line would not do, since an array may be all on one."""
 
     def __str__(self) -> str:
         return f"{self.file}, line {self.line}" + (f" (item {self.item})" if self.item else "")
@@ -35,7 +36,7 @@ class Entry:
     place: Place
     value: object = None
     fault: str = ""
-    """Why there is no value."""
+    """Why the entry could not be parsed, or empty if it could."""
 
 
 def read_text(path: str) -> str:

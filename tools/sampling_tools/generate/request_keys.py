@@ -8,6 +8,8 @@ from sampling_core import REQUEST_BODY_KEYS, InvalidParams, SamplingParams, Unsu
 
 from ..values import closest, invalid, shorten
 
+# The next three tables repeat what from_dict knows, because the command has to merge a request with its
+# flags before from_dict sees it. tests/tools/test_cli_request_keys.py holds them to the library's.
 REPLACED_FIELDS = {
     "min_new_tokens": "min_tokens",
     "bad_words_ids": "bad_words",
@@ -26,11 +28,12 @@ EXTENDED_FIELDS = {
     **dict.fromkeys(["eos_token_id", "end_id"], "stop_token_ids"),
     **dict.fromkeys(["suppress_tokens", "bad_token_ids"], "logit_bias"),
 }
-"""The keys that add to a field."""
+"""Other engines' keys that add to a field. The field's flag still applies."""
 
 ENVELOPES = ("body", "extra_body", "sampling_params", "options", "parameters")
 """The objects that hold more keys. A later one wins, and may lie within an earlier one."""
 
+# The keys that the command itself reads, and then other engines' names for them.
 _OWN_KEYS = {"prompt", "messages", "max_tokens", "n", "stop", "ignore_eos", "id", "model"}
 
 _SYNONYMS = {
@@ -40,13 +43,14 @@ _SYNONYMS = {
     "custom_id": "id",
 }
 
+# Keys that cannot change the output, and so are ignored.
 _HARMLESS = {"metadata", "user", "stream", "stream_options", "store", "service_tier", "priority"}
 _HARMLESS |= {"request_id", "rid", "safety_identifier", "parallel_tool_calls", "keep_alive", "cache_prompt"}
 _HARMLESS |= {"prompt_cache_key", "prompt_cache_retention", "cache_salt", "kv_transfer_params"}
 _HARMLESS |= {"session_id", "stream_interval", "ec_transfer_params", "prompt_cache_options"}
-# These count only at vLLM's other endpoints, or beside an option that is refused.
+# These have an effect only at vLLM's other endpoints, or beside an option that is refused.
 _HARMLESS |= {"return_token_offsets", "return_mm_kwargs", "routed_experts_prompt_start", "truncation_side"}
-# A result always has its token ids.
+# These ask for token ids, which every result has anyway.
 _HARMLESS |= {"return_token_ids", "return_tokens"}
 
 # Options that would change the output, each with the values that turn it off.
@@ -75,10 +79,10 @@ _SUGGESTED = sorted({*_FIELDS, *REPLACED_FIELDS, *_OWN_KEYS, *_SYNONYMS, *_HARML
 def honoured_keys(request: object) -> tuple[dict[str, Any], dict[str, str]]:
     """The request without nulls and harmless keys, and with one name for each of the command's own options.
 
-    With it comes the key that the request used for each name.
+    The second value maps each name to the key that the request used for it, for error messages.
     """
     honoured: dict[str, Any] = {}
-    spelt: dict[str, str] = {}
+    key_used: dict[str, str] = {}
     keys = _flattened(request)
     for key, value in keys.items():
         name = _SYNONYMS.get(key, key)
@@ -86,22 +90,27 @@ def honoured_keys(request: object) -> tuple[dict[str, Any], dict[str, str]]:
             continue
         if name not in REQUEST_BODY_KEYS and name not in _OWN_KEYS:
             _refuse_unless_off(key, keys)
-        elif spelt.setdefault(name, key) != key and honoured[name] != value:
-            raise InvalidParams(f"{spelt[name]} and {key} are the same option, and they disagree")
+        elif key_used.setdefault(name, key) != key and honoured[name] != value:
+            raise InvalidParams(f"{key_used[name]} and {key} are the same option, and they disagree")
         else:
             honoured[name] = value
-    return honoured, spelt
+    return honoured, key_used
 
 
-def engine_marks(request: object) -> dict[str, Any]:
-    """What else from_dict looks at, to tell whose body this is where engines read one key differently."""
+def engine_hints(request: object) -> dict[str, Any]:
+    """The keys by which from_dict tells which engine a request was written for.
+
+    Engines give some keys different meanings. `honoured_keys` renames or flattens these hints, so they have
+    to be put back before from_dict is called.
+    """
     keys = _flattened(request)
-    marks = {key: keys[key] for key in ("n_predict", "text_input") if key in keys}
+    hints = {key: keys[key] for key in ("n_predict", "text_input") if key in keys}
     parameters = _flattened(request, ENVELOPES[:-1]).get("parameters") or {}
-    return marks | {"parameters": {"do_sample": parameters.get("do_sample")}}
+    return hints | {"parameters": {"do_sample": parameters.get("do_sample")}}
 
 
 def _flattened(request: object, envelopes: tuple[str, ...] = ENVELOPES) -> dict[str, Any]:
+    """The request with the keys of these envelopes moved up to its top level."""
     if not isinstance(request, dict):
         raise invalid("a request", request, 'a JSON object such as {"prompt": "Hello"}')
     keys = dict(request)

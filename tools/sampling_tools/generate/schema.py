@@ -21,6 +21,8 @@ _ANNOTATIONS = {"$schema", "$id", "$comment", "title", "description", "default",
 
 
 class Schema:
+    """The schema in a file, checked to be valid and small enough to compile."""
+
     def __init__(self, path: str) -> None:
         try:
             import jsonschema
@@ -43,7 +45,10 @@ class Schema:
         self._validator = validator(self.contents, registry=referencing.Registry())
 
     def fault_in(self, text: str, is_whole: bool) -> str | None:
-        """A grammar cannot express every keyword, and a text may have been cut short."""
+        """Why `text` does not fit the schema, or None if it does.
+
+        The grammar does not ensure a fit: it cannot express every keyword, and a text may be cut short.
+        """
         try:
             fault = next(self._validator.iter_errors(json.loads(text)), None)
         except json.JSONDecodeError as error:
@@ -78,7 +83,10 @@ class Schema:
         return contents
 
     def _unwrapped(self, contents: dict[str, Any], keywords: set[str]) -> dict[str, Any]:
-        """A validator passes over the keys that it does not know, so a wrapper would allow any JSON."""
+        """The schema inside an API's wrapper, if there is one.
+
+        A validator ignores keys that it does not know, so the wrapper itself would allow any JSON.
+        """
         if keywords.isdisjoint(contents) or contents.get("type") in _WRAPPER_TYPES:
             for key in _WRAPPERS:
                 if isinstance(contents.get(key), dict):
@@ -91,7 +99,10 @@ class Schema:
         return contents
 
     def _parts(self, validator: Any) -> Iterator[dict[str, Any]]:
-        """Each subschema once, checked, with those that a $ref leads to. What const holds is only data."""
+        """Check and yield each subschema once, including those that a $ref leads to.
+
+        An object under a keyword such as const is data and not a schema, so it is left out.
+        """
         from referencing import Registry
         from referencing.jsonschema import specification_with
 
@@ -119,7 +130,8 @@ class Schema:
                 part.get("properties", {}).keys() - (required if isinstance(required, list) else ())
             )
             total += optional
-            # Each optional property may follow any before it, and a grammar that counts them does so anew.
+            # Each optional property may follow any earlier one, so the grammar grows with their square.
+            # If it must count the properties too, it repeats all that for each count.
             work += optional ** (3 if part.get("minProperties") or "maxProperties" in part else 2)
         self._check_count(total, "optional properties", MAX_OPTIONAL)
         if work > MAX_OPTIONAL_TOGETHER**2:

@@ -21,7 +21,7 @@ class Speculation:
         self._proposed = self._accepted = 0
 
     def run_steps(self, completions: Iterable[Completion], sampler: Sampler) -> Iterator[list[Completion]]:
-        """As `_engine.run_steps`."""
+        """Take each completion to its end in turn, and yield it after each `verify`."""
         for completion in completions:
             while not completion.finish_reason:
                 sampler.prepare_step([Request(completion, completion.params, completion.prompt)])
@@ -44,7 +44,9 @@ class Speculation:
         emitted = result.tokens[0][result.tokens[0] >= 0].tolist()
         self._proposed += len(drafts)
         self._accepted += sum(token == draft for token, draft in zip(emitted, drafts, strict=False))
-        # A run has one status, which goes with its last place: after the tokens, if that place was empty.
+        # A completion takes one token at a time, so the result is recast with a row for each position.
+        # verify gives one status for them all, which goes to the last. An EMPTY position emitted no token,
+        # so it gets a row of its own after the tokens.
         status = Status(int(result.status[0]))
         statuses = [Status.OK] * (len(emitted) - (status != Status.EMPTY)) + [status]
         by_place = StepResult(
@@ -62,8 +64,10 @@ class Speculation:
         """The drafts, and under a grammar the bitmask of each position."""
         context, grammar = completion.prompt + completion.tokens, completion.grammar
         limits = [model.context_limit - len(context) for model in self._models if model.context_limit]
-        # The target scores all the drafts in one call, so they must lie on one side of a switch.
-        limits += [switch - len(context) for switch in self._target.switches if switch >= len(context)]
+        # The target scores all the drafts in one call, so they must not cross a position switch.
+        limits += [
+            switch - len(context) for switch in self._target.position_switches if switch >= len(context)
+        ]
         drafts: list[int] = []
         bitmasks = [grammar.bitmask()] if grammar else []
         for _ in range(min(self._most_drafts, completion.tokens_left - 1, *limits)):

@@ -8,7 +8,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from ..terminal import counted, note, stderr_console
-from .completion import Completion, TokenOdds
+from .completion import Completion, TokenLogprobs
 from .model import LanguageModel
 
 
@@ -18,8 +18,8 @@ def stream_text(completion: Completion, steps: Iterable[object], model: Language
         print(completion.text[written:], end="", flush=True)
         written = len(completion.text)
     print(flush=True)
-    if completion.odds:
-        stderr_console().print(_odds_table(completion.odds, model))
+    if completion.logprobs:
+        stderr_console().print(_logprobs_table(completion.logprobs, model))
     if completion.finish_reason == "length":
         note(f"stopped at --max-tokens {len(completion.tokens)}")
     elif completion.finish_reason == "context":
@@ -39,10 +39,10 @@ def report_statuses(completion: Completion, prefix: str) -> None:
         note(f"error: {prefix}{completion.schema_fault}{advice}", "red")
 
 
-def _odds_table(odds: list[TokenOdds], model: LanguageModel) -> Table:
+def _logprobs_table(logprobs: list[TokenLogprobs], model: LanguageModel) -> Table:
     numbers = [Column(name, justify="right", no_wrap=True) for name in ("id", "prob", "rank")]
     table = Table(Column("token", overflow="fold"), *numbers, Column("likeliest", overflow="fold"), box=None)
-    for drawn in odds:
+    for drawn in logprobs:
         entries = [
             Text(f"{model.label(token)!r} {_percent(logprob)}", "bold" if token == drawn.token else "")
             for token, logprob in drawn.likeliest

@@ -17,7 +17,7 @@ class TextStream:
         stop_texts: Sequence[str],
         textless: Mapping[int, str] | None = None,
     ) -> None:
-        """`textless` has the tokens that `decode` leaves out, each as a stop text would spell it."""
+        """`textless` has the name of each token that `decode` leaves out, since a stop text may name one."""
         self._decode = decode
         self._stop_texts = stop_texts
         self._textless = textless or {}
@@ -56,19 +56,20 @@ class TextStream:
         return self._decode(self._context + self._undecoded)[self._context_length :]
 
     def _release(self, new_text: str, may_stop: bool, is_shown: bool = True) -> str:
+        """Add `new_text` to the held text, and return the part that cannot belong to a stop text."""
         text = self._held + new_text
         output = self._held_output + [character if is_shown else "" for character in new_text]
         found = [text.index(stop) for stop in self._stop_texts if may_stop and stop in text]
         if found:
             self.stopped, self._held, self._held_output = True, "", []
             return "".join(output[: min(found)])
-        certain = min((_start_of(stop, text) for stop in self._stop_texts), default=len(text))
+        certain = min((_start_of_partial_stop(stop, text) for stop in self._stop_texts), default=len(text))
         self._held, self._held_output = text[certain:], output[certain:]
         return "".join(output[:certain])
 
 
-def _start_of(stop: str, text: str) -> int:
-    """The first place from which the rest of `text` is a part of `stop`, at its start."""
+def _start_of_partial_stop(stop: str, text: str) -> int:
+    """Where the longest ending of `text` that could grow into `stop` starts, or else `len(text)`."""
     places = range(max(0, len(text) - len(stop) + 1), len(text) + 1)
     return next(place for place in places if stop.startswith(text[place:]))
 
