@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from sampling_core import Backend, BackendEntry, hookimpl
+from sampling_core.backend import Backend, BackendEntry, hookimpl
 
 from ._setup import probe
 

@@ -1,12 +1,11 @@
-"""The Backend interface on Tenstorrent chips: checks and converts tensors, and leaves the work to `Steps`."""
+"""The Backend interface on Tenstorrent chips: it checks and converts tensors, and orders the launches."""
 
 import dataclasses
-import math
 from collections.abc import Callable, Sequence
 
 import torch
 
-from sampling_core import (
+from sampling_core.backend import (
     Backend,
     BackendConfig,
     Capabilities,
@@ -18,8 +17,9 @@ from sampling_core import (
 )
 
 from ._chips import Chips, Tensor
-from ._layout import CHUNK, round_up
-from ._steps import Draw, Route, Steps
+from ._exchange import Exchange, widest_exchange
+from ._launch import Draw, Launcher
+from ._state import State
 
 _LOGITS = ("logits", "adjusted", "raw")
 
@@ -34,13 +34,14 @@ class TTBackend(Backend[Tensor]):
     def __init__(self, config: BackendConfig) -> None:
         super().__init__(config)
         self._chips = chips = self._open_chips()
-        owned: list[Tensor] = []
+        self._owned: list[Tensor] = []
         try:
-            self._shard_width = _shard_width(config, chips.shards)
-            self._steps = Steps(chips, config, self._shard_width, owned)
+            self._state = State(chips, config, self._owned)
+            self._launcher = Launcher(chips, config, self._state)
         except BaseException:
-            chips.close(owned)
+            self.close()
             raise
+        self._shard_width = self._state.geometry.shard_width
         self.device = chips.device
         if not chips.can_capture:
             self.capabilities = dataclasses.replace(self.capabilities, capture=False, features=())
@@ -53,64 +54,69 @@ class TTBackend(Backend[Tensor]):
     def prepare_step(self, plan: StepPlan) -> None:
         self._refuse_while_recording("prepare_step and release")
         self.begin_change()
-        self._steps.upload(plan)
+        if plan.settings:
+            self._launcher.store_patches(self._state.send_patches(plan))
+        self._state.set_rows(plan)
+        if any(settings.has_moving_bans for settings in plan.settings.values()):
+            self._launcher.update_bans(len(plan.slots))
 
     def idle_row(self, row: int, slots: Sequence[int]) -> None:
         self._refuse_while_recording("prepare_step and release")
         self.begin_change()
-        self._steps.idle_row(row)
+        self._state.idle_row(row)
 
     def apply_penalties(self, logits: Tensor, bitmask: Tensor | None) -> Tensor:
-        return self._steps.adjust(logits, bitmask)
+        return self._launcher.adjust(logits, bitmask)
 
     def sample(self, adjusted: Tensor, raw: Tensor | None) -> StepResult[Tensor]:
         return self._draw(Draw(adjusted, adjust=False, raw=raw))
 
     def accumulate_counts(self, tokens: Tensor, status: Tensor | None = None, undo: bool = False) -> None:
         self.begin_change()
-        self._steps.append(tokens, self.describe("tokens", tokens)[0], status, undo)
+        self._launcher.append(tokens, self.describe("tokens", tokens)[0], status, undo)
 
     def step(self, logits: Tensor, bitmask: Tensor | None, out: Tensor | None) -> StepResult[Tensor]:
         return self._draw(Draw(logits, adjust=True, commit=True, bitmask=bitmask), out)
 
     def propose(self, logits: Tensor, pending: Tensor | None, bitmask: Tensor | None) -> StepResult[Tensor]:
         if pending is not None:
-            self._route()  # Refuses before anything is appended.
+            self._exchange()  # If this refuses, it must do so before anything is appended.
             return super().propose(logits, pending, bitmask)
         return self._draw(Draw(logits, adjust=True, bitmask=bitmask))
 
     def verify(self, logits: Tensor, drafts: Tensor, bitmask: Tensor | None) -> StepResult[Tensor]:
-        route = self._route()
+        exchange = self._exchange()
         self.begin_change()
-        return self._steps.verify(logits, drafts, bitmask, route)
+        return self._launcher.verify(logits, drafts, bitmask, exchange)
 
     def capture(
         self, logits: Tensor, bitmask: Tensor | None, out: Tensor | None
     ) -> Callable[[], StepResult[Tensor]]:
         self._refuse_while_recording("capture")
-        steps, rows = self._steps, self._steps.rows_of(logits)
-        result, spare = steps.new_result(rows, out), steps.new_result(rows, None)
+        launcher, rows = self._launcher, self._launcher.rows_of(logits)
+        result, spare = launcher.new_result(rows, out), launcher.new_result(rows, None)
         draw = Draw(logits, adjust=True, commit=True, bitmask=bitmask)
-        # A mesh gets a trace for each route, and a replay takes the leanest that serves the batch.
-        routes = [route for route in Route if route <= steps.widest_route]
+        # A mesh gets a trace for each exchange, and a replay takes the smallest that serves the batch.
+        exchanges = [each for each in Exchange if each <= widest_exchange(self.config)]
         if self._chips.shards == 1:
-            routes = routes[-1:]
-        for route in routes:
-            steps.draw(draw._replace(commit=False), spare, route)
+            exchanges = exchanges[-1:]
+        # ttnn cannot compile while it records, so each launch runs once before, and appends nothing.
+        for exchange in exchanges:
+            launcher.draw(draw._replace(commit=False), spare, exchange)
 
-        def record(route: Route) -> Callable[[], None]:
-            return self._chips.record(lambda: steps.draw(draw, result, route))
+        def record(exchange: Exchange) -> Callable[[], None]:
+            return self._chips.record(lambda: launcher.draw(draw, result, exchange))
 
-        traces = {route: record(route) for route in routes}
+        traces = {exchange: record(exchange) for exchange in exchanges}
 
         def replay() -> StepResult[Tensor]:
-            traces[max(steps.route, routes[0])]()
+            traces[max(self._state.exchange, exchanges[0])]()
             return result
 
         return replay
 
     def close(self) -> None:
-        self._chips.close(self._steps.owned)
+        self._chips.close(self._owned)
 
     def from_torch(self, tensor: torch.Tensor) -> Tensor:
         tensor = tensor.detach().cpu()
@@ -126,14 +132,14 @@ class TTBackend(Backend[Tensor]):
         return self._chips.send(self._split(tensor[None, None] if tensor.ndim == 2 else tensor), tiled=True)
 
     def to_torch(self, tensor: Tensor) -> torch.Tensor:
-        parts, layout = self._chips.fetch(tensor), self._chips.layout_of("to_torch's argument", tensor)
-        whole = parts[0].view(torch.int32) if layout.dtype == "uint32" else parts[0]
-        if layout.tiled and len(parts) > 1:
+        parts, spec = self._chips.fetch(tensor), self._chips.spec_of("to_torch's argument", tensor)
+        whole = parts[0].view(torch.int32) if spec.dtype == "uint32" else parts[0]
+        if spec.tiled and len(parts) > 1:
             whole = torch.cat(parts, dim=-1)[..., : self.config.vocab_size]
-        return whole.reshape(_without_leading_ones(whole.shape, is_list=layout.dtype == "uint32"))
+        return whole.reshape(_without_leading_ones(whole.shape, is_list=spec.dtype == "uint32"))
 
     def describe(self, name: str, tensor: object) -> tuple[tuple[int, ...], str]:
-        shape, dtype, tiled = self._chips.layout_of(name, tensor)
+        shape, dtype, tiled = self._chips.spec_of(name, tensor)
         if tiled != (name in _LOGITS):
             raise InvalidParams(f"{name} must be in {'row-major' if tiled else 'tile'} layout")
         if name in _LOGITS and self._chips.shards > 1:
@@ -151,21 +157,22 @@ class TTBackend(Backend[Tensor]):
         self._chips.overwrite(target, self._chips.fetch(source))
 
     def _draw(self, draw: Draw, out: Tensor | None = None) -> StepResult[Tensor]:
-        route = self._route()
-        result = self._steps.new_result(self._steps.rows_of(draw.logits), out)
+        exchange = self._exchange()
+        result = self._launcher.new_result(self._launcher.rows_of(draw.logits), out)
         if draw.commit:
             self.begin_change()
-        self._steps.draw(draw, result, route)
+        self._launcher.draw(draw, result, exchange)
         return result
 
-    def _route(self) -> Route:
+    def _exchange(self) -> Exchange:
         if not self._chips.is_recording():
-            return self._steps.route
+            return self._state.exchange
         if not self._chips.can_capture:
             raise Unsupported(
                 "a step cannot be recorded in a trace on a mock cluster, or on a mesh whose fabric is off"
             )
-        return self._steps.widest_route
+        # The caller's trace must serve whatever requests come later.
+        return widest_exchange(self.config)
 
     def _send_integers(self, tensor: torch.Tensor) -> Tensor:
         if tensor.dtype in (torch.int64, torch.uint32):
@@ -196,14 +203,3 @@ def _without_leading_ones(shape: tuple[int, ...], is_list: bool) -> tuple[int, .
     if len(shape) != 4 or shape[:2] != (1, 1):
         return tuple(shape)
     return tuple(shape[3:] if is_list and shape[2] == 1 else shape[2:])
-
-
-def _shard_width(config: BackendConfig, shards: int) -> int:
-    width = config.shard_width or round_up(math.ceil(config.vocab_size / shards), CHUNK)
-    if width * shards < config.vocab_size:
-        raise InvalidParams(
-            f"shard_width is {width}, so {shards} shards cannot hold a vocab_size of {config.vocab_size}"
-        )
-    if shards > 1 and width % CHUNK:
-        raise InvalidParams(f"shard_width must be a multiple of {CHUNK}, the width of a tile, got {width}")
-    return width if shards > 1 else config.vocab_size

@@ -1,4 +1,4 @@
-"""What the backend needs of its chips. `_mesh.py` provides it through ttnn."""
+"""What the backend needs of its chips. `_mesh.py` provides it through ttnn, and the tests on the host."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -13,24 +13,18 @@ Tensor = Any
 
 class Kernel(NamedTuple):
     name: str
+    """That of its header in `kernels/`."""
     processors: int
     """How many of each core's two data-movement processors run it."""
     workspace_bytes: int
-    """Of L1, for each processor."""
-    helped: bool = False
+    """The L1 memory that each processor gets for the kernel's variables."""
+    has_helpers: bool = False
     """Whether the core's three compute processors run `helper.cpp` beside it."""
 
 
-SCAN = Kernel("scan", 2, 88 * 1024)
-PENALTIES = Kernel("penalties", 2, 72 * 1024)
-SHORTLIST = Kernel("shortlist", 1, 112 * 1024)
-FINISH = Kernel("finish", 1, 112 * 1024)
-UPDATE = Kernel("update", 1, 8 * 1024)
-
-
-class Layout(NamedTuple):
+class TensorSpec(NamedTuple):
     shape: tuple[int, ...]
-    """On each chip."""
+    """The shape of the part on each chip."""
     dtype: str
     tiled: bool
 
@@ -41,17 +35,17 @@ class Chips(Protocol):
     cores: int
     can_capture: bool
 
-    def empty(self, layout: Layout) -> Tensor: ...
+    def empty(self, spec: TensorSpec) -> Tensor: ...
 
     def send(self, parts: Sequence[torch.Tensor], tiled: bool = False) -> Tensor:
-        """One part for each shard, or a single one for all."""
+        """A new tensor, from one part for each shard, or from a single part that every chip gets."""
 
     def overwrite(self, target: Tensor, parts: Sequence[torch.Tensor]) -> None: ...
 
     def fetch(self, tensor: Tensor) -> list[torch.Tensor]:
         """Each shard's part."""
 
-    def layout_of(self, name: str, tensor: object) -> Layout:
+    def spec_of(self, name: str, tensor: object) -> TensorSpec:
         """Raises `InvalidParams`, naming the tensor, unless it is on these chips."""
 
     def readable(self, logits: Tensor) -> Tensor:

@@ -2,24 +2,23 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from sampling_core import BackendUnavailable, InvalidParams, StepOrderError
+from sampling_core.backend import BackendUnavailable, InvalidParams, StepOrderError
 
-from ._chips import Kernel, Layout, Tensor
-from ._layout import Buffer
+from ._chips import Kernel, Tensor, TensorSpec
+from ._declarations import KERNELS, source_of
+from ._layout import TILE, Buffer
 from ._setup import is_mock, set_defaults
 
 set_defaults()
 
 import ttnn  # noqa: E402
 
-_KERNELS = Path(__file__).with_name("kernels")
 _TRACE_REGION_BYTES = 16 * 2**20
-_TILE = [32, 32]
+_TILE = [TILE, TILE]
 
 
 class _OwnMesh:
@@ -48,6 +47,8 @@ class _OwnMesh:
 
 
 class Mesh:
+    """The `Chips` of a ttnn mesh device, which is either borrowed from the caller or opened here."""
+
     def __init__(self, device: Any, options: Mapping[str, Any]) -> None:
         self._is_own = device is None or device is _OwnMesh.device
         self.device = _OwnMesh.acquire() if self._is_own else device
@@ -69,12 +70,12 @@ class Mesh:
         # On a mock cluster, ttnn ends the process when it records any launch.
         self.can_capture = fast_dispatch and not is_mock() and (self.shards == 1 or self._has_fabric)
 
-    def empty(self, layout: Layout) -> Tensor:
+    def empty(self, spec: TensorSpec) -> Tensor:
         try:
             tensor = ttnn.allocate_tensor_on_device(
-                ttnn.Shape(layout.shape),
-                getattr(ttnn, layout.dtype),
-                ttnn.TILE_LAYOUT if layout.tiled else ttnn.ROW_MAJOR_LAYOUT,
+                ttnn.Shape(spec.shape),
+                getattr(ttnn, spec.dtype),
+                ttnn.TILE_LAYOUT if spec.tiled else ttnn.ROW_MAJOR_LAYOUT,
                 self.device,
                 ttnn.DRAM_MEMORY_CONFIG,
             )
@@ -82,7 +83,7 @@ class Mesh:
             if "Out of Memory" in str(error):
                 raise MemoryError(_cause(error)) from error
             raise
-        return self._kept(tensor)
+        return self._keep_for_trace(tensor)
 
     def send(self, parts: Sequence[torch.Tensor], tiled: bool = False) -> Tensor:
         return ttnn.to_device(self._on_host(parts, tiled), self.device, ttnn.DRAM_MEMORY_CONFIG)
@@ -93,13 +94,13 @@ class Mesh:
     def fetch(self, tensor: Tensor) -> list[torch.Tensor]:
         if self._is_own and self.device is not _OwnMesh.device:
             raise StepOrderError("the sampler has closed the mesh that it opened: read results before that")
-        self.layout_of("to_torch's argument", tensor)
+        self.spec_of("to_torch's argument", tensor)
         on_each_chip = ttnn.get_device_tensors(tensor.cpu())
         spacing = self._shape[1] if self._axis == 0 else 1
         parts = [on_each_chip[shard * spacing].to_torch() for shard in range(self.shards)]
         return [part.bfloat16() for part in parts] if tensor.dtype == ttnn.bfloat8_b else parts
 
-    def layout_of(self, name: str, tensor: object) -> Layout:
+    def spec_of(self, name: str, tensor: object) -> TensorSpec:
         if not isinstance(tensor, ttnn.Tensor):
             raise InvalidParams(
                 f"{name} must be a ttnn.Tensor, got {type(tensor).__name__}: move it with sampler.from_torch"
@@ -118,20 +119,21 @@ class Mesh:
         shape = tuple(tensor.shape)
         if tiled and tuple(tensor.padded_shape)[-1] >= shape[-1] + _TILE[1]:
             raise InvalidParams(f"{name} has whole tiles of hidden padding: give it its padded shape")
-        return Layout(shape, tensor.dtype.name.lower(), tiled)
+        return TensorSpec(shape, tensor.dtype.name.lower(), tiled)
 
     def readable(self, logits: Tensor) -> Tensor:
         if logits.is_sharded():
-            logits = self._kept(ttnn.sharded_to_interleaved(logits, ttnn.DRAM_MEMORY_CONFIG))
+            logits = self._keep_for_trace(ttnn.sharded_to_interleaved(logits, ttnn.DRAM_MEMORY_CONFIG))
         if logits.dtype == ttnn.bfloat8_b:
-            logits = self._kept(ttnn.typecast(logits, ttnn.bfloat16, sub_core_grids=self._sub_core_grids))
+            widened = ttnn.typecast(logits, ttnn.bfloat16, sub_core_grids=self._sub_core_grids)
+            logits = self._keep_for_trace(widened)
         return logits
 
     def buffer(self, tensor: Tensor) -> Buffer:
         if not tensor.logical_volume():
             return Buffer()
         in_l1 = tensor.memory_config().buffer_type != ttnn.BufferType.DRAM
-        return Buffer(self._kept(tensor).buffer_address(), tensor.buffer_page_size(), in_l1)
+        return Buffer(self._keep_for_trace(tensor).buffer_address(), tensor.buffer_page_size(), in_l1)
 
     def launch(self, kernel: Kernel, cores: int, arguments: list[int], state: Tensor) -> None:
         core_set, core_numbers = self._core_set(cores)
@@ -141,7 +143,8 @@ class Mesh:
         defines.append(("WORKSPACE_BYTES", str(kernel.workspace_bytes)))
         kernels = [
             ttnn.KernelDescriptor(
-                kernel_source=str(_KERNELS / "device.cpp"),
+                kernel_source=source_of(KERNELS / "device.cpp"),
+                source_type=ttnn.KernelDescriptor.SourceType.SOURCE_CODE,
                 core_ranges=core_set,
                 defines=[*defines, ("PROCESSOR", str(processor))],
                 runtime_args=core_numbers,
@@ -150,9 +153,10 @@ class Mesh:
             )
             for processor, config in enumerate(configs)
         ]
-        if kernel.helped:
+        if kernel.has_helpers:
             helper = ttnn.KernelDescriptor(
-                kernel_source=str(_KERNELS / "helper.cpp"),
+                kernel_source=source_of(KERNELS / "helper.cpp"),
+                source_type=ttnn.KernelDescriptor.SourceType.SOURCE_CODE,
                 core_ranges=core_set,
                 config=ttnn.ComputeConfigDescriptor(),
             )
@@ -179,7 +183,7 @@ class Mesh:
                 memory_config=ttnn.DRAM_MEMORY_CONFIG,
                 sub_core_grids=self._sub_core_grids,
             )
-            return self._kept(gathered)
+            return self._keep_for_trace(gathered)
         return self.send([torch.cat(self.fetch(tensor), axis)], tensor.layout == ttnn.TILE_LAYOUT)
 
     def is_recording(self) -> bool:
@@ -220,7 +224,7 @@ class Mesh:
             if self._is_own:
                 _OwnMesh.release()
 
-    def _kept(self, tensor: Tensor) -> Tensor:
+    def _keep_for_trace(self, tensor: Tensor) -> Tensor:
         """A trace holds addresses, so what it uses must not be freed and given to something else."""
         if self._recorded is not None:
             self._recorded.append(tensor)
@@ -236,6 +240,7 @@ class Mesh:
         return ttnn.from_torch(torch.cat(list(parts), -1).contiguous(), layout=layout, mesh_mapper=mapper)
 
     def _core_set(self, count: int) -> tuple[Any, Any]:
+        """The first `count` cores, and the runtime arguments that tell each core its number."""
         if count not in self._core_sets:
             cores, numbers = self._cores[:count], ttnn.RuntimeArgs()
             for number, core in enumerate(cores):

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from sampling_core import BackendUnavailable, DeviceInfo
+from sampling_core.backend import BackendUnavailable, DeviceInfo
 
 _TTNN_VERSION = "0.81.1"
 _SFPI_FROM = "https://github.com/tenstorrent/sfpi/releases"
@@ -16,7 +16,7 @@ _CARDS = Path("/dev/tenstorrent")
 
 
 def probe(device: object) -> DeviceInfo:
-    # Whoever holds a mesh has imported ttnn.
+    # A caller who holds a mesh has imported ttnn, so this check need not import it.
     if device is not None and not (
         "ttnn" in sys.modules and isinstance(device, sys.modules["ttnn"].MeshDevice)
     ):
@@ -37,15 +37,15 @@ def is_mock() -> bool:
 
 
 def set_defaults() -> None:
-    """Settings that ttnn reads as it loads. A program that has loaded it already has made its own."""
+    """Sets what ttnn reads as it loads. A program that has loaded it already keeps its own settings."""
     if "ttnn" not in sys.modules:
         os.environ.setdefault("LOGURU_LEVEL", "WARNING")
         os.environ.setdefault("TT_LOGGER_LEVEL", "error")
         os.environ.setdefault("TT_METAL_INSPECTOR", "0")
-        # It would write a folder of logs into the working directory.
+        # Otherwise ttnn would write a folder of logs into the working directory.
         cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
         os.environ.setdefault("TT_METAL_LOGS_PATH", os.path.join(cache, "sampling-core", "tt-logs"))
-        if is_simulated():
+        if is_simulated():  # The simulator aborts on this instruction.
             os.environ.setdefault("TT_METAL_DISABLE_SFPLOADMACRO", "1")
 
 

@@ -15,13 +15,13 @@ from pathlib import Path
 
 import torch
 
-import sampling_tt
-from sampling_core import BackendEntry, DeviceInfo, InvalidParams
+from sampling_core.backend import BackendEntry, DeviceInfo, InvalidParams
 from sampling_tt._backend import TTBackend
-from sampling_tt._chips import Layout
-from sampling_tt._layout import Buffer, round_up
+from sampling_tt._chips import TensorSpec
+from sampling_tt._declarations import KERNELS, source_of
+from sampling_tt._geometry import round_up
+from sampling_tt._layout import Buffer
 
-KERNELS = Path(sampling_tt.__file__).with_name("kernels")
 SOURCE = Path(__file__).with_name("host_kernels.cpp")
 FLAGS = ["-std=c++17", "-O1", "-g", "-Wall", "-Wextra", "-Werror", "-fsanitize=address,undefined"]
 ALLOCATE, FREE, STORE, FETCH, LAUNCH = range(5)
@@ -30,12 +30,13 @@ KERNEL_NAMES = ["scan", "penalties", "shortlist", "finish", "update"]
 
 def build(folder):
     """The program, compiled into `folder` unless these very sources have been."""
-    sources = b"".join(path.read_bytes() for path in [SOURCE, *sorted(KERNELS.iterdir())])
+    text = source_of(SOURCE).encode()
+    sources = text + b"".join(path.read_bytes() for path in [SOURCE, *sorted(KERNELS.iterdir())])
     program = Path(folder, "host-kernels-" + hashlib.sha256(sources).hexdigest()[:16])
     if not program.exists():
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             command = [os.environ.get("CXX", "g++"), *FLAGS, "-fno-sanitize-recover=all", f"-I{KERNELS}"]
-            subprocess.run([*command, SOURCE, "-o", f"{scratch}/program"], check=True)
+            subprocess.run([*command, "-xc++", "-", "-o", f"{scratch}/program"], input=text, check=True)
             os.replace(f"{scratch}/program", program)
     return program
 
@@ -63,7 +64,7 @@ class Chip:
 
 
 class HostMesh:
-    """A device for the `tt_host` backend. `exchanged` lists the layout of all that its shards exchange."""
+    """A device for the `tt_host` backend. `exchanged` lists the spec of all that its shards exchange."""
 
     def __init__(self, program, shards, cores=5):
         self.chips, self.cores = [Chip(program) for _ in range(shards)], cores
@@ -78,13 +79,13 @@ class HostMesh:
 
 
 class HostTensor:
-    def __init__(self, mesh, layout):
-        self.mesh, self.layout, self.address = mesh, layout, next(mesh.addresses)
-        self.dtype = getattr(torch, layout.dtype)
-        *leading, lines, width = (1, *layout.shape)
-        self.padded = (*leading, round_up(lines, 32), round_up(width, 32)) if layout.tiled else layout.shape
+    def __init__(self, mesh, spec):
+        self.mesh, self.spec, self.address = mesh, spec, next(mesh.addresses)
+        self.dtype = getattr(torch, spec.dtype)
+        *leading, lines, width = (1, *spec.shape)
+        self.padded = (*leading, round_up(lines, 32), round_up(width, 32)) if spec.tiled else spec.shape
         self.size = math.prod(self.padded) * self.dtype.itemsize
-        self.page_size = (1024 if layout.tiled else width) * self.dtype.itemsize
+        self.page_size = (1024 if spec.tiled else width) * self.dtype.itemsize
         mesh.tensors.add(self)
         for chip in mesh.chips:
             chip.command(ALLOCATE, self.address, self.size)
@@ -94,7 +95,7 @@ class HostTensor:
             chip.command(FREE, self.address)
 
     def store(self, chip, values):
-        if self.layout.tiled:
+        if self.spec.tiled:
             # Tiles of 32 x 32, each four faces of 16 x 16. NaNs in the padding show if it is ever used.
             *_, lines, width = self.padded
             padding = (0, width - values.shape[-1], 0, lines - values.shape[-2])
@@ -106,13 +107,13 @@ class HostTensor:
 
     def load(self, chip):
         if not self.size:
-            return torch.empty(self.layout.shape, dtype=self.dtype)
+            return torch.empty(self.spec.shape, dtype=self.dtype)
         values = torch.frombuffer(bytearray(chip.fetch(self.address, self.size)), dtype=self.dtype)
-        if self.layout.tiled:
-            lines, width = self.layout.shape[-2:]
+        if self.spec.tiled:
+            lines, width = self.spec.shape[-2:]
             faces = values.reshape(-1, self.padded[-1] // 32, 2, 2, 16, 16).permute(0, 2, 4, 1, 3, 5)
             values = faces.reshape(self.padded)[..., :lines, :width]
-        return values.reshape(self.layout.shape)
+        return values.reshape(self.spec.shape)
 
 
 class HostChips:
@@ -121,11 +122,13 @@ class HostChips:
     def __init__(self, mesh):
         self.device, self.shards, self.cores = mesh, len(mesh.chips), mesh.cores
 
-    def empty(self, layout):
-        return HostTensor(self.device, layout)
+    def empty(self, spec):
+        return HostTensor(self.device, spec)
 
     def send(self, parts, tiled=False):
-        tensor = self.empty(Layout(tuple(parts[0].shape), str(parts[0].dtype).removeprefix("torch."), tiled))
+        tensor = self.empty(
+            TensorSpec(tuple(parts[0].shape), str(parts[0].dtype).removeprefix("torch."), tiled)
+        )
         self.overwrite(tensor, parts)
         return tensor
 
@@ -135,15 +138,15 @@ class HostChips:
 
     def fetch(self, tensor):
         parts = [tensor.load(chip) for chip in self.device.chips]
-        if not tensor.layout.tiled:
+        if not tensor.spec.tiled:
             same = all(part.numpy().tobytes() == parts[0].numpy().tobytes() for part in parts)
             assert same, f"the chips hold different results: {parts}"
         return parts
 
-    def layout_of(self, name, tensor):
+    def spec_of(self, name, tensor):
         if not isinstance(tensor, HostTensor):
             raise InvalidParams(f"{name} must be the backend's tensor")
-        return tensor.layout
+        return tensor.spec
 
     def readable(self, logits):
         return logits
@@ -157,9 +160,9 @@ class HostChips:
             chip.command(LAUNCH, KERNEL_NAMES.index(kernel.name), len(data), data)
 
     def gather(self, tensor, axis):
-        self.device.exchanged.append(tensor.layout)
+        self.device.exchanged.append(tensor.spec)
         return self.send(
-            [torch.cat([tensor.load(chip) for chip in self.device.chips], axis)], tensor.layout.tiled
+            [torch.cat([tensor.load(chip) for chip in self.device.chips], axis)], tensor.spec.tiled
         )
 
     def is_recording(self):

@@ -24,7 +24,7 @@ struct Transfer {
     std::vector<uint8_t> sent;
 };
 std::vector<Transfer> reads, writes;
-sampling::scan::Board* invited;
+sampling::scan::RowScanQueue* invited;
 
 void require(bool holds, const char* rule) {
     if (holds) return;
@@ -51,7 +51,7 @@ void launch(const sampling::Arguments& arguments) {
         std::memset(static_cast<void*>(kernel.get()), 0xA5, sizeof(Kernel));  // L1 holds whatever ran before
         kernel->run(arguments, worker);
         require(reads.empty() && writes.empty(), "a kernel waits for its transfers before it ends");
-        require(!invited == !arguments.helped, "helpers that were launched are invited");
+        require(!invited == !arguments.has_helpers, "helpers that were launched are invited");
         require(!invited || !invited->help(0), "a kernel dismisses its helpers");
         invited = nullptr;
     }
@@ -87,12 +87,12 @@ void wait_for_writes() {
     writes.clear();
 }
 
-void invite_helpers(void* board) { invited = static_cast<scan::Board*>(board); }
+void invite_helpers(void* queue) { invited = static_cast<scan::RowScanQueue*>(queue); }
 inline void order_memory() {}
 
 // Helpers, too, work only when they are waited for.
 inline void let_helpers_work() {
-    for (uint32_t helper = scan::Board::kHelpers; helper-- > 0;) invited->help(helper);
+    for (uint32_t helper = scan::RowScanQueue::kHelpers; helper-- > 0;) invited->help(helper);
 }
 
 }  // namespace sampling

@@ -7,7 +7,7 @@ import types
 import pytest
 
 from sampling_core import BackendUnavailable
-from sampling_core._cli import main
+from sampling_tools import main
 from sampling_tt import _setup
 
 Version = collections.namedtuple("Version", "major minor")

@@ -43,7 +43,7 @@ def test_wider_cases_gather_the_adjusted_logits(host_mesh, settings):
     assert set(mesh.exchanged) == {((1, 1, ROWS, 672), "float32", True)}
 
 
-def test_a_callers_trace_takes_the_widest_route(host_mesh, monkeypatch):
+def test_a_callers_trace_takes_the_widest_exchange(host_mesh, monkeypatch):
     mesh = host_mesh(2)
     with Sampler("tt_host", vocab_size=VOCAB, max_requests=1, device=mesh) as sampler:
         logits = sampler.from_torch(torch.zeros(1, VOCAB))
@@ -53,7 +53,7 @@ def test_a_callers_trace_takes_the_widest_route(host_mesh, monkeypatch):
         sampler.prepare_step([Request(0, SamplingParams(temperature=0))])
         monkeypatch.setattr(HostChips, "is_recording", lambda _: True)
         sampler.step(logits)
-    assert [layout.tiled for layout in warmed] == [True, True] and mesh.exchanged == warmed * 2
+    assert [spec.tiled for spec in warmed] == [True, True] and mesh.exchanged == warmed * 2
 
 
 def bytes_a_slot_on_each_chip(mesh):

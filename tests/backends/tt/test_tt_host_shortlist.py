@@ -5,7 +5,7 @@ import torch
 
 from sampling_conformance import ShadowedSampler
 from sampling_core import Request, SamplingParams
-from sampling_tt._layout import GROUP, MOST_CANDIDATES
+from sampling_tt._layout import BLOCK, MOST_CANDIDATES
 
 TOP_KS = [2, 20, MOST_CANDIDATES, MOST_CANDIDATES + 1]
 
@@ -14,30 +14,30 @@ def spread(row):
     return []
 
 
-def crowded_in_one_group(row):
-    row[GROUP : GROUP + 100] += 10
+def crowded_in_one_block(row):
+    row[BLOCK : BLOCK + 100] += 10
     return []
 
 
 def tied_across_parts(row):
-    row[:: GROUP // 2] = 9
+    row[:: BLOCK // 2] = 9
     return []
 
 
 def fewer_than_k(row):
     row[:] = -torch.inf
-    row[[0, GROUP, -1]] = torch.tensor([1, 3, 2], dtype=row.dtype)
+    row[[0, BLOCK, -1]] = torch.tensor([1, 3, 2], dtype=row.dtype)
     return []
 
 
 def penalised_below_the_first_floor(row):
-    prompt = list(range(0, len(row), GROUP))
+    prompt = list(range(0, len(row), BLOCK))
     row[prompt] += 12
     return prompt
 
 
 # Each shapes a row, and returns its prompt.
-SHAPES = [spread, crowded_in_one_group, tied_across_parts, fewer_than_k, penalised_below_the_first_floor]
+SHAPES = [spread, crowded_in_one_block, tied_across_parts, fewer_than_k, penalised_below_the_first_floor]
 
 
 # At the larger size, a part's stride carries it from one window of summaries into the next.

@@ -1,16 +1,16 @@
-// A row's best tokens within one share of the vocabulary: a chip's shard, or a core's part of that.
+// The tokens that may be drawn from one share of a row: from a chip's shard, or from a core's part of that.
 #pragma once
 
-#include "draw.hpp"
+#include "keys.hpp"
 
 namespace sampling {
 
 struct alignas(64) Candidates {
-    static constexpr uint32_t kMost = 64;
-    Key keys[kMost];  // sorted
+    Key keys[kMostCandidates];  // sorted
     uint32_t count, has_nan;
 
-    // Into `length` sorted keys with room behind them. Returns the new length.
+    // Merges these into a sorted list of `length` keys, and returns its new length. The list is filled from its new
+    // end backwards, so no key is overwritten before it has moved.
     uint32_t merge_into(Key* list, uint32_t length) const {
         Key *old = list + length, *out = old + count;
         for (const Key* own = keys + count; own != keys;) {
@@ -21,9 +21,16 @@ struct alignas(64) Candidates {
         return length + count;
     }
 };
+static_assert(sizeof(Candidates) == 4 * kCandidateWords);
 
-inline bool is_shortlisted(const Arguments& arguments, const Settings& settings) {
-    return arguments.parts > 1 && settings.top_k > 1 && settings.top_k <= Candidates::kMost;
+// Whether the shortlist kernel looks for this row's top-k.
+inline bool is_shortlisted(const Arguments& arguments, const SlotSettings& settings) {
+    return arguments.parts > 1 && settings.top_k > 1 && settings.top_k <= kMostCandidates;
+}
+
+// Where in the slot it leaves the candidates of one part.
+inline uint32_t shortlist_offset(const Arguments& arguments, uint32_t part) {
+    return arguments.shortlists_offset + part * sizeof(Candidates);
 }
 
 }  // namespace sampling

@@ -45,10 +45,11 @@ void wait_for_writes() {
     asm volatile("" ::: "memory");
 }
 
-// Through the first word of the workspace. Memory holds what ran before, so only a push can say that it is set.
-void invite_helpers(void* board) {
+// The address goes into the first word of the workspace. That word holds whatever the last kernel left there, so the
+// helpers cannot poll it: they wait for the push to the circular buffer.
+void invite_helpers(void* queue) {
     auto* word = reinterpret_cast<volatile uintptr_t*>(get_write_ptr(PROCESSOR));
-    *word = reinterpret_cast<uintptr_t>(board);
+    *word = reinterpret_cast<uintptr_t>(queue);
     static_cast<void>(*word);
     order_memory();
     cb_push_back(PROCESSOR, 1);

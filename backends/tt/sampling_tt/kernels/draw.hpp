@@ -1,4 +1,4 @@
-// Draws a row's token (specification, sections 3 and 4).
+// Applies a row's filters and draws its token (specification, sections 3 and 4).
 #pragma once
 
 #include "ranking.hpp"
@@ -6,78 +6,86 @@
 namespace sampling {
 
 struct Drawn {
-    Key best, chosen;  // 0 if the row is empty
-    Key floor;         // the lowest key that the filters keep, if processed logprobs need it
+    Key best, chosen;  // kNoKey if the row is empty
+    Key floor;         // of all the filters together; right only where processed logprobs need it
 };
 
-// `keys` are sorted, and include all that top-k keeps.
-[[gnu::noinline]] inline Drawn draw_among(const Key* keys, uint32_t count, const Header& header) {
-    const Settings& settings = header.settings;
-    if (!count) return {0, 0, 0};
-    if (settings.flags & kGreedy || key_order(keys[0]) == kInfinite) {
+// Whether all that the row can keep fits in a sorted list. The host asks the scan for hashes exactly if it does not.
+inline bool draws_from_a_list(const SlotSettings& settings) {
+    return settings.flags & Flag::kGreedy || (settings.top_k && settings.top_k <= kMostSorted);
+}
+
+// How many of the row's first keys to sort. A row that does not draw from a list still needs its best.
+inline uint32_t list_length(const SlotSettings& settings) {
+    return draws_from_a_list(settings) && settings.top_k ? settings.top_k : 1;
+}
+
+// How many of the sorted `keys` top-p keeps, out of the first `kept`, when it is a share of the first `summed`.
+inline uint32_t count_in_top_p(
+    const Key* keys, uint32_t kept, uint32_t summed, Factor cut, const LogWeights& log_weights) {
+    Weight total = 0, before = 0;
+    for (uint32_t i = 0; i < summed; i++) total += weight_of(log_weights(key_order(keys[i])));
+    const Weight limit = top_p_limit(total, cut);
+    uint32_t count = 0;
+    while (count < kept && before < limit) before += weight_of(log_weights(key_order(keys[count++])));
+    return count;
+}
+
+// `keys` are sorted, and include the row's best and every token that could be drawn.
+[[gnu::noinline]] inline Drawn draw_from_list(const Key* keys, uint32_t count, const SlotHeader& header) {
+    const SlotSettings& settings = header.settings;
+    if (!count) return {kNoKey, kNoKey, kNoKey};
+    if (settings.flags & Flag::kGreedy || key_order(keys[0]) == kPlusInfinity) {
         return {keys[0], keys[0], settings.top_k == 1 ? keys[0] : kLowestKey};
     }
-    const Leads leads(settings.lead_scale, key_order(keys[0]));
+    const LogWeights log_weights(settings.log_weight_scale, key_order(keys[0]));
     const uint32_t in_top_k = settings.top_k ? std::min(count, settings.top_k) : count;
     uint32_t kept = in_top_k;
-    while (settings.min_p != kNone && leads.unclamped(key_order(keys[kept - 1])) < -int64_t{settings.min_p}) kept--;
-    if (settings.top_p_cut.mantissa) {
-        const uint32_t summed = settings.flags & kMinPAfterTopP ? in_top_k : kept;
-        Weight total = 0, before = 0;
-        for (uint32_t i = 0; i < summed; i++) total += weight_of(leads(key_order(keys[i])));
-        const Weight limit = top_p_limit(total, settings.top_p_cut);
-        uint32_t nucleus = 0;
-        while (nucleus < kept && before < limit) before += weight_of(leads(key_order(keys[nucleus++])));
-        kept = nucleus;
+    if (settings.min_p_depth != kNone) {
+        while (!log_weights.passes_min_p(key_order(keys[kept - 1]), settings.min_p_depth)) kept--;
     }
-    Race race{leads, Stream(header.progress)};
+    if (settings.top_p_cut.mantissa) {
+        const uint32_t summed = settings.flags & Flag::kMinPAfterTopP ? in_top_k : kept;
+        kept = count_in_top_p(keys, kept, summed, settings.top_p_cut, log_weights);
+    }
+    Race race{log_weights, Stream(header.progress)};
     for (uint32_t i = 0; i < kept; i++) race.enter(keys[i]);
     return {keys[0], race.winner, keys[kept - 1]};
 }
 
-// The highest score from `floor` up. `best` is a key there.
-inline Key winner_from(Ranking& ranking, Key floor, Key best, const Leads& leads, const Progress& progress) {
-    Race race{leads, Stream(progress)};
-    race.enter(best);
-    ranking.run_race(floor, race);
-    return race.winner;
-}
-
-// Top-p needs no sort. Take the winner among all tokens that the other filters keep, and accept it if the weight
-// ranked before it is under the limit. If not, only the tokens before it can be kept: repeat there.
-[[gnu::noinline]] inline Drawn draw_widely(
-    Ranking& ranking, Key best, const Header& header, bool has_weights, bool needs_floor) {
-    const Settings& settings = header.settings;
-    const Leads leads(settings.lead_scale, key_order(best));
-    const Key top_k_floor = settings.top_k ? ranking.cutoff(kLowestKey, best, settings.top_k, nullptr) : kLowestKey;
-    Key floor = std::max(top_k_floor, leads.min_p_floor(settings.min_p));
-    Key chosen = winner_from(ranking, floor, best, leads, header.progress);
+// For a row that may keep too many tokens to sort. `is_weighed` says that the scan summed its weights.
+//
+// Top-p's own floor is not needed for the draw. Take the winner among all that the other filters keep. If the weight
+// ranked before it is under top-p's limit, top-p keeps it, and it is the winner of that smaller set too. If not, top-p
+// keeps only tokens ranked before it, so race again among those. A token's score is the same in every round.
+[[gnu::noinline]] inline Drawn draw_from_row(
+    Ranking& ranking, Key best, const SlotHeader& header, bool is_weighed, bool needs_floor) {
+    const SlotSettings& settings = header.settings;
+    RowReader& row = ranking.row;
+    const LogWeights log_weights(settings.log_weight_scale, key_order(best));
+    const Key top_k_floor = settings.top_k ? ranking.cutoffs.top_k_floor(row, best, settings.top_k) : kLowestKey;
+    Key floor = std::max(top_k_floor, log_weights.min_p_floor(settings.min_p_depth));
+    Key chosen = ranking.racer.winner_from(row, floor, best, log_weights, header.progress);
     if (settings.top_p_cut.mantissa) {
-        const Key summed = settings.flags & kMinPAfterTopP ? top_k_floor : floor;
-        const Weight total = has_weights ? ranking.whole_weight(leads) : ranking.weight_from(summed, leads);
+        const Key summed_from = settings.flags & Flag::kMinPAfterTopP ? top_k_floor : floor;
+        const Weight total = is_weighed ? row_weight(row.summaries, log_weights)
+                                        : weight_from(row, ranking.weights, summed_from, log_weights);
         const Weight limit = top_p_limit(total, settings.top_p_cut);
-        while (chosen != best && ranking.weight_from(chosen + 1, leads, limit) >= limit) {
-            chosen = winner_from(ranking, chosen + 1, best, leads, header.progress);
+        while (chosen != best && weight_from(row, ranking.weights, chosen + 1, log_weights, limit) >= limit) {
+            chosen = ranking.racer.winner_from(row, chosen + 1, best, log_weights, header.progress);
         }
-        if (needs_floor) floor = ranking.cutoff(floor, best, limit, &leads);
+        if (needs_floor) floor = ranking.cutoffs.top_p_floor(row, ranking.weights, floor, best, limit, log_weights);
     }
     return {best, chosen, floor};
 }
 
-inline bool draws_from_a_list(const Settings& settings) {
-    return settings.flags & kGreedy || (settings.top_k && settings.top_k <= Ranking::kMostSorted);
-}
-
-inline uint32_t list_length(const Settings& settings) {
-    return draws_from_a_list(settings) && settings.top_k ? settings.top_k : 1;
-}
-
-// The ranking holds the row's list: `count` sorted keys.
-inline Drawn draw(Ranking& ranking, uint32_t count, const Header& header, bool has_weights, bool needs_floor) {
-    if (!count || draws_from_a_list(header.settings) || key_order(ranking.sorted()[0]) == kInfinite) {
-        return draw_among(ranking.sorted(), count, header);
+// The sorter's list holds the row's first `count` keys: list_length of them, unless the row has fewer.
+inline Drawn draw(Ranking& ranking, uint32_t count, const SlotHeader& header, bool is_weighed, bool needs_floor) {
+    const Key* list = ranking.sorter.list();
+    if (!count || draws_from_a_list(header.settings) || key_order(list[0]) == kPlusInfinity) {
+        return draw_from_list(list, count, header);
     }
-    return draw_widely(ranking, ranking.sorted()[0], header, has_weights, needs_floor);
+    return draw_from_row(ranking, list[0], header, is_weighed, needs_floor);
 }
 
 }  // namespace sampling

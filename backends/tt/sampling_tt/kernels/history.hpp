@@ -1,8 +1,6 @@
-// Appends tokens to a slot, and moves the bans that follow from them (specification, section 7).
+// Appends tokens to a slot, and updates the bans that depend on them (specification, section 7).
 // Every chip keeps the length and the tail; only the chip whose shard holds a token counts it.
 #pragma once
-
-#include <cstddef>
 
 #include "layout.hpp"
 
@@ -10,45 +8,48 @@ namespace sampling {
 
 class History {
 public:
-    void open(const Arguments& arguments, uint32_t slot, Span shard, Header& header) {
+    void open(const Arguments& arguments, uint32_t slot, Span shard, SlotHeader& header) {
         arguments_ = &arguments, slot_ = slot, shard_ = shard, header_ = &header;
-        tail_.open(arguments.state, slot, kTailOffset, kTail);
-        seen_.open(arguments.state, slot, arguments.array_offset(kSeen), arguments.array_pitch);
-        counts_.open(arguments.state, slot, arguments.array_offset(kCounts), arguments.array_pitch * kChunk);
+        tail_.open(arguments.state, slot, kTailOffset, kTailLength);
+        seen_.open(arguments.state, slot, array_offset(arguments, Array::kSeen), arguments.array_pitch);
+        counts_.open(arguments.state, slot, array_offset(arguments, Array::kCounts), arguments.array_pitch * kChunk);
     }
 
     [[gnu::noinline]] void append(uint32_t token) {
-        tail_.set(header_->progress.output_length++ % kTail, token);
+        tail_.set(header_->progress.output_length++ % kTailLength, token);
         if (!shard_.holds(token)) return;
         const uint32_t local = token - shard_.first, chunk = local / kChunk;
         if (!seen_[chunk]) {
-            // Admission leaves the counts of unseen chunks as it found them.
+            // Admission does not clear the counts of chunks that the request has not seen, so their first token does.
             for (uint32_t& word : zeros_) word = 0;
-            const uint32_t offset = arguments_->array_offset(kCounts);
+            const uint32_t offset = array_offset(*arguments_, Array::kCounts);
             write(arguments_->state, slot_, offset + chunk * sizeof(zeros_), zeros_, sizeof(zeros_));
             wait_for_writes();
         }
         seen_.set(chunk, seen_[chunk] | 1u << local % kChunk);
-        counts_.set(local, counts_[local] + 2);
+        counts_.set(local, counts_[local] + 2);  // The lowest bit stands for the prompt.
     }
 
+    // The token's seen bit may stay, since a count of 0 brings no penalty. The tail is long enough to need no repair.
     void take_back(uint32_t token) {
         header_->progress.output_length--;
         if (shard_.holds(token)) counts_.set(token - shard_.first, counts_[token - shard_.first] - 2);
     }
 
+    // Stores the new length, and brings the bans up to date.
     [[gnu::noinline]] void close() {
-        write(arguments_->state, slot_, offsetof(Header, progress), &header_->progress, 16);
+        write(arguments_->state, slot_, kProgressOffset, &header_->progress, sizeof(Progress));
         wait_for_writes();
-        if (header_->settings.stop_id_count || header_->settings.bad_word_count) move_bans();
+        if (header_->settings.stop_id_count || header_->settings.bad_word_count) update_bans();
     }
 
 private:
-    // No lasting ban covers a stop id or a bad word's last token, so all can be allowed, and those due banned.
-    void move_bans() {
-        const Settings& settings = header_->settings;
+    // Stop ids and the last tokens of bad words share one bitset with the lasting bans. The sampler makes sure that
+    // none of them has a lasting ban, so it is safe to allow them all, and then to ban those that are due.
+    void update_bans() {
+        const SlotSettings& settings = header_->settings;
         const Buffer& state = arguments_->state;
-        allowed_.open(state, slot_, arguments_->array_offset(kAllowed), arguments_->array_pitch);
+        allowed_.open(state, slot_, array_offset(*arguments_, Array::kAllowed), arguments_->array_pitch);
         stop_ids_.open(state, slot_, kStopIdsOffset, kMaxStopIds);
         bad_words_.open(state, slot_, kBadWordsOffset, kMaxBadWords * kBadWordLength);
         const auto word = [&](uint32_t i) { return &bad_words_[i * kBadWordLength]; };
@@ -61,10 +62,11 @@ private:
         }
     }
 
+    // Whether the output ends with all of a bad word but its last token.
     bool output_leads_to(const uint32_t* word) {
         const uint32_t length = header_->progress.output_length;
         for (uint32_t back = 1; back < kBadWordLength && word[kBadWordLength - 1 - back] != kNone; back++) {
-            if (back > length || tail_[(length - back) % kTail] != word[kBadWordLength - 1 - back]) return false;
+            if (back > length || tail_[(length - back) % kTailLength] != word[kBadWordLength - 1 - back]) return false;
         }
         return true;
     }
@@ -76,11 +78,11 @@ private:
     }
 
     const Arguments* arguments_;
-    Header* header_;
+    SlotHeader* header_;
     uint32_t slot_;
     Span shard_;
     alignas(16) uint32_t zeros_[kChunk];
-    Window<uint32_t, kTail> tail_, stop_ids_, bad_words_, allowed_, seen_;
+    Window<uint32_t, kTailLength> tail_, stop_ids_, bad_words_, allowed_, seen_;
     Window<uint32_t, kChunk> counts_;
 };
 

@@ -1,33 +1,30 @@
 // The only way in which the sampling logic reaches memory outside its core, and the core's other processors.
-// device.cpp implements it on the NoC. Nothing else needs a Tenstorrent header, so any C++17 compiler builds it.
+// device.cpp implements it on the chip's network, the NoC, and the tests implement it on plain memory. The logic needs
+// no Tenstorrent header, so any C++17 compiler builds it.
 #pragma once
 
 #include <cstdint>
 
 namespace sampling {
 
-// An interleaved tensor. A page is one tile, or one row if the layout is row-major.
-struct Buffer {
-    uint32_t address;
-    uint32_t page_size;
-    uint32_t in_l1;
-};
-
-// `offset` and `to` are multiples of 64. The bytes are there after wait_for_reads.
+// Starts a read. `offset` and `to` must be multiples of 64. The bytes are there only after wait_for_reads.
 void read(const Buffer& from, uint32_t page, uint32_t offset, void* to, uint32_t size);
 void wait_for_reads();
 
-// `offset` and `from` are equal modulo 16. The bytes at `from` must stay until wait_for_writes.
+// Starts a write. `offset` and `from` must be equal modulo 16, and the bytes must not change until wait_for_writes.
 void write(const Buffer& to, uint32_t page, uint32_t offset, const void* from, uint32_t size);
 void wait_for_writes();
 
-// Hands the address of something in this core's memory to its compute processors, once in a launch.
-void invite_helpers(void* board);
-// What this processor stored before this call, the others see before anything that it stores after it.
+// A core has two data-movement processors, which run the kernels, and three compute processors, which can only reach
+// the core's own memory and serve as their helpers. This tells the helpers where their work is, once in a launch.
+void invite_helpers(void* queue);
+// The other processors see what this one stored before the call earlier than anything that it stores after it.
 inline void order_memory();
+// Called again and again while a processor waits for its helpers.
 inline void let_helpers_work();
 
-// Keeps the part of an array that was last asked for, `Size` items at a time.
+// An array in a tensor's page, read on demand. `Size` items around the one last asked for are kept in this core's
+// memory, so a reference to an item lasts only until an item outside them is asked for.
 template <typename Item, uint32_t Size>
 class Window {
 public:
@@ -40,7 +37,7 @@ public:
         return items_[index % Size];
     }
 
-    // Writes through, and waits.
+    // Changes the item here and in the tensor, and waits until it is written.
     void set(uint32_t index, Item item) {
         if ((*this)[index] == item) return;
         items_[index % Size] = item;

@@ -1,7 +1,9 @@
-// Between the scan and the finish, if there are cores to spare: several share the search for one row's top-k.
+// The kernel between the scan and the finish, if there are cores to spare. Several cores share the search for one
+// row's top-k: each leaves the best keys of its part in the slot, and the finish merges them.
 #pragma once
 
 #include "candidates.hpp"
+#include "sort.hpp"
 
 namespace sampling::shortlist {
 
@@ -15,20 +17,20 @@ public:
             if (entry == kNone) continue;
             read_header(arguments, slot, header_);
             if (!is_shortlisted(arguments, header_.settings)) continue;
-            ranking_.open(arguments, header_.settings, source_of(arguments, table_.columns, row, entry, false));
-            candidates_.count = ranking_.sort_part(header_.settings.top_k, {part, arguments.parts});
-            std::copy_n(ranking_.sorted(), candidates_.count, candidates_.keys);
-            const uint32_t offset = arguments.shortlists_offset + part * sizeof(Candidates);
-            write(arguments.state, slot, offset, &candidates_, sizeof(Candidates));
+            row_.open(arguments, header_.settings, source_of(arguments, table_.columns, row, entry, false));
+            candidates_.count = sorter_.sort_part(row_, header_.settings.top_k, {part, arguments.parts});
+            std::copy_n(sorter_.list(), candidates_.count, candidates_.keys);
+            write(arguments.state, slot, shortlist_offset(arguments, part), &candidates_, sizeof(Candidates));
             wait_for_writes();
         }
     }
 
 private:
     RowTable table_;
-    Header header_;
+    SlotHeader header_;
     Candidates candidates_;
-    Ranking ranking_;
+    RowReader row_;
+    Sorter sorter_;
 };
 
 }  // namespace sampling::shortlist

@@ -1,25 +1,24 @@
-// Changes slots between steps: stores the blocks that the host sent, or else appends tokens.
+// The kernel that changes slots between steps. A launch either stores patches from the host, or appends tokens.
 #pragma once
 
-#include "adjust.hpp"
 #include "history.hpp"
 
 namespace sampling::update {
 
-// One page of Arguments::blocks. Shards that have fewer are filled up with blocks whose slot is kNone.
-struct alignas(64) Block {
-    uint32_t words[32];
+// One page of Arguments::patches, as _patches.py packs it. A patch whose slot is kNone is only padding.
+struct alignas(64) Patch {
+    uint32_t words[kPatchWords];
     uint32_t slot, offset;
 };
 
 class Kernel {
 public:
     void run(const Arguments& arguments, uint32_t worker) {
-        for (uint32_t index = worker; index < arguments.block_count; index += arguments.workers) {
-            read(arguments.blocks, index, 0, &block_, arguments.blocks.page_size);
+        for (uint32_t index = worker; index < arguments.patch_count; index += arguments.workers) {
+            read(arguments.patches, index, 0, &patch_, arguments.patches.page_size);
             wait_for_reads();
-            if (block_.slot == kNone) continue;
-            write(arguments.state, block_.slot, block_.offset, block_.words, sizeof(block_.words));
+            if (patch_.slot == kNone) continue;
+            write(arguments.state, patch_.slot, patch_.offset, patch_.words, sizeof(patch_.words));
             wait_for_writes();
         }
         if (worker < arguments.rows) table_.open(arguments);
@@ -32,7 +31,7 @@ private:
     bool drew_a_token(const Arguments& arguments, uint32_t row) {
         if (!arguments.status.page_size) return true;
         words_.open(arguments.status, 0, 0, arguments.rows);
-        return words_[row] <= kNan;
+        return words_[row] <= Status::kNan;
     }
 
     // With no tokens at all, this still brings the row's bans up to date.
@@ -51,9 +50,9 @@ private:
         history_.close();
     }
 
-    Block block_;
+    Patch patch_;
     RowTable table_;
-    Header header_;
+    SlotHeader header_;
     Window<uint32_t, 64> words_;
     History history_;
 };

@@ -57,20 +57,20 @@ def gathered(monkeypatch):
     return shapes
 
 
-def test_every_route_gathers_through_the_fabric(build, shards, gathered):
+def test_every_exchange_gathers_through_the_fabric(build, shards, gathered):
     candidates = (shards * ROWS, CANDIDATE_WORDS)
     whole = (ROWS, shards * 32 * math.ceil(VOCAB / shards / 32))
-    routes = {"top_k": [candidates], "min_p": [candidates] * 2, "top_p": [whole], "logprobs": [whole] * 2}
+    exchanges = {"top_k": [candidates], "min_p": [candidates] * 2, "top_p": [whole], "logprobs": [whole] * 2}
     with build() as sampler:
         logits = sampler.from_torch(random_logits(ROWS, VOCAB))
-        for kind, expected in routes.items():
+        for kind, expected in exchanges.items():
             gathered.clear()
             sampler.prepare_step(requests("greedy", kind))
             assert list(sampler.step(logits).tokens.shape) == [ROWS]
             assert gathered == expected, kind
 
 
-def test_close_frees_what_every_route_took(mesh_and_axis, build):
+def test_close_frees_what_every_exchange_took(mesh_and_axis, build):
     def step_and_close():
         with build() as sampler:
             for kind in ("greedy", "min_p", "top_p", "logprobs"):

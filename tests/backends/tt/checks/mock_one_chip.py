@@ -66,7 +66,7 @@ def test_a_large_scan_takes_the_compute_processors(mesh, launches):
     with Sampler("tt", vocab_size=32_768, max_requests=8, device=mesh) as sampler:
         sampler.prepare_step(requests(*KINDS))
         sampler.step(sampler.from_torch(random_logits(32, 32_768)))
-    assert sum(launch["kernel_source"].endswith("helper.cpp") for launch in launches) == 1
+    assert sum("helper.cpp" in launch["kernel_source"] for launch in launches) == 1
 
 
 @pytest.mark.parametrize("form", FORMS)

@@ -7,7 +7,7 @@ import torch
 from sampling_core import Request, SamplingParams
 from sampling_tt._mesh import ttnn  # Loaded with the backend's quiet settings.
 
-# One request for each way of drawing, and so for each route on a mesh.
+# One request for each way of drawing, and so for each exchange on a mesh.
 KINDS = {
     "greedy": SamplingParams(temperature=0, frequency_penalty=1.5),
     "unfiltered": SamplingParams(seed=1, presence_penalty=0.75),

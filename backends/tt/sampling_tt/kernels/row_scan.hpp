@@ -3,14 +3,16 @@
 
 #include <algorithm>
 
-#include "adjust.hpp"
-#include "odds.hpp"
+#include "keys.hpp"
+#include "noise.hpp"
+#include "tiles.hpp"
 
 namespace sampling::scan {
 
-// Calls `see` with each logit as the top bits of a word. A bfloat16's word may have its neighbour below.
+// Calls `see` with each logit of a line as the top bits of a word. Two bfloat16 logits are loaded at once, so the low
+// half of a word may hold its neighbour. That can only decide between equal logits, and is masked off afterwards.
 template <bool IsFloat32, typename See>
-[[gnu::always_inline]] inline void for_each_word(Line line, See see) {
+[[gnu::always_inline]] inline void for_each_word(TileLine line, See see) {
     constexpr uint32_t kHalf = IsFloat32 ? 16 : 8, kFace = 16 * kHalf;
 #pragma GCC unroll 32
     for (uint32_t i = 0; i < 2 * kHalf; i++) {
@@ -20,15 +22,20 @@ template <bool IsFloat32, typename See>
     }
 }
 
-// Writes the best of each of `count` chunks, and returns the best of all; kNone everywhere if there is a NaN.
-// Positive floats order as signed integers do, and negative ones as the reverse of unsigned ones.
+// Writes the best raw logit of each of `count` chunks, and returns the best of all. If there is a NaN, all of these
+// are kNone, and the caller goes over the chunks again.
+//
+// Positive floats order as signed integers do, so the signed maximum is the best unless every logit is negative. Then
+// it is the unsigned minimum. A positive NaN shows as a best above +inf, and a negative one as an unsigned maximum
+// above the bits of -inf.
+//
 // The empty asm statements keep the compiler from reordering the comparisons, which spills every word to the stack.
 template <bool IsFloat32>
-[[gnu::noinline]] Order quick_bests(Line line, uint32_t count, Order* bests) {
+[[gnu::noinline]] Order quick_bests(TileLine line, uint32_t count, Order* bests) {
     constexpr uint32_t kOwnBits = IsFloat32 ? ~0u : 0xFFFF0000;
     uint32_t tile_size = IsFloat32 ? 4096 : 2048, most_negative = 0;
     asm("" : "+r"(tile_size));
-    Order best = kNothing;
+    Order best = kMinusInfinity;
     for (Order *out = bests, *end = out + count; out != end; out++, line.start += tile_size) {
         int32_t highest = INT32_MIN;
         for_each_word<IsFloat32>(line, [&](uint32_t word) {
@@ -48,52 +55,54 @@ template <bool IsFloat32>
         }
         best = std::max(best, *out);
     }
-    if (best <= kInfinite && (most_negative & kOwnBits) <= kMinusInfinityBits) return best;
+    if (best <= kPlusInfinity && (most_negative & kOwnBits) <= kMinusInfinityBits) return best;
     for (uint32_t i = 0; i < count; i++) bests[i] = kNone;
     return kNone;
 }
 
-struct alignas(64) Summary {
-    Order bests[kGroupChunks];
-    uint32_t hashes[kGroupChunks];
-    GroupSummary group;
+// One row's summaries of one block.
+struct alignas(64) RowSummary {
+    Order bests[kBlockChunks];
+    uint32_t hashes[kBlockChunks];
+    BlockSummary block;
 };
 
-// One row of an item.
-struct Chore {
-    Line line;
+// The inner loops for one row of a work item: they find each chunk's best logit and, if asked, its least hash.
+struct RowScan {
+    TileLine line;
     uint32_t chunks;
-    const uint32_t* scrambled_tokens;  // null: the row needs no hashes
+    const uint32_t* scrambled_tokens;  // null if the row needs no hashes
     Stream stream;
-    Summary* summary;
+    RowSummary* summary;
 
     void run() const {
         if (scrambled_tokens) hash();
-        summary->group.best = (line.is_float32 ? quick_bests<true> : quick_bests<false>)(line, chunks, summary->bests);
+        summary->block.best = (line.is_float32 ? quick_bests<true> : quick_bests<false>)(line, chunks, summary->bests);
     }
 
     [[gnu::noinline]] void hash() const {
         const Stream own = stream;
         const uint32_t* tokens = scrambled_tokens;
-        uint32_t group_least = ~0u;
+        uint32_t block_least = ~0u;
         for (uint32_t *out = summary->hashes, *end = out + chunks; out != end; out++, tokens += kChunk) {
             uint32_t least = ~0u;
 #pragma GCC unroll 32
             for (uint32_t lane = 0; lane < kChunk; lane++) least = std::min(least, own.coarse_hash(tokens[lane]));
-            group_least = std::min(group_least, *out = least);
+            block_least = std::min(block_least, *out = least);
         }
-        summary->group.least_hash = group_least;
+        summary->block.least_hash = block_least;
     }
 };
 
-// One data-movement processor's chores. It keeps every fourth, and each helper takes its own share of the rest.
-class Board {
+// The row scans of one data-movement processor. It runs every fourth itself, and each helper runs another fourth.
+// A place always belongs to the same processor, so a flag for each place is all that they need to agree.
+class RowScanQueue {
 public:
     static constexpr uint32_t kPlaces = 32, kHelpers = 3;
 
-    void open(bool helped) {
-        helped_ = helped;
-        if (!helped) return;
+    void open(bool has_helpers) {
+        has_helpers_ = has_helpers;
+        if (!has_helpers) return;
         for (uint32_t place = 0; place < kPlaces; place++) waiting_[place] = false;
         publish(closed_, false);
         invite_helpers(this);
@@ -101,24 +110,25 @@ public:
 
     void close() { publish(closed_, true); }
 
-    void post(uint32_t place, const Chore& chore) {
-        chores_[place] = chore;
-        if (is_helpers(place)) publish(waiting_[place], true);
+    void post(uint32_t place, const RowScan& row_scan) {
+        row_scans_[place] = row_scan;
+        if (goes_to_a_helper(place)) publish(waiting_[place], true);
     }
 
+    // Runs the row scan at this place, or waits until its helper has.
     void complete(uint32_t place) {
-        if (!is_helpers(place)) return chores_[place].run();
+        if (!goes_to_a_helper(place)) return row_scans_[place].run();
         while (waiting_[place]) let_helpers_work();
         order_memory();
     }
 
-    // Does the helper's first waiting chore, if it has one. Returns whether there may be more.
+    // Runs the helper's first waiting row scan, if it has one. Returns whether there may be more.
     bool help(uint32_t helper) {
         order_memory();
         for (uint32_t place = helper + 1; place < kPlaces; place += kHelpers + 1) {
             if (!waiting_[place]) continue;
             order_memory();
-            chores_[place].run();
+            row_scans_[place].run();
             publish(waiting_[place], false);
             break;
         }
@@ -126,16 +136,16 @@ public:
     }
 
 private:
-    bool is_helpers(uint32_t place) const { return helped_ && place % (kHelpers + 1); }
+    bool goes_to_a_helper(uint32_t place) const { return has_helpers_ && place % (kHelpers + 1); }
 
     static void publish(volatile uint32_t& flag, bool value) {
         order_memory();
         flag = value;
     }
 
-    bool helped_;
+    bool has_helpers_;
     volatile uint32_t closed_, waiting_[kPlaces];
-    Chore chores_[kPlaces];
+    RowScan row_scans_[kPlaces];
 };
 
 }  // namespace sampling::scan
