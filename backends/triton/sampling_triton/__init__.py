@@ -2,7 +2,7 @@
 
 import torch
 
-from sampling_core import Backend, BackendEntry, DeviceInfo, hookimpl
+from sampling_core.backend import Backend, BackendEntry, DeviceInfo, hookimpl
 
 from ._device import resolve_device
 

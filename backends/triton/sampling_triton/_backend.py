@@ -4,17 +4,11 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from sampling_core import (
-    Backend,
-    BackendConfig,
-    Capabilities,
-    StepOrderError,
-    StepPlan,
-    StepResult,
-)
+from sampling_core.backend import Backend, BackendConfig, Capabilities, StepOrderError, StepPlan, StepResult
 
 from ._device import resolve_device
 from ._launch import Draw, Launcher
+from ._state import State
 
 Tensor = torch.Tensor
 
@@ -30,21 +24,22 @@ class TritonBackend(Backend[Tensor]):
         if self._on_gpu and torch.version.hip is None:
             major, minor = torch.cuda.get_device_capability(self.device)
             nvidia_arch = 10 * major + minor
-        self._launcher = Launcher(config, self.device, nvidia_arch)
+        self._state = State(config, self.device)
+        self._launcher = Launcher(config, self._state, nvidia_arch)
 
     def prepare_step(self, plan: StepPlan) -> None:
         self._refuse_while_capturing("prepare_step and release")
         self.begin_change()
-        self._launcher.upload(plan)
+        self._launcher.write_upload(self._state.upload(plan))
 
     def idle_row(self, row: int, slots: Sequence[int]) -> None:
         self._refuse_while_capturing("prepare_step and release")
         self.begin_change()
-        self._launcher.idle_row(row)
+        self._state.idle_row(row)
 
     def apply_penalties(self, logits: Tensor, bitmask: Tensor | None) -> Tensor:
         adjusted = self._empty(torch.float32, logits.shape[0], self.config.vocab_size)
-        self._launcher.adjust(logits, bitmask, adjusted)
+        self._launcher.write_adjusted(logits, bitmask, adjusted)
         return adjusted
 
     def sample(self, adjusted: Tensor, raw: Tensor | None) -> StepResult[Tensor]:
@@ -55,20 +50,22 @@ class TritonBackend(Backend[Tensor]):
         self._launcher.append(tokens[:, None] if tokens.ndim == 1 else tokens, status, undo)
 
     def step(self, logits: Tensor, bitmask: Tensor | None, out: Tensor | None) -> StepResult[Tensor]:
-        return self._draw(Draw(logits, True, bitmask), out)
+        return self._draw(Draw(logits, commit=True, bitmask=bitmask), out)
 
     def propose(self, logits: Tensor, pending: Tensor | None, bitmask: Tensor | None) -> StepResult[Tensor]:
         if pending is None:
-            return self._draw(Draw(logits, False, bitmask))
+            return self._draw(Draw(logits, commit=False, bitmask=bitmask))
         if pending.ndim == 1:
             pending = pending[:, None]
         if (missing := len(logits) - len(pending)) > 0:
             # Those rows are idle now, but a recording of this call may later serve requests in them.
             pending = torch.nn.functional.pad(pending.long(), (0, 0, 0, missing), value=-1)
-        return self._draw(Draw(logits, False, bitmask, None, pending, self._launcher.new_scratch(logits)))
+        scratch = self._launcher.new_scratch(logits)
+        return self._draw(Draw(logits, commit=False, bitmask=bitmask, pending=pending, scratch=scratch))
 
     def verify(self, logits: Tensor, drafts: Tensor, bitmask: Tensor | None) -> StepResult[Tensor]:
-        return self._draw(Draw(logits, True, bitmask, None, drafts, self._launcher.new_scratch(logits)))
+        scratch = self._launcher.new_scratch(logits)
+        return self._draw(Draw(logits, commit=True, bitmask=bitmask, pending=drafts, scratch=scratch))
 
     def capture(
         self, logits: Tensor, bitmask: Tensor | None, out: Tensor | None
@@ -77,13 +74,14 @@ class TritonBackend(Backend[Tensor]):
         result = self._new_result(logits, out)
 
         def launch() -> None:
-            self._launcher.draw(Draw(logits, True, bitmask), result)
+            self._launcher.draw(Draw(logits, commit=True, bitmask=bitmask), result)
 
         # The interpreter has no graphs, so there a replay launches the kernels again.
         graph = None
         if self._on_gpu and len(logits):
             # Compile before recording, and leave the caller's `out` alone while doing so.
-            self._draw(Draw(logits, False, bitmask), None if out is None else torch.empty_like(out))
+            spare_out = None if out is None else torch.empty_like(out)
+            self._draw(Draw(logits, commit=False, bitmask=bitmask), spare_out)
             graph = torch.cuda.CUDAGraph()
             stream = torch.cuda.Stream(self.device)  # type: ignore[no-untyped-call]
             with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
@@ -101,7 +99,7 @@ class TritonBackend(Backend[Tensor]):
         if self._on_gpu:
             # torch may hand the memory out again at once, while another stream still runs a step on it.
             torch.cuda.synchronize(self.device)
-        del self._launcher
+        del self._launcher, self._state
 
     def _draw(self, draw: Draw, out: Tensor | None = None) -> StepResult[Tensor]:
         result = self._new_result(draw.logits, out)

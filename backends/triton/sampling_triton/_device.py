@@ -4,7 +4,7 @@ import re
 
 import torch
 
-from sampling_core import BackendUnavailable
+from sampling_core.backend import BackendUnavailable
 
 _OLDEST_TRITON = (3, 6)
 

@@ -1,217 +1,186 @@
-"""The device's memory, and the launches that work on it. Nothing here waits for the device."""
+"""Groups each call's arguments and launches its kernels. Nothing here waits for the device."""
 
 import contextlib
-import contextvars
 import math
 from collections.abc import Hashable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import triton
 
-from sampling_core import BackendConfig, StepPlan, StepResult
-from sampling_core.backend import phase
+from sampling_core.backend import BackendConfig, StepResult, phase
 
+from ._compile import Kernel, compile_together
+from ._kernels import layout
+from ._kernels.append import append
+from ._kernels.arguments import Bitmask, Logits, NewTokens, Outputs, Pending, Scratch, Upload
 from ._kernels.finish import finish
-from ._kernels.history import UPLOAD_BLOCK, append, clear_histories, scatter_words, start_bans
-from ._kernels.layout import BLOCK_CHUNKS, CHUNK, PIECE
-from ._kernels.penalties import PENALTY_CHUNKS, write_adjusted
 from ._kernels.scan import scan
-from ._kernels.summaries import THREADS
-from ._upload import Geometry, has_moving_bans, pack
+from ._kernels.summaries import THREADS, WARP
+from ._kernels.upload import PROGRAM_WORDS, clear_histories, scatter_words, start_moving_bans
+from ._kernels.write_adjusted import PROGRAM_TOKENS, write_adjusted
+from ._state import State
 
 _SCAN_WARPS = 4
-_FINISH_WARPS = THREADS.value // 32
-# Left alone, the rare branches decide the registers, and fewer programs run at once.
+_FINISH_WARPS = THREADS.value // WARP.value
+# Without a limit, the rare branches decide how many registers a thread takes, and fewer programs run at once.
 _SCAN_REGISTERS = 72
-_PAIRED_REGISTERS = 128
-# Two programs of `finish` that share a multiprocessor are slower than each would be on its own. With so many
-# registers, none shares.
-_LONE_REGISTERS = 255
+# `finish` is compiled twice. With 128 registers, two programs fit on a multiprocessor, but each is slower
+# than it would be alone. With 255 only one fits, which is better while there is a multiprocessor for each.
+_PAIRED_FINISH_REGISTERS = 128
+_LONE_FINISH_REGISTERS = 255
+
+_NO_LOGITS = Logits(start=None, row_stride=0, position_stride=0, column_stride=None)
 
 
 class Draw(NamedTuple):
+    """One call of `step`, `sample`, `propose` or `verify`."""
+
     logits: torch.Tensor
-    """`[rows, width]`, or for `verify` `[rows, positions, width]`, as the bitmask is then too."""
+    """`[rows, width]`, or for `verify` `[rows, positions, width]`. A bitmask has the same leading axes."""
     commit: bool
+    """Whether the tokens that are drawn are appended."""
     bitmask: torch.Tensor | None = None
     raw: torch.Tensor | None = None
-    """If given, the logits are adjusted already."""
+    """The raw logits, if `logits` are adjusted already."""
     pending: torch.Tensor | None = None
-    """`[rows, m]`, with as many rows as the logits. With `commit`, they are drafts."""
+    """`[rows, m]`, with as many rows as the logits. With `commit`, these tokens are drafts."""
     scratch: torch.Tensor | None = None
     """From `Launcher.new_scratch`, if there is `pending`."""
 
 
-class _Kernel:
-    """Launches a kernel's binary directly once it is known: Triton's look-up would check every argument."""
-
-    def __init__(self, function: Any, **options: Any) -> None:
-        self._function, self._options = function, options | {"enable_fp_fusion": False}
-        self._binaries: dict[Hashable, Any] = {}
-        # Its key in Triton's disk cache depends on which kernels were keyed before it, so fix that order.
-        getattr(function, "cache_key", None)
-
-    def start_compiling(self, *arguments: Any) -> None:
-        self._function.warmup(*arguments, grid=(1,), **self._options)
-
-    def launch(self, variant: Hashable, grid: tuple[int, int, int], *arguments: Any) -> None:
-        """`variant` must differ wherever Triton would compile again."""
-        binary = self._binaries.get(variant)
-        if binary is None:  # Always, under the interpreter.
-            self._binaries[variant] = self._function[grid](*arguments, **self._options)
-        else:
-            binary[grid](*arguments)
-
-
 class Launcher:
-    def __init__(self, config: BackendConfig, device: torch.device, nvidia_arch: int | None) -> None:
+    def __init__(self, config: BackendConfig, state: State, nvidia_arch: int | None) -> None:
         """`nvidia_arch` is 90 for sm_90, and None for an AMD GPU or the interpreter."""
         self._config = config
-        self._device = device
+        self._device = device = state.device
+        self._geometry = state.geometry
+        self._slots, self._slots_scratch = state.slots, state.scratch
+        self._blocks = state.geometry.chunk_count // layout.BLOCK_CHUNKS.value
         # From sm_90 on, a launch can start while the one before it still runs.
-        self._overlap = nvidia_arch is not None and nvidia_arch >= 90
-
-        def kernel(function: Any, warps: int, registers: int) -> _Kernel:
-            options = {} if nvidia_arch is None else {"maxnreg": registers, "launch_pdl": self._overlap}
-            return _Kernel(function, num_warps=warps, **options)
-
-        self._scan = kernel(scan, _SCAN_WARPS, _SCAN_REGISTERS)
-        self._paired_finish = kernel(finish, _FINISH_WARPS, _PAIRED_REGISTERS)
-        self._lone_finish = kernel(finish, _FINISH_WARPS, _LONE_REGISTERS)
+        self._overlaps = nvidia_arch is not None and nvidia_arch >= 90
         on_nvidia = device.type == "cuda" and nvidia_arch is not None
         self._processors = torch.cuda.get_device_properties(device).multi_processor_count if on_nvidia else 0
-        self._geometry = geometry = Geometry.of(config)
-        # Uploads and scans write whatever a kernel reads, so the slots need no first value.
-        words = geometry.scratch_start + config.max_requests * geometry.scratch_size
-        self._memory = torch.empty(words, dtype=torch.int32, device=device)
-        self._row_slots = self._memory[geometry.row_slots_start : geometry.scratch_start].fill_(-1)
-        scratch = self._memory[geometry.scratch_start :]
-        self._nothing_pending = (self._memory, 0, 0, 0, 1, scratch, geometry.scratch_size)
-        self._position_scratch_size = geometry.scratch_size + geometry.pitch
-        self._slot_arguments = (self._memory, geometry.slot_size, geometry.pitch)
-        self._state_arguments = (
-            *(self._memory, self._row_slots, config.max_rows),
-            *(geometry.slot_size, geometry.pitch, config.vocab_size),
-        )
-        self._blocks = geometry.pitch // BLOCK_CHUNKS.value
-        self._compiled: set[Hashable] = set()
-        self._declared_rows = 0
 
-    def idle_row(self, row: int) -> None:
-        self._row_slots[row].fill_(-1)
+        def step_kernel(function: Any, warps: int, registers: int) -> Kernel:
+            options = {} if nvidia_arch is None else {"maxnreg": registers, "launch_pdl": self._overlaps}
+            return Kernel(function, num_warps=warps, **options)
 
-    def upload(self, plan: StepPlan) -> None:
-        places, words = pack(plan, self._declared_rows, self._config, self._geometry)
-        admitted = list(plan.histories)
-        banning = [slot for slot, settings in plan.settings.items() if has_moving_bans(settings)]
-        sizes = [len(admitted), len(banning), len(places), len(words)]
-        # torch keeps a pinned buffer out of use until the stream has copied it.
-        staged = torch.empty(
-            sum(sizes), dtype=torch.int64, device="cpu", pin_memory=self._device.type == "cuda"
-        )
-        np.concatenate([admitted, banning, places, words], out=staged.numpy(), casting="unsafe")
+        self._scan = step_kernel(scan, _SCAN_WARPS, _SCAN_REGISTERS)
+        self._paired_finish = step_kernel(finish, _FINISH_WARPS, _PAIRED_FINISH_REGISTERS)
+        self._lone_finish = step_kernel(finish, _FINISH_WARPS, _LONE_FINISH_REGISTERS)
+        self._write_adjusted = Kernel(write_adjusted)
+        self._append = Kernel(append)
+        self._clear_histories = Kernel(clear_histories)
+        self._scatter_words = Kernel(scatter_words)
+        self._start_moving_bans = Kernel(start_moving_bans)
+
+        # An int32 pointer that is never read stands in for a tensor that a call lacks.
+        self._unread = unread = state.slots.start
+        self._no_bitmask = Bitmask(unread, row_stride=0, position_stride=0, word_stride=0, word_count=-1)
+        self._nothing_pending = Pending(unread, row_stride=0, token_stride=0, token_count=0, positions=1)
+
+    def write_upload(self, upload: Upload) -> None:
+        arguments = upload, self._slots
         with self._on_device():
-            sent = staged.to(self._device, non_blocking=True).split_with_sizes(sizes)
-            if admitted:
-                blocks = math.ceil(self._geometry.pitch * (1 + CHUNK.value) / UPLOAD_BLOCK.value)
-                clear_histories[len(admitted), blocks](sent[0], *self._slot_arguments)
-            scatter_words[(math.ceil(len(words) / UPLOAD_BLOCK.value),)](*sent[2:], len(words), self._memory)
-            if banning:
-                start_bans[(len(banning),)](sent[1], *self._slot_arguments)
-        self._declared_rows = len(plan.slots)
+            if admitted := upload.admitted.shape[0]:
+                words = self._geometry.chunk_count * (1 + layout.CHUNK.value)
+                grid = admitted, math.ceil(words / PROGRAM_WORDS.value), 1
+                self._clear_histories.launch((), grid, arguments)
+            grid = math.ceil(upload.word_count / PROGRAM_WORDS.value), 1, 1
+            self._scatter_words.launch((), grid, arguments)
+            if with_moving_bans := upload.with_moving_bans.shape[0]:
+                self._start_moving_bans.launch((), (with_moving_bans, 1, 1), arguments)
 
-    def adjust(self, logits: torch.Tensor, bitmask: torch.Tensor | None, adjusted: torch.Tensor) -> None:
-        blocks = math.ceil(self._config.vocab_size / (PENALTY_CHUNKS.value * CHUNK.value))
-        mask, mask_row_stride, _, *mask_words = self._grammar_arguments(bitmask)
-        with self._on_device():
-            write_adjusted[(logits.shape[0] * blocks,)](
-                adjusted,
-                logits,
-                *logits.stride(),
-                *(mask, mask_row_stride, *mask_words),
-                *self._state_arguments,
-                enable_fp_fusion=False,
-            )
-
-    def new_scratch(self, logits: torch.Tensor) -> torch.Tensor:
-        """Room for every row and position of the logits, since a recorded call may later serve them all."""
-        words = math.prod(logits.shape[:-1]) * self._position_scratch_size
-        return torch.empty(words, dtype=torch.int32, device=self._device)
-
-    def draw(self, draw: Draw, result: StepResult[torch.Tensor]) -> None:
-        logits, raw, pending = draw.logits, draw.raw, draw.pending
-        positions = logits.shape[1] if logits.ndim == 3 else 1
-        programs = logits.shape[0] * positions
-        if not programs:
-            return
-        row_stride, position_stride, column_stride = _strides(logits)
-        raw_row_stride, _, raw_column_stride = (0, 0, 1) if raw is None else _strides(raw)
-        aligned = (self._config.vocab_size | row_stride | position_stride | raw_row_stride) % PIECE.value == 0
-        inputs = (
-            *(logits, row_stride, position_stride, None if column_stride == 1 else column_stride),
-            *(raw, raw_row_stride, None if raw_column_stride == 1 else raw_column_stride),
-            *self._grammar_arguments(draw.bitmask),
-            *(
-                self._nothing_pending
-                if pending is None
-                else (
-                    pending,
-                    *pending.stride(),
-                    pending.shape[1],
-                    positions,
-                    draw.scratch,
-                    self._position_scratch_size,
-                )
-            ),
-            *self._state_arguments,
-            *(aligned, pending is not None, self._overlap),
+    def write_adjusted(
+        self, logits: torch.Tensor, bitmask: torch.Tensor | None, adjusted: torch.Tensor
+    ) -> None:
+        source, target = _group_logits(logits), _group_logits(adjusted)
+        aligned = self._is_aligned(source, target)
+        arguments = (
+            *(target, source, self._group_bitmask(bitmask)),
+            *(self._nothing_pending, self._slots_scratch, self._slots, aligned),
         )
-        tokens, lengths = result.tokens, result.status if result.lengths is None else result.lengths
-        outputs = (
-            *(tokens, tokens.stride(-1), result.status, lengths, result.logprobs, result.ranks),
-            *(result.top_ids, result.top_logprobs, self._config.max_logprobs, int(draw.commit)),
-        )
-        variant = aligned, _form(logits), _form(raw), None if pending is None else pending.dtype, tokens.dtype
-        to_finish = *outputs, *inputs, self._config.processed_logprobs
+        grid = logits.shape[0] * math.ceil(self._config.vocab_size / PROGRAM_TOKENS.value), 1, 1
         with self._on_device():
-            if self._processors and variant not in self._compiled:
-                # In a context of its own: Triton leaves its mode on after an interrupt, and allows only one.
-                contextvars.Context().run(self._compile, inputs, to_finish)
-                self._compiled.add(variant)
-            with phase("scan"):
-                self._scan.launch(variant, (programs, self._blocks, 1), *inputs)
-            finishing = self._lone_finish if programs <= self._processors else self._paired_finish
-            with phase("finish"):
-                finishing.launch(variant, (programs, 1, 1), *to_finish)
+            self._write_adjusted.launch((aligned, _variant_of(source), _variant_of(target)), grid, arguments)
 
     def append(self, tokens: torch.Tensor, status: torch.Tensor | None, undo: bool) -> None:
         """`tokens` is `[rows, m]`."""
+        new_tokens = NewTokens(
+            start=tokens,
+            row_stride=tokens.stride(0),
+            token_stride=tokens.stride(1),
+            token_count=tokens.shape[1],
+            statuses=self._unread if status is None else status,
+            has_statuses=int(status is not None),
+            undo=int(undo),
+        )
+        variant = tokens.dtype, new_tokens.statuses.dtype
         with self._on_device():
-            append[(tokens.shape[0],)](
-                tokens,
-                *tokens.stride(),
-                tokens.shape[1],
-                self._memory if status is None else status,
-                int(status is not None),
-                int(undo),
-                *self._state_arguments,
-            )
+            self._append.launch(variant, (tokens.shape[0], 1, 1), (new_tokens, self._slots))
 
-    def _compile(self, to_scan: tuple[Any, ...], to_finish: tuple[Any, ...]) -> None:
-        """Side by side, and both forms of `finish`, so that no change of rows waits for the compiler."""
-        with ThreadPoolExecutor() as threads, triton.AsyncCompileMode(threads):
-            self._scan.start_compiling(*to_scan)
-            self._lone_finish.start_compiling(*to_finish)
-            self._paired_finish.start_compiling(*to_finish)
+    def draw(self, draw: Draw, result: StepResult[torch.Tensor]) -> None:
+        """Launch `scan` and `finish`, which fill `result`."""
+        shape = draw.logits.shape
+        positions = shape[1] if len(shape) == 3 else 1
+        programs = shape[0] * positions
+        if not programs:
+            return
+        logits = _group_logits(draw.logits)
+        raw = _NO_LOGITS if draw.raw is None else _group_logits(draw.raw)
+        bitmask = self._group_bitmask(draw.bitmask)
+        pending, scratch, speculates = self._nothing_pending, self._slots_scratch, False
+        if draw.pending is not None:
+            pending, speculates = _group_pending(draw.pending, positions), True
+            scratch = Scratch(draw.scratch, size=self._geometry.position_scratch_size)
+        aligned = self._is_aligned(logits, raw)
+        to_scan = logits, raw, bitmask, pending, scratch, self._slots, aligned, speculates, self._overlaps
+        to_finish = self._group_outputs(result, draw.commit), *to_scan, self._config.processed_logprobs
+        token_types = pending.start.dtype, result.tokens.dtype
+        variant = aligned, speculates, _variant_of(logits), _variant_of(raw), token_types
+        finisher = self._lone_finish if programs <= self._processors else self._paired_finish
+        with self._on_device():
+            if self._processors and self._scan.needs_compiling(variant):
+                # Both forms of `finish` are compiled now, so that no change of rows waits for the compiler.
+                finishers = (self._lone_finish, to_finish), (self._paired_finish, to_finish)
+                compile_together(variant, [(self._scan, to_scan), *finishers])
+            with phase("scan"):
+                self._scan.launch(variant, (programs, self._blocks, 1), to_scan)
+            with phase("finish"):
+                finisher.launch(variant, (programs, 1, 1), to_finish)
 
-    def _grammar_arguments(self, bitmask: torch.Tensor | None) -> tuple[Any, ...]:
-        # A stand-in pointer rather than None, so that a bitmask needs no compilation of its own.
+    def new_scratch(self, logits: torch.Tensor) -> torch.Tensor:
+        """Room for every row and position of the logits, since a recorded call may later serve them all."""
+        words = math.prod(logits.shape[:-1]) * self._geometry.position_scratch_size
+        return torch.empty(words, dtype=torch.int32, device=self._device)
+
+    def _group_bitmask(self, bitmask: torch.Tensor | None) -> Bitmask:
         if bitmask is None:
-            return self._memory, 0, 0, 0, -1
-        return bitmask, *_strides(bitmask), min(bitmask.shape[-1], self._geometry.pitch)
+            return self._no_bitmask
+        row_stride, position_stride, word_stride = _strides(bitmask)
+        word_count = min(bitmask.shape[-1], self._geometry.chunk_count)
+        return Bitmask(bitmask, row_stride, position_stride, word_stride, word_count)
+
+    def _group_outputs(self, result: StepResult[torch.Tensor], commit: bool) -> Outputs:
+        return Outputs(
+            tokens=result.tokens,
+            token_stride=result.tokens.stride()[-1],
+            statuses=result.status,
+            lengths=self._unread if result.lengths is None else result.lengths,
+            logprobs=result.logprobs,
+            ranks=result.ranks,
+            top_ids=result.top_ids,
+            top_logprobs=result.top_logprobs,
+            max_logprobs=self._config.max_logprobs,
+            commit=int(commit),
+        )
+
+    def _is_aligned(self, logits: Logits, other: Logits) -> bool:
+        """The kernels' ALIGNED: whether every row of both tensors is made of whole pieces."""
+        sizes: int = self._config.vocab_size | logits.row_stride | logits.position_stride
+        sizes |= other.row_stride | other.position_stride
+        return not sizes % layout.PIECE.value
 
     def _on_device(self) -> contextlib.AbstractContextManager[Any]:
         """Triton launches on the current GPU. The interpreter would warn of overflows that are meant."""
@@ -222,16 +191,23 @@ class Launcher:
 
 
 def _strides(tensor: torch.Tensor) -> tuple[int, ...]:
-    """Of rows, positions and columns."""
+    """The strides of rows, positions and columns, also for a tensor that has no axis of positions."""
     strides = tensor.stride()
     return strides if len(strides) == 3 else (strides[0], 0, strides[1])
 
 
-def _form(logits: torch.Tensor | None) -> Hashable:
-    """All that Triton tells apart in them, on any GPU. A test compares this with Triton's own key."""
-    if logits is None:
+def _group_logits(logits: torch.Tensor) -> Logits:
+    row_stride, position_stride, column_stride = _strides(logits)
+    return Logits(logits, row_stride, position_stride, None if column_stride == 1 else column_stride)
+
+
+def _group_pending(tokens: torch.Tensor, positions: int) -> Pending:
+    row_stride, token_stride = tokens.stride()
+    return Pending(tokens, row_stride, token_stride, token_count=tokens.shape[1], positions=positions)
+
+
+def _variant_of(logits: Logits) -> Hashable:
+    """All that a kernel's signature says about these logits."""
+    if logits.start is None:
         return None
-    column_stride = logits.stride(-1)
-    # On AMD, a kernel reaches a storage under 2 GiB through 32-bit offsets.
-    is_small = logits.untyped_storage().nbytes() < 2**31
-    return logits.dtype, logits.data_ptr() % 16 == 0, column_stride == 1, column_stride >= 2**31, is_small
+    return logits.start.dtype, logits.start.data_ptr() % 16 == 0, logits.column_stride is None

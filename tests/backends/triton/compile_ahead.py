@@ -1,6 +1,6 @@
 """Compiles every kernel for a GPU that need not be there: compile_ahead.py BACKEND ARCH WARP_SIZE.
 
-It drives the real launch code with launches turned into compilations, so no signature is repeated here.
+It drives the real launch code up to the point where it has a binary, so no signature is repeated here.
 It prints the size of each binary as JSON.
 """
 
@@ -13,8 +13,9 @@ from triton.backends.compiler import GPUTarget
 
 from sampling_core import Request, SamplingParams, StepPlan, StepResult
 from sampling_core._configure import configure
-from sampling_core._encode import encode_history, encode_settings
+from sampling_core._requests.encode import encode_history, encode_settings
 from sampling_triton._launch import Draw, Launcher
+from sampling_triton._state import State
 
 VOCAB_SIZE = 128_256
 
@@ -34,22 +35,21 @@ class AbsentGpu:
 
 
 def compile_only(target):
-    """Makes every launch a compilation, and returns the list that they are added to."""
+    """Makes every launch stop at its binary, and returns the list that the binaries are added to."""
     compiled = []
-    run = triton.JITFunction.run
 
-    def compile_kernel(kernel, *args, grid, warmup, **options):
-        compiled.append(run(kernel, *args, grid=grid, warmup=True, **options))
+    def note(binary, grid):
+        return lambda *arguments: compiled.append(binary)
 
     triton.runtime.driver.set_active(AbsentGpu(target))
-    triton.JITFunction.run = compile_kernel
+    triton.compiler.CompiledKernel.__getitem__ = note
     return compiled
 
 
-def make_launcher(logprobs_mode, nvidia_arch):
-    config = configure(
-        vocab_size=VOCAB_SIZE,
-        max_requests=1,
+def make_config(logprobs_mode="raw", vocab_size=VOCAB_SIZE, max_requests=1):
+    return configure(
+        vocab_size=vocab_size,
+        max_requests=max_requests,
         device=None,
         conventions="vllm",
         logprobs_mode=logprobs_mode,
@@ -58,7 +58,21 @@ def make_launcher(logprobs_mode, nvidia_arch):
         shard_width=None,
         backend_options=None,
     )
-    return config, Launcher(config, torch.device("cpu"), nvidia_arch)
+
+
+def make_launcher(config, nvidia_arch):
+    return Launcher(config, State(config, torch.device("cpu")), nvidia_arch)
+
+
+def make_upload(config, requests=1):
+    request = Request("a", SamplingParams(bad_words=[[1, 2]]), prompt=[1])
+    slots = tuple(range(requests))
+    plan = StepPlan(
+        slots=slots,
+        histories=dict.fromkeys(slots, encode_history(request, 0, config)),
+        settings=dict.fromkeys(slots, encode_settings(request.params, config)),
+    )
+    return State(config, torch.device("cpu")).upload(plan)
 
 
 def make_result():
@@ -74,22 +88,26 @@ def make_result():
 
 def launch_everything(nvidia_arch):
     logits, result = torch.zeros(1, VOCAB_SIZE, dtype=torch.bfloat16), make_result()
-    config, launcher = make_launcher("raw", nvidia_arch)
-    request = Request("a", SamplingParams(bad_words=[[1, 2]]), prompt=[1])
-    history, settings = encode_history(request, 0, config), encode_settings(request.params, config)
-    launcher.upload(StepPlan(slots=(0,), histories={0: history}, settings={0: settings}))
+    launcher = make_launcher(make_config(), nvidia_arch)
+    launcher.write_upload(make_upload(make_config()))
     launcher.draw(Draw(logits, commit=True), result)
-    launcher.adjust(logits, None, logits.float())
+    launcher.write_adjusted(logits, None, logits.float())
     launcher.append(result.tokens[:, None], result.status, undo=False)
     # The other side of each compile-time branch: `sample`, speculation, other logits, processed logprobs.
     other = Draw(
         logits.float(), False, None, logits.half(), result.tokens[:, None], launcher.new_scratch(logits)
     )
-    make_launcher("processed", nvidia_arch)[1].draw(other, result)
+    make_launcher(make_config("processed"), nvidia_arch).draw(other, result)
+
+
+def parse_target(backend, arch, warp_size):
+    """Returns the target, and the `nvidia_arch` that goes with it."""
+    arch = int(arch) if arch.isdigit() else arch
+    return GPUTarget(backend, arch, int(warp_size)), arch if backend == "cuda" else None
 
 
 if __name__ == "__main__":
-    backend, arch, warp_size = sys.argv[1:]
-    kernels = compile_only(GPUTarget(backend, int(arch) if arch.isdigit() else arch, int(warp_size)))
-    launch_everything(int(arch) if backend == "cuda" else None)
+    target, nvidia_arch = parse_target(*sys.argv[1:])
+    kernels = compile_only(target)
+    launch_everything(nvidia_arch)
     print(json.dumps({kernel.name: len(kernel.kernel) for kernel in kernels}))

@@ -8,7 +8,15 @@ from pathlib import Path
 
 import pytest
 
-KERNELS = {"scan", "finish", "write_adjusted", "append", "clear_histories", "scatter_words", "start_bans"}
+KERNELS = {
+    "scan",
+    "finish",
+    "write_adjusted",
+    "append",
+    "clear_histories",
+    "scatter_words",
+    "start_moving_bans",
+}
 
 
 def run_for(target, program):
@@ -20,10 +28,11 @@ def run_for(target, program):
 
 
 @pytest.mark.parametrize("target", ["cuda 90 32", "hip gfx942 64"])
-def test_launches_that_share_our_key_share_tritons(target):
-    pairs = run_for(target, "compare_keys.py")
-    ours = [key for key, _ in pairs]
-    assert len(ours) == len(set(ours)) > 50
+def test_a_binary_fits_every_launch_that_uses_it_and_no_other_size_compiles_again(target):
+    added = run_for(target, "check_signatures.py")
+    assert added["first_calls"] >= len(KERNELS)
+    assert added["other_sizes_strides_and_bitmasks"] == 0
+    assert added["other_types_and_alignments"] > 50
 
 
 @pytest.mark.parametrize("target", ["cuda 80 32", "cuda 90 32", "hip gfx942 64"])

@@ -7,7 +7,7 @@ import torch
 
 from sampling_conformance import ShadowedSampler
 from sampling_core import Request, Sampler, SamplingParams
-from sampling_triton._upload import Geometry
+from sampling_triton._state import Geometry
 
 VOCAB_SIZE = 9000
 

@@ -1,136 +1,138 @@
-"""Finds where top-k or top-p cuts the ranking, exactly, for any k, nucleus and number of ties."""
+"""Ranks candidates, and finds the *cutoff* of top-k or top-p: the floor that just the kept tokens reach.
+
+The cutoff is exact for any k, any nucleus and any number of ties. An *amount* is a number of tokens for
+top-k, and their weight for top-p.
+"""
 
 import triton
 import triton.language as tl
 
-from .gather import SPARE_PLACES, candidates, gather_many, read_candidates
+from .adjust import read_keys
+from .gather import MAX_GAPS, candidates, gather_range, read_candidates
+from .keys import NO_KEY, key_value, make_key, orders_of
 from .layout import FEW, FEW_LOGITS, MAX_CANDIDATES
 from .measure import measure
-from .numerics import (
-    ABSENT,
-    INF,
-    NO_KEY,
-    as_float,
-    fixed_weight,
-    key_order,
-    key_value,
-    log_weight,
-    make_key,
-    midpoint,
-)
-from .row import Row, read_keys
-from .summaries import Ranking, count, count_below
+from .numerics import INF, INT32_MAX, INT32_MIN, as_float, count, count_below, midpoint
+from .row import Row
+from .summaries import Ranking
+from .weights import fixed_weight, log_weight
 
-# Few candidates are compared with so many others at a time.
-RIVALS = tl.constexpr(32)
-HIGHEST = tl.constexpr(2**31 - 1)
-# So many passes aim where the counts so far put the cutoff. Later ones halve the range, which always ends.
+# Each of FEW candidates is compared with this many other keys, or other logits, at a time.
+KEYS_COMPARED = tl.constexpr(8)
+LOGITS_COMPARED = tl.constexpr(32)
+# This many passes aim at where the counts so far put the cutoff. Later ones halve the range, which must end.
 AIMED_PASSES = tl.constexpr(4)
 
 
 @triton.jit
-def rank_few(row: Row, held: tl.tensor, keys: tl.tensor) -> tl.tensor:
-    """How many candidates come before each of `keys`. Gathering leaves NO_KEYs after the last."""
-    ranks = tl.zeros((FEW,), tl.int32)
+def count_keys_above(row: Row, length: tl.tensor, keys: tl.tensor) -> tl.tensor:
+    """How many candidates rank before each of FEW `keys`. Gathering has left NO_KEY past the list's end."""
+    above = tl.zeros((FEW,), tl.int32)
     start = 0
-    while start < held:
-        rivals = tl.load(tl.multiple_of(candidates(row) + start, 16) + tl.arange(0, RIVALS // 4)[:, None])
-        ranks += tl.sum((rivals > keys[None, :]).to(tl.int32), 0)
-        start += RIVALS // 4
-    return ranks
+    while start < length:
+        others = tl.load(tl.multiple_of(candidates(row) + start, 16) + tl.arange(0, KEYS_COMPARED)[:, None])
+        above += tl.sum((others > keys[None, :]).to(tl.int32), 0)
+        start += KEYS_COMPARED
+    return above
 
 
 @triton.jit
-def count_higher(row: Row, held: tl.tensor, keys: tl.tensor) -> tl.tensor:
-    """As `rank_few`, but ties do not count, which takes half the work."""
-    higher, values = tl.zeros((FEW,), tl.int32), key_value(keys)
+def count_logits_above(row: Row, length: tl.tensor, keys: tl.tensor) -> tl.tensor:
+    """The same after `gather_few`, but equal logits do not count, which takes half the work."""
+    above, values = tl.zeros((FEW,), tl.int32), key_value(keys)
     start = 0
-    while start < held:
-        rivals = tl.load(tl.multiple_of(row.scratch + FEW_LOGITS + start, 16) + tl.arange(0, RIVALS)[:, None])
-        higher += count_below(values[None, :], as_float(rivals), 0)
-        start += RIVALS
-    return higher
+    while start < length:
+        first = tl.multiple_of(row.scratch + FEW_LOGITS + start, 16)
+        others = tl.load(first + tl.arange(0, LOGITS_COMPARED)[:, None])
+        above += count_below(values[None, :], as_float(others), 0)
+        start += LOGITS_COMPARED
+    return above
 
 
 @triton.jit
 def bisect(values: tl.tensor, amounts: tl.tensor, target: tl.tensor) -> tl.tensor:
-    """The highest of the int32 `values` from which the amounts reach `target`, or else the lowest.
+    """The highest of the int32 `values` such that the amounts from it up add up to `target` or more.
 
-    Each round moves an end onto one of them, so ties and gaps cost no extra rounds.
+    If there is none, it is the lowest value. INT32_MIN stands for no value. Each round moves one end of the
+    range onto an actual value, so ties and empty stretches cost no extra rounds.
     """
-    low, high = tl.min(tl.where(values != ABSENT, values, HIGHEST)), tl.max(values)
+    low, high = tl.min(tl.where(values != INT32_MIN, values, INT32_MAX)), tl.max(values)
     while low < high:
         middle = midpoint(low, high)
         if tl.sum(tl.where(values >= middle, amounts, 0)) >= target:
-            low = tl.min(tl.where(values >= middle, values, HIGHEST))
+            low = tl.min(tl.where(values >= middle, values, INT32_MAX))
         else:
-            high = tl.max(tl.where(values < middle, values, ABSENT))
+            high = tl.max(tl.where(values < middle, values, INT32_MIN))
     return tl.minimum(low, high)
 
 
 @triton.jit
-def orders_of(keys: tl.tensor) -> tl.tensor:
-    return tl.where(keys > NO_KEY, key_order(keys), ABSENT)
-
-
-@triton.jit
-def _cut_candidates(
-    ranking: Ranking, held: tl.tensor, target: tl.tensor, BY_WEIGHT: tl.constexpr
+def _cutoff_among_candidates(
+    ranking: Ranking, length: tl.tensor, target: tl.tensor, BY_WEIGHT: tl.constexpr
 ) -> tl.tensor:
-    keys = read_candidates(ranking.row, held, MAX_CANDIDATES)
+    """Bisect for the key's high half, which is the logit, and then among its ties for the low half."""
+    keys = read_candidates(ranking.row, length, MAX_CANDIDATES)
     if BY_WEIGHT:
-        leads = log_weight(key_value(keys), ranking.best, ranking.scale)
-        amounts = fixed_weight(tl.where(keys > NO_KEY, leads, -INF))
+        log_weights = log_weight(key_value(keys), ranking.best, ranking.scale)
+        amounts = fixed_weight(tl.where(keys > NO_KEY, log_weights, -INF))
     else:
         amounts = tl.full(keys.shape, 1, tl.int32)
     orders = orders_of(keys)
     order = bisect(orders, amounts, target)
-    ties = tl.where((orders == order) & (keys > NO_KEY), keys.to(tl.int32), ABSENT)
-    last = bisect(ties, amounts, target - tl.sum(tl.where(orders > order, amounts, 0)))
-    return (order.to(tl.int64) << 32) | tl.maximum(last, 0).to(tl.int64)
+    ties = tl.where((orders == order) & (keys > NO_KEY), keys.to(tl.int32), INT32_MIN)
+    last_tie = bisect(ties, amounts, target - tl.sum(tl.where(orders > order, amounts, 0)))
+    return (order.to(tl.int64) << 32) | tl.maximum(last_tie, 0).to(tl.int64)
 
 
 @triton.jit
-def _narrow(
+def _narrow_range(
     ranking: Ranking, low: tl.tensor, high: tl.tensor, target: tl.tensor, BY_WEIGHT: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """A range around the cutoff whose keys fit among the candidates, and the amount before it.
+    """Narrow a range around the cutoff until its keys fit among the candidates.
 
-    The pivots come from a sample while it lasts, so that the number of passes does not depend on the values.
+    Returns the new ends, and the amount that ranks before the range. Each pass measures the row at a pivot,
+    which becomes one of the ends. The pivots come from an even sample of the row for as long as the range
+    holds any of it, so that the number of passes does not depend on how the logits are spread. The sample
+    only steers the search: the ends move by exact measurements alone.
     """
     row, places = ranking.row, tl.arange(0, FEW)
     sample = read_keys(row, places * row.logits.length // FEW, places >= 0)
     tl.store(candidates(row) + places, sample)
     tl.debug_barrier()
-    ranks, spacing = rank_few(row, FEW, sample), row.logits.length // FEW
-    before, above, reaching = tl.zeros_like(low), tl.zeros_like(low), tl.full((), HIGHEST, tl.int64)
+    sample_ranks, spacing = count_keys_above(row, FEW, sample), row.logits.length // FEW
+    amount_before, above_high = tl.zeros_like(low), tl.zeros_like(low)
+    reaching_low = tl.full((), INT32_MAX, tl.int64)  # This stands until `low` has been measured.
     aim, passes = target // spacing, tl.zeros_like(spacing)
-    while reaching - above > MAX_CANDIDATES - SPARE_PLACES:
+    while reaching_low - above_high > MAX_CANDIDATES - MAX_GAPS:
+        # The sample's keys inside the range have the ranks from `first` to before `end`.
         first, end = count(sample > high, None), count(sample > low, None)
         if BY_WEIGHT | (passes >= AIMED_PASSES):
             aim = ((first + end) // 2).to(tl.int64)
         rank = tl.minimum(tl.maximum(aim, first), end - 1)
-        pivot = tl.max(tl.where(ranks == rank, sample, NO_KEY))
+        pivot = tl.max(tl.where(sample_ranks == rank, sample, NO_KEY))
         if first >= end:
-            pivot = tl.where(reaching == HIGHEST, low, midpoint(low, high))
-        found = measure(ranking, pivot, False)
-        amount = measure(ranking, pivot, True) if BY_WEIGHT else found
+            pivot = tl.where(reaching_low == INT32_MAX, low, midpoint(low, high))
+        reaching = measure(ranking, pivot, BY_WEIGHT=False)
+        amount = measure(ranking, pivot, BY_WEIGHT=True) if BY_WEIGHT else reaching
+        # The next pass aims two ranks past the estimate, to land on the cutoff's other side.
         if amount >= target:
-            low, reaching, aim = pivot, found, rank - (found - target) // spacing - 2
-        elif pivot == low:  # All that there is falls short.
-            high, reaching, above = low - 1, found, found
+            low, reaching_low, aim = pivot, reaching, rank - (reaching - target) // spacing - 2
+        elif pivot == low:  # All the tokens together fall short of the target, so all are kept.
+            high, reaching_low, above_high = low - 1, reaching, reaching
         else:
-            high, above, before, aim = pivot - 1, found, amount, rank + (target - found) // spacing + 2
+            high, above_high, amount_before = pivot - 1, reaching, amount
+            aim = rank + (target - reaching) // spacing + 2
         passes += 1
-    return low, high, before
+    return low, high, amount_before
 
 
 @triton.jit(noinline=True)
 def find_cutoff(ranking: Ranking, floor: tl.tensor, target: tl.tensor, BY_WEIGHT: tl.constexpr) -> tl.tensor:
-    """The key, from `floor` up, that tokens reach if the count or weight before them is under `target`."""
-    low, high, before = floor, make_key(ranking.best, tl.zeros_like(ranking.row.pitch)), tl.zeros_like(floor)
-    held = gather_many(ranking, low, high, tl.full((), 1, tl.int1))
-    if held > MAX_CANDIDATES:
-        low, high, before = _narrow(ranking, low, high, target, BY_WEIGHT)
-        held = gather_many(ranking, low, high, tl.full((), 1, tl.int1))
-    return tl.maximum(_cut_candidates(ranking, held, target - before, BY_WEIGHT), low)
+    """The key, from `floor` up, that a token reaches just if the amount before it is under `target`."""
+    low, high = floor, make_key(ranking.best, tl.zeros_like(ranking.row.chunk_count))
+    amount_before = tl.zeros_like(floor)
+    length = gather_range(ranking, low, high)
+    if length > MAX_CANDIDATES:
+        low, high, amount_before = _narrow_range(ranking, low, high, target, BY_WEIGHT)
+        length = gather_range(ranking, low, high)
+    return tl.maximum(_cutoff_among_candidates(ranking, length, target - amount_before, BY_WEIGHT), low)

@@ -1,4 +1,4 @@
-"""A step's second launch, one program per row and position: draws the token, reports on it, and appends it.
+"""A step's second launch, which draws each row's token, reports its logprobs, and appends it.
 
 Each program branches on its own row's flags, so one recorded launch serves every mix of parameters.
 """
@@ -7,149 +7,129 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from sampling_core import Status
-
+from .adjust import chunk_bests_are_raw
+from .arguments import Bitmask, Logits, Outputs, Pending, Scratch, Slots
 from .draw import draw
 from .filters import Filters
-from .history import move_bans, noise_stream, pending_length, record
-from .inputs import UNSPECIALISED_INPUTS, locate, logits_at
+from .history import length_with_pending, record_tokens, update_moving_bans
 from .layout import (
     BLOCK_BEST,
     CHUNK_BEST,
+    EMPTY,
+    IDLE,
     LOG_MIN_P,
     LOGPROBS,
     MOVING_BANS,
+    NAN,
+    OK,
     OUTPUT_LENGTH,
+    POSITION_STATUS,
     SCALE,
     TOP_K,
     TOP_P_CUT,
-    VERDICT,
 )
 from .logprobs import Report, clear_report, report_at, report_processed, report_raw
+from .noise import noise_stream
 from .numerics import INF, as_float
-from .row import Run, has_raw_bests, open_row, slot_of, summary, unadjusted
-from .speculation import end_run, finishes_last
+from .row import Row, bitmask_of, locate, logits_of, open_row, scratch_array, slot_number_of, unadjusted
+from .speculation import accept_drafts, finishes_last
 from .summaries import Ranking, best_of_blocks
 
-OK = tl.constexpr(int(Status.OK))
-NAN = tl.constexpr(int(Status.NAN))
-EMPTY = tl.constexpr(int(Status.EMPTY))
-IDLE = tl.constexpr(int(Status.IDLE))
 
-_OUTPUTS = [
-    *("tokens", "token_stride", "statuses", "lengths", "logprobs", "ranks", "top_ids", "top_logprobs"),
-    *("max_logprobs", "commit"),
-]
+@triton.jit
+def _append_token(row: Row, token: tl.tensor, length: tl.tensor) -> None:
+    # Other threads may still be reading the counts that this changes.
+    tl.debug_barrier()
+    record_tokens(row.slot, row.chunk_count, token, length, None)
+    tl.store(row.slot + OUTPUT_LENGTH, length + 1)
+    if (row.flags & MOVING_BANS) != 0:
+        update_moving_bans(row.slot, row.chunk_count, length + 1)
 
 
-@triton.jit(do_not_specialize=[*_OUTPUTS, *UNSPECIALISED_INPUTS])
+@triton.jit
 def finish(
-    tokens: tl.tensor,  # [rows * positions]
-    token_stride: tl.int64,
-    statuses: tl.tensor,  # int32 [rows]
-    lengths: tl.tensor,  # int32 [rows], for `verify`
-    logprobs: tl.tensor,  # float32 [rows * positions]
-    ranks: tl.tensor,  # int32 [rows * positions]
-    top_ids: tl.tensor,  # int64 [rows * positions, max_logprobs]
-    top_logprobs: tl.tensor,  # float32 [rows * positions, max_logprobs]
-    max_logprobs: tl.int32,
-    commit: tl.int32,  # if it SPECULATES too, this is `verify`
-    logits: tl.tensor,  # from here on, as for `scan`
-    row_stride: tl.int64,
-    position_stride: tl.int64,
-    column_stride: tl.tensor,
-    raw: tl.tensor,
-    raw_row_stride: tl.int64,
-    raw_column_stride: tl.tensor,
-    grammar: tl.tensor,
-    grammar_row_stride: tl.int64,
-    grammar_position_stride: tl.int64,
-    grammar_stride: tl.int64,
-    grammar_words: tl.int32,
-    pending: tl.tensor,
-    pending_row_stride: tl.int64,
-    pending_stride: tl.int64,
-    pending_count: tl.int32,
-    positions: tl.int32,
-    scratch: tl.tensor,
-    scratch_size: tl.int32,
-    state: tl.tensor,
-    row_slots: tl.tensor,
-    max_rows: tl.int32,
-    slot_size: tl.int32,
-    pitch: tl.int32,
-    vocab_size: tl.int32,
+    outputs: Outputs,
+    logits: Logits,  # From here to OVERLAPS, the arguments are those of `scan`.
+    raw: Logits,
+    bitmask: Bitmask,
+    pending: Pending,
+    scratch: Scratch,
+    slots: Slots,
     ALIGNED: tl.constexpr,
     SPECULATES: tl.constexpr,
-    OVERLAP: tl.constexpr,
-    PROCESSED: tl.constexpr,
+    OVERLAPS: tl.constexpr,
+    PROCESSED_LOGPROBS: tl.constexpr,
 ) -> None:
-    if OVERLAP:
+    """The grid is (rows * positions,)."""
+    if OVERLAPS:
         gdc_launch_dependents()
-    place, index, position, pending_count = locate(positions, pending_count, SPECULATES)
-    verifies = (commit != 0) & SPECULATES
-    report = report_at(Report(logprobs, ranks, top_ids, top_logprobs, max_logprobs), place)
+    program = locate(pending, SPECULATES)
+    verifies = (outputs.commit != 0) & SPECULATES
+    report = report_at(
+        Report(outputs.logprobs, outputs.ranks, outputs.top_ids, outputs.top_logprobs, outputs.max_logprobs),
+        program.number,
+    )
     clear_report(report)
-    slot = slot_of(row_slots, max_rows, index)
-    if slot >= 0:
-        mask_start = grammar + index * grammar_row_stride + position * grammar_position_stride
-        offset = index * row_stride + position * position_stride
+    slot_number = slot_number_of(slots, program.row)
+    if slot_number >= 0:
+        own_bitmask = bitmask_of(bitmask, program)
+        own_logits = logits_of(logits, program, slots.vocab_size, ALIGNED)
+        ADJUSTS: tl.constexpr = raw.start is None
         row = open_row(
-            logits_at(logits, offset, column_stride, vocab_size, ALIGNED),
-            Run(mask_start, grammar_stride, grammar_words),
-            Run(pending + index * pending_row_stride, pending_stride, pending_count),
-            state + slot * slot_size, scratch + (place if SPECULATES else slot) * scratch_size,
-            pitch, raw is None, SPECULATES,
-        )  # fmt: skip
+            program, own_logits, own_bitmask, pending, scratch, slots, slot_number, ADJUSTS, SPECULATES
+        )
         filters = Filters(
-            tl.load(row.slot + TOP_K),
-            as_float(tl.load(row.slot + TOP_P_CUT)),
-            as_float(tl.load(row.slot + LOG_MIN_P)),
+            top_k=tl.load(row.slot + TOP_K),
+            top_p_cut=as_float(tl.load(row.slot + TOP_P_CUT)),
+            log_min_p=as_float(tl.load(row.slot + LOG_MIN_P)),
         )
         scale = as_float(tl.load(row.slot + SCALE))
-        wanted = tl.load(row.slot + LOGPROBS)
-        length = pending_length(row)
+        top_n = tl.load(row.slot + LOGPROBS)
+        length = length_with_pending(row)
         stream = noise_stream(row.slot, length)
-        if OVERLAP:
-            gdc_wait()  # All of the above ran beside the scan, which writes none of it.
+        if OVERLAPS:
+            gdc_wait()  # All of the above ran beside the scan, which writes nothing that it reads.
 
         best, has_nan = best_of_blocks(row, BLOCK_BEST)
-        ranking = Ranking(row, summary(row, CHUNK_BEST), best, scale)
+        ranking = Ranking(row, scratch_array(row, CHUNK_BEST), best, scale)
         token, status = 0, tl.where(best == -INF, EMPTY, tl.where(has_nan, NAN, OK))
         if status != EMPTY:
             drawn = draw(ranking, filters, stream)
             token = drawn.token
-            if wanted >= 0:
-                if PROCESSED:
-                    report_processed(report, ranking, filters, drawn, wanted)
-                elif raw is None:
-                    report_raw(report, unadjusted(row, row.logits), token, wanted, has_raw_bests(row))
+            if top_n >= 0:
+                if PROCESSED_LOGPROBS:
+                    report_processed(report, ranking, filters, drawn, top_n)
+                elif ADJUSTS:
+                    report_raw(report, unadjusted(row, row.logits), token, top_n, chunk_bests_are_raw(row))
                 else:
-                    raw_row = logits_at(raw, index * raw_row_stride, raw_column_stride, vocab_size, ALIGNED)
-                    report_raw(report, unadjusted(row, raw_row), token, wanted, False)
-        tl.store(tokens + place * token_stride, token)
-        tl.store(statuses + index, status, mask=~verifies)
+                    own_raw = logits_of(raw, program, slots.vocab_size, ALIGNED)
+                    report_raw(report, unadjusted(row, own_raw), token, top_n, False)
+        tl.store(outputs.tokens + program.number * outputs.token_stride, token)
+        tl.store(outputs.statuses + program.row, status, mask=~verifies)
 
         if SPECULATES:
-            tl.store(row.scratch + VERDICT, status)
-            first_scratch = scratch + (place - position) * scratch_size
+            tl.store(row.scratch + POSITION_STATUS, status)
+            first_scratch = scratch.start + (program.number - program.position) * scratch.size
             if verifies:  # noqa: SIM102  (Triton's `and` would evaluate both sides.)
-                if finishes_last(first_scratch, positions):
-                    status, emitted = end_run(
-                        row, first_scratch, scratch_size, positions, tokens + place - position,
-                        report_at(report, -position), wanted >= 0,
-                    )  # fmt: skip
-                    tl.store(statuses + index, status)
-                    tl.store(lengths + index, emitted)
-        elif (commit != 0) & (status != EMPTY):
-            tl.debug_barrier()
-            record(row.slot, pitch, token, length, None)
-            tl.store(row.slot + OUTPUT_LENGTH, length + 1)
-            if (row.flags & MOVING_BANS) != 0:
-                move_bans(row.slot, pitch, length + 1)
+                if finishes_last(first_scratch, pending.positions):
+                    first_token = outputs.tokens + program.number - program.position
+                    first_report = report_at(report, -program.position)
+                    status, emitted = accept_drafts(
+                        row,
+                        first_scratch,
+                        scratch.size,
+                        pending.positions,
+                        first_token,
+                        first_report,
+                        top_n >= 0,
+                    )
+                    tl.store(outputs.statuses + program.row, status)
+                    tl.store(outputs.lengths + program.row, emitted)
+        elif (outputs.commit != 0) & (status != EMPTY):
+            _append_token(row, token, length)
     else:
-        if OVERLAP:
-            gdc_wait()  # Or the next launch could start while the scan still reads the logits.
-        tl.store(tokens + place * token_stride, tl.where(verifies, -1, 0))
-        tl.store(statuses + index, IDLE, mask=position == 0)
-        tl.store(lengths + index, 0, mask=verifies & (position == 0))
+        if OVERLAPS:
+            gdc_wait()  # Without this, the next launch could start while the scan still reads the logits.
+        tl.store(outputs.tokens + program.number * outputs.token_stride, tl.where(verifies, -1, 0))
+        tl.store(outputs.statuses + program.row, IDLE, mask=program.position == 0)
+        tl.store(outputs.lengths + program.row, 0, mask=verifies & (program.position == 0))

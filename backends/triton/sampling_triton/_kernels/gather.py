@@ -1,60 +1,77 @@
-"""Gathers the keys in a range as the row's candidates, from the chunks that may hold any."""
+"""Gathers the keys in a range as the row's candidates, reading only the chunks that may hold any.
+
+Tokens are first listed by comparing their logits as floats, which is cheap but may list a few too many. Then
+each listed token is replaced by its exact key, or by NO_KEY if that lies outside the range. So the list of
+candidates has gaps, and its `length` counts them too. A length above the list's room means that it failed.
+
+A marked token is listed by its raw logit, unless `adjusts_marked` is set. That misses none only if logits
+cannot rise and the range has no upper end, as in a row with UPPER_BOUNDS that is gathered from the top.
+"""
 
 import triton
 import triton.language as tl
 
-from .layout import BIASED, CANDIDATES, CHUNK, FEW, FEW_LOGITS, MAX_CANDIDATES, PENALISED, PIECE
-from .numerics import NO_KEY, count_bits, key_token, key_value, least_reaching
-from .row import PICKS, Row, allowed_words, load_logits, marked_words, pick, read_keys
-from .summaries import THREADS, Ranking, extend_list, list_chunks, listed_chunks
+from .adjust import MARKED_PER_ROUND, adjust_next_marked, allowed_words, marked_words, read_keys
+from .keys import NO_KEY, key_token, key_value, least_logit_reaching
+from .layout import BIASES, CANDIDATES, CHUNK, FEW, FEW_LOGITS, MAX_CANDIDATES, PENALTIES, PIECE
+from .lists import extend_list, list_chunks, listed_chunks
+from .numerics import count_bits
+from .row import Row, load_logits
+from .summaries import THREADS, Ranking
 
-# Many candidates are adjusted so many at a time.
-WIDE_TILE = tl.constexpr(1024)
-# The places that may go to ties in the chunks of a range's two ends.
-SPARE_PLACES = tl.constexpr(2 * CHUNK.value)
+# `gather_many` makes this many keys at a time.
+KEYS_PER_ROUND = tl.constexpr(1024)
+# The most gaps that ties can cause. They lie in the chunks of the two tokens at the ends of the range.
+MAX_GAPS = tl.constexpr(2 * CHUNK.value)
 
 
 @triton.jit
 def candidates(row: Row) -> tl.tensor:
+    """A pointer to the list of candidates."""
     return (row.scratch + CANDIDATES).to(tl.pointer_type(tl.int64))
 
 
 @triton.jit
-def read_candidates(row: Row, held: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+def read_candidates(row: Row, length: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
     places = tl.arange(0, SIZE)
-    return tl.load(candidates(row) + places, mask=places < held, other=NO_KEY)
+    return tl.load(candidates(row) + places, mask=places < length, other=NO_KEY)
 
 
 @triton.jit
-def _lanes_within(
-    row: Row, chunks: tl.tensor, low: tl.tensor, high: tl.tensor, sifts: tl.tensor, SHARE: tl.constexpr
+def _lanes_in_range(
+    row: Row,
+    chunks: tl.tensor,  # [THREADS]: each thread's chunk, or -1
+    low: tl.tensor,
+    high: tl.tensor,
+    adjusts_marked: tl.tensor,
+    THREAD_TOKENS: tl.constexpr,  # If this is under CHUNK, neighbouring threads share a chunk.
 ) -> tl.tensor:
-    """A bit for each token that may lie in the range, among this thread's SHARE tokens of its chunk."""
-    first_lanes = tl.arange(0, THREADS) * SHARE % CHUNK
-    lanes = tl.arange(0, SHARE // PIECE)[None, :, None] * PIECE + tl.arange(0, PIECE)[None, None, :]
+    """A word for each thread, with a bit for each of its tokens that may lie in the range."""
+    first_lanes = tl.arange(0, THREADS) * THREAD_TOKENS % CHUNK
+    lanes = tl.arange(0, THREAD_TOKENS // PIECE)[None, :, None] * PIECE + tl.arange(0, PIECE)[None, None, :]
     tokens = (chunks * CHUNK + first_lanes)[:, None, None] + lanes
     values = load_logits(row.logits, tokens, (chunks >= 0)[:, None, None]).to(tl.float32)
     allowed = allowed_words(row, chunks, chunks >= 0)
-    if SHARE < CHUNK:
-        allowed &= ((tl.full((), 1, tl.int32) << SHARE) - 1) << first_lanes
-    least = least_reaching(low, chunks <= key_token(low) >> 5)[:, None]
+    if THREAD_TOKENS < CHUNK:
+        allowed &= ((tl.full((), 1, tl.int32) << THREAD_TOKENS) - 1) << first_lanes
+    least = least_logit_reaching(low, chunks <= key_token(low) >> 5)[:, None]
     inside = values >= least[:, :, None]
     if high is not None:
-        too_high = least_reaching(high, chunks < key_token(high) >> 5)[:, None]
+        too_high = least_logit_reaching(high, chunks < key_token(high) >> 5)[:, None]
         inside &= ~(values >= too_high[:, :, None])
     found = (tl.sum(tl.sum(tl.where(inside, 1 << lanes, 0), 2), 1) << first_lanes) & allowed
-    if ((row.flags & (PENALISED | BIASED)) != 0) & sifts:
+    if ((row.flags & (PENALTIES | BIASES)) != 0) & adjusts_marked:
         seen, biased = marked_words(row, chunks, chunks >= 0)
         marked = (seen | biased) & allowed
         found &= ~marked
-        left = tl.max(count_bits(marked))
-        while left > 0:
-            picks, ids, marked = pick(row, chunks, marked, seen, biased)
-            picked = picks >= least
+        remaining = tl.max(count_bits(marked))
+        while remaining > 0:
+            adjusted, ids, marked = adjust_next_marked(row, chunks, marked, seen, biased)
+            adjusted_inside = adjusted >= least
             if high is not None:
-                picked &= ~(picks >= too_high)
-            found |= tl.sum(tl.where(picked, 1 << (ids & 31), 0), 1)
-            left -= PICKS
+                adjusted_inside &= ~(adjusted >= too_high)
+            found |= tl.sum(tl.where(adjusted_inside, 1 << (ids & 31), 0), 1)
+            remaining -= MARKED_PER_ROUND
     return found
 
 
@@ -62,57 +79,59 @@ def _lanes_within(
 def _list_tokens(
     ranking: Ranking,
     low: tl.tensor,
-    high: tl.tensor,
-    sifts: tl.tensor,
-    room: tl.constexpr,
-    SHARE: tl.constexpr,
+    high: tl.tensor,  # None if the range has no upper end
+    adjusts_marked: tl.tensor,
+    ROOM: tl.constexpr,
+    THREAD_TOKENS: tl.constexpr,
 ) -> tl.tensor:
-    """List the tokens that may lie in the range, where their keys will be. Over `room`, they did not fit.
-
-    `high` may be None. Tokens are listed by their raw logits. With `sifts`, marked ones are listed by their
-    adjusted logits, which is needed unless those can only fall and `high` is None.
-    """
+    """List the ids of the tokens that may lie in the range, where their keys will be. Returns the length."""
     row = ranking.row
-    listed = list_chunks(ranking, low, row.pitch, high is not None)
-    held, start = 0, 0
-    while (listed > start) & (held <= room):
-        chunks = listed_chunks(row, start + tl.arange(0, THREADS) * SHARE // CHUNK, listed)
-        lanes = _lanes_within(row, chunks, low, high, sifts, SHARE)
-        held = extend_list(candidates(row), held, room, chunks * CHUNK, lanes, 1, 2)
-        start += THREADS * SHARE // CHUNK
+    chunks_listed = list_chunks(ranking, low, row.chunk_count, SKIPS_LOSING_TIES=high is not None)
+    length, start = 0, 0
+    while (chunks_listed > start) & (length <= ROOM):
+        chunks = listed_chunks(row, start + tl.arange(0, THREADS) * THREAD_TOKENS // CHUNK, chunks_listed)
+        lanes = _lanes_in_range(row, chunks, low, high, adjusts_marked, THREAD_TOKENS)
+        length = extend_list(candidates(row), length, ROOM, chunks * CHUNK, lanes, STEP=1, UNROLLED=2)
+        start += THREADS * THREAD_TOKENS // CHUNK
     tl.debug_barrier()
-    return held
+    return length
 
 
 @triton.jit
-def _read_listed(row: Row, places: tl.tensor, held: tl.tensor) -> tl.tensor:
-    tokens = tl.load(candidates(row) + places, mask=places < held, other=0).to(tl.int32)
-    return read_keys(row, tokens, places < held)
+def _keys_of_listed(row: Row, places: tl.tensor, length: tl.tensor) -> tl.tensor:
+    tokens = tl.load(candidates(row) + places, mask=places < length, other=0).to(tl.int32)
+    return read_keys(row, tokens, places < length)
 
 
 @triton.jit
-def gather_few(ranking: Ranking, floor: tl.tensor, sifts: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The places that the keys from `floor` up take among NO_KEYs, and if those are FEW at most, the keys."""
+def gather_few(ranking: Ranking, floor: tl.tensor, adjusts_marked: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Gather the keys from `floor` up, with room for FEW. Returns the list's length and all FEW places."""
     row, places = ranking.row, tl.arange(0, FEW)
-    held = _list_tokens(ranking, floor, None, sifts, FEW, CHUNK // 2)
-    keys = _read_listed(row, places, tl.where(held <= FEW, held, 0))
+    length = _list_tokens(ranking, floor, None, adjusts_marked, FEW, THREAD_TOKENS=CHUNK // 2)
+    keys = _keys_of_listed(row, places, tl.where(length <= FEW, length, 0))
     keys = tl.where(keys >= floor, keys, NO_KEY)
     tl.store(candidates(row) + places, keys)
     tl.store(row.scratch + FEW_LOGITS + places, key_value(keys).to(tl.int32, bitcast=True))
     tl.debug_barrier()
-    return held, keys
+    return length, keys
 
 
 @triton.jit(noinline=True)
-def gather_many(ranking: Ranking, low: tl.tensor, high: tl.tensor, sifts: tl.tensor) -> tl.tensor:
-    """The places that the keys from `low` to `high` take. If MAX_CANDIDATES at most, they are stored."""
+def gather_many(ranking: Ranking, low: tl.tensor, high: tl.tensor, adjusts_marked: tl.tensor) -> tl.tensor:
+    """Gather the keys from `low` to `high`, with room for MAX_CANDIDATES. Returns the list's length."""
     tl.debug_barrier()
-    held = _list_tokens(ranking, low, high, sifts, MAX_CANDIDATES, CHUNK)
+    length = _list_tokens(ranking, low, high, adjusts_marked, MAX_CANDIDATES, THREAD_TOKENS=CHUNK)
     start = 0
-    while (held <= MAX_CANDIDATES) & (held > start):
-        places = start + tl.arange(0, WIDE_TILE)
-        keys = _read_listed(ranking.row, places, held)
+    while (length <= MAX_CANDIDATES) & (length > start):
+        places = start + tl.arange(0, KEYS_PER_ROUND)
+        keys = _keys_of_listed(ranking.row, places, length)
         tl.store(candidates(ranking.row) + places, tl.where((keys >= low) & (keys <= high), keys, NO_KEY))
-        start += WIDE_TILE
+        start += KEYS_PER_ROUND
     tl.debug_barrier()
-    return held
+    return length
+
+
+@triton.jit
+def gather_range(ranking: Ranking, low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    """`gather_many` for any row and range. A plain `True` would compile a second copy of that function."""
+    return gather_many(ranking, low, high, tl.full((), 1, tl.int1))

@@ -1,21 +1,29 @@
-"""Where a request's state lies. A slot is one run of int32 words: fixed tables, then arrays by chunk.
+"""Where things lie in the device's memory, which holds int32 words. Real numbers are kept as float32 bits.
 
-A chunk is 32 tokens, so it has one word in each bitset. `pitch` is the number of chunks in whole blocks.
+A request's slot has a header, then fixed tables, then arrays with a word for each chunk or token. A chunk is
+32 tokens, so it takes one word of a bitset. `chunk_count` is the row's chunks, rounded up to whole blocks.
 """
 
 import triton.language as tl
 
-from sampling_core import BackendConfig
+from sampling_core.backend import BackendConfig, Status
 
 CHUNK = tl.constexpr(32)
-BLOCK_CHUNKS = tl.constexpr(128)  # what one program of the scan takes
-# A block of logits is [chunks, PIECES, PIECE]. Loads then give each thread a whole chunk, to reduce alone.
+BLOCK_CHUNKS = tl.constexpr(128)  # One program of the scan takes one block.
+# A piece is what a thread loads at once. Shaping a block's logits as [chunks, PIECES, PIECE] makes the
+# compiler give each thread a whole chunk, which it can then reduce without its neighbours.
 PIECE = tl.constexpr(8)
 PIECES = tl.constexpr(CHUNK.value // PIECE.value)
 
-# The header. Real numbers are stored as their float32 bits.
+# A row has drawn a token if its status is at most NAN.
+OK = tl.constexpr(int(Status.OK))
+NAN = tl.constexpr(int(Status.NAN))
+EMPTY = tl.constexpr(int(Status.EMPTY))
+IDLE = tl.constexpr(int(Status.IDLE))
+
+# The slot's header.
 FLAGS = tl.constexpr(0)
-SCALE = tl.constexpr(1)  # 2 / temperature, which multiplies half a difference of logits
+SCALE = tl.constexpr(1)  # 2 / temperature, which turns a `half_gap` into a log-weight
 TOP_K = tl.constexpr(2)
 TOP_P_CUT = tl.constexpr(3)
 LOG_MIN_P = tl.constexpr(4)
@@ -32,61 +40,65 @@ PROMPT_LENGTH = tl.constexpr(14)
 OUTPUT_LENGTH = tl.constexpr(15)
 MIN_P_HALF_GAP = tl.constexpr(16)  # LOG_MIN_P / SCALE
 
-# Bits of FLAGS.
-PENALISED = tl.constexpr(1 << 0)
-BIASED = tl.constexpr(1 << 1)
+# The bits of FLAGS. `Settings` and `Conventions` explain those that have no comment.
+PENALTIES = tl.constexpr(1 << 0)
+BIASES = tl.constexpr(1 << 1)
 BANS = tl.constexpr(1 << 2)
-GRAMMAR = tl.constexpr(1 << 3)  # set by the launch, not stored
-MOVING_BANS = tl.constexpr(1 << 4)  # stop ids or bad words, which each appended token re-decides
+BITMASK = tl.constexpr(1 << 3)  # The call has a grammar's bitmask. This bit is never stored.
+MOVING_BANS = tl.constexpr(1 << 4)
 GREEDY = tl.constexpr(1 << 5)
-SCAN_NOISE = tl.constexpr(1 << 6)
-SCAN_WEIGHTS = tl.constexpr(1 << 7)
-SCAN_RAW = tl.constexpr(1 << 8)
+SCAN_SCORES = tl.constexpr(1 << 6)  # The scan writes an upper bound on each chunk's scores.
+SCAN_WEIGHTS = tl.constexpr(1 << 7)  # The scan writes each block's weight.
+SCAN_RAW = tl.constexpr(1 << 8)  # The scan summarises the raw logits too, for raw logprobs.
 REPETITION_AFTER_COUNTS = tl.constexpr(1 << 9)
 BIAS_AFTER_PENALTIES = tl.constexpr(1 << 10)
 MIN_P_AFTER_TOP_P = tl.constexpr(1 << 11)
-COUNTS_PENALISED = tl.constexpr(1 << 12)
-RISES = tl.constexpr(1 << 13)  # a penalty or a bias may raise a logit
-BOUNDS = tl.constexpr(1 << 14)  # the scan leaves out penalties and biases, so its bests are upper bounds
-ADJUSTMENTS = tl.constexpr(PENALISED.value | BIASED.value | BANS.value | GRAMMAR.value)
+COUNT_PENALTIES = tl.constexpr(1 << 12)
+MAY_RAISE_LOGITS = tl.constexpr(1 << 13)
+# The scan leaves out the penalties and biases, which can only lower this request's logits. So the best logit
+# that it writes for a chunk is an upper bound on the chunk's adjusted logits, and may not be among them.
+UPPER_BOUNDS = tl.constexpr(1 << 14)
+ADJUSTMENTS = tl.constexpr(PENALTIES.value | BIASES.value | BANS.value | BITMASK.value)
 
-# The fixed tables.
+# The slot's fixed tables.
 TAIL_LENGTH = tl.constexpr(BackendConfig.tail_length)
 MAX_STOP_IDS = tl.constexpr(BackendConfig.max_stop_ids)
 MAX_BAD_WORDS = tl.constexpr(BackendConfig.max_bad_words)
 BAD_WORD_LENGTH = tl.constexpr(BackendConfig.max_bad_word_length)
 
-TAIL = tl.constexpr(32)  # a ring: output token i lies at i % TAIL_LENGTH
+TAIL = tl.constexpr(32)  # The end of the output, as a ring: token i lies at i % TAIL_LENGTH.
 STOP_IDS = tl.constexpr(TAIL.value + TAIL_LENGTH.value)
-BAD_WORDS = tl.constexpr(STOP_IDS.value + MAX_STOP_IDS.value)  # right-aligned, after -1s
+BAD_WORDS = tl.constexpr(STOP_IDS.value + MAX_STOP_IDS.value)  # Each is padded with -1 on its left.
 ARRAYS = tl.constexpr(BAD_WORDS.value + MAX_BAD_WORDS.value * BAD_WORD_LENGTH.value)
 
-# Array n starts at ARRAYS + n * pitch.
-ALLOWED = tl.constexpr(0)
-HAS_BIAS = tl.constexpr(1)
-BIAS_START = tl.constexpr(2)  # how many biased tokens come before the chunk
-SEEN = tl.constexpr(3)  # set wherever COUNTS may be non-zero, which spares reading it elsewhere
-COUNTS = tl.constexpr(4)  # a word per token: twice its count in the output, plus 1 if in the prompt
-BIAS_VALUES = tl.constexpr(COUNTS.value + CHUNK.value)
+# The slot's arrays. Array n starts at ARRAYS + n * chunk_count.
+ALLOWED = tl.constexpr(0)  # a bitset of the tokens that are not banned
+HAS_BIAS = tl.constexpr(1)  # a bitset of the tokens that have a bias
+BIAS_START = tl.constexpr(2)  # how many biased tokens come before each chunk
+SEEN = tl.constexpr(3)  # a bitset of the tokens whose word of COUNTS may not be zero
+COUNTS = tl.constexpr(4)  # for each token, twice its count in the output, plus 1 if it is in the prompt
+BIAS_VALUES = tl.constexpr(COUNTS.value + CHUNK.value)  # the biases, in the order of their tokens
 
-# A row's scratch space, likewise. Steps keep one for each slot; speculation brings one for each position.
+# A row's scratch space carries the summaries from `scan` to `finish`, and holds the lists that `finish`
+# makes. Each slot has one for its steps. A call with pending tokens brings one for each row and position.
 MAX_BLOCKS = tl.constexpr(256)
 MAX_CANDIDATES = tl.constexpr(2048)
-FEW = tl.constexpr(256)  # up to this many candidates are ranked by comparing every pair
-MOST_LISTED = tl.constexpr(1024)  # the largest top-k that is drawn among candidates
+FEW = tl.constexpr(256)  # Up to this many candidates are ranked by comparing every pair.
+MAX_GATHERED_K = tl.constexpr(1024)  # A top-k up to this is drawn among candidates.
 
-VERDICT = tl.constexpr(0)  # this position's status
-FINISHED = tl.constexpr(1)  # at a row's first position: how many of its positions have been drawn
-# A word for each block. A block's weight follows its best, to which it is relative.
-BLOCK_NAN = tl.constexpr(32)
-BLOCK_BEST = tl.constexpr(BLOCK_NAN.value + MAX_BLOCKS.value)
+POSITION_STATUS = tl.constexpr(0)
+POSITIONS_DRAWN = tl.constexpr(1)  # Only the scratch space of a row's first position uses this.
+# These have a word for each block. The blocks' weights lie MAX_BLOCKS words after their best logits.
+BLOCK_NAN = tl.constexpr(32)  # whether the block holds a NaN
+BLOCK_BEST = tl.constexpr(BLOCK_NAN.value + MAX_BLOCKS.value)  # as orders: see keys.py
 RAW_BLOCK_BEST = tl.constexpr(BLOCK_BEST.value + 2 * MAX_BLOCKS.value)
 CANDIDATES = tl.constexpr(RAW_BLOCK_BEST.value + 2 * MAX_BLOCKS.value)  # int64 keys
 FEW_LOGITS = tl.constexpr(CANDIDATES.value + 2 * MAX_CANDIDATES.value)  # those of the first FEW candidates
-SUMMARIES = tl.constexpr(FEW_LOGITS.value + FEW.value)
+SCRATCH_ARRAYS = tl.constexpr(FEW_LOGITS.value + FEW.value)
 
+# These have a word for each chunk. Array n starts at SCRATCH_ARRAYS + n * chunk_count.
 CHUNK_BEST = tl.constexpr(0)
-RAW_BEST = tl.constexpr(1)
-CHUNK_BONUS = tl.constexpr(2)  # more than any score in the chunk, less the log-weight of its best
-CHUNK_LIST = tl.constexpr(3)
-PENDING_ALLOWED = tl.constexpr(4)  # in speculation only: ALLOWED, after the pending tokens
+RAW_CHUNK_BEST = tl.constexpr(1)
+CHUNK_SCORE_BOUND = tl.constexpr(2)  # It takes the chunk's best logit to have a log-weight of 0.
+CHUNK_LIST = tl.constexpr(3)  # the chunks that `finish` is about to read again
+PENDING_ALLOWED = tl.constexpr(4)  # ALLOWED as it is after the pending tokens, in calls that have any

@@ -1,55 +1,56 @@
-"""Reports a row's logprobs (specification, section 6)."""
+"""Reports a row's logprobs (section 6)."""
 
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from .cutoff import find_cutoff, rank_few
+from .adjust import read_key
+from .cutoff import count_keys_above, find_cutoff
 from .filters import Drawn, Filters
-from .gather import gather_few, gather_many, read_candidates
-from .layout import BLOCK_BEST, CHUNK_BEST, FEW, MOST_LISTED, RAW_BEST, RAW_BLOCK_BEST, SCAN_WEIGHTS
+from .floors import MAX_RANK_BY_GROUPS, floor_by_chunks, floor_by_groups, group_bests
+from .gather import gather_few, gather_range, read_candidates
+from .keys import HIGHEST_KEY, LOWEST_KEY, NO_KEY, key_token, key_value
+from .layout import BLOCK_BEST, CHUNK_BEST, FEW, MAX_GATHERED_K, RAW_BLOCK_BEST, RAW_CHUNK_BEST, SCAN_WEIGHTS
 from .measure import measure
-from .numerics import (
-    HIGHEST_KEY,
-    INF,
-    LOWEST_KEY,
-    NO_KEY,
-    WEIGHT_ONE,
-    key_token,
-    key_value,
-    log_weight,
-)
-from .row import Row, key_of, summary
-from .summaries import (
-    MOST_BY_GROUPS,
-    Ranking,
-    best_of_blocks,
-    floor_by_chunks,
-    floor_by_groups,
-    group_bests,
-    total_weight,
-)
+from .numerics import INF
+from .row import Row, scratch_array
+from .summaries import Ranking, best_of_blocks, row_weight
+from .weights import WEIGHT_ONE, log_weight
 
-# A long top-n list is written PAGE tokens at a time.
+# A long top-n list is written this many tokens at a time. With their gaps, they fit among FEW candidates.
 PAGE = tl.constexpr(128)
 
 
 class Report(NamedTuple):
-    """Where one row's logprobs go."""
+    """Pointers to where one position's logprobs go."""
 
     logprob: tl.tensor
     rank: tl.tensor
     top_ids: tl.tensor
     top_logprobs: tl.tensor
-    room: tl.tensor
+    max_logprobs: tl.tensor  # the length of the last two
+
+
+class Listing(NamedTuple):
+    """What a report covers: the drawn token, and the first `top_n` of the tokens that reach `floor`."""
+
+    drawn_key: tl.tensor
+    top_n: tl.tensor
+    floor: tl.tensor
+    log_total: tl.tensor  # the logarithm of the weight that reaches `floor`
 
 
 @triton.jit
-def report_at(first: Report, place: tl.tensor) -> Report:
-    top = place.to(tl.int64) * first.room
+def report_at(first: Report, offset: tl.tensor) -> Report:
+    """The report that lies `offset` positions after `first`."""
+    top = offset.to(tl.int64) * first.max_logprobs
     return Report(
-        first.logprob + place, first.rank + place, first.top_ids + top, first.top_logprobs + top, first.room
+        first.logprob + offset,
+        first.rank + offset,
+        first.top_ids + top,
+        first.top_logprobs + top,
+        first.max_logprobs,
     )
 
 
@@ -58,20 +59,11 @@ def clear_report(report: Report) -> None:
     tl.store(report.logprob, -INF)
     tl.store(report.rank, 0)
     start = 0
-    while start < report.room:
+    while start < report.max_logprobs:
         places = start + tl.arange(0, 32)
-        tl.store(report.top_ids + places, -1, mask=places < report.room)
-        tl.store(report.top_logprobs + places, -INF, mask=places < report.room)
+        tl.store(report.top_ids + places, -1, mask=places < report.max_logprobs)
+        tl.store(report.top_logprobs + places, -INF, mask=places < report.max_logprobs)
         start += 32
-
-
-class Listing(NamedTuple):
-    """What to report on: the first `wanted` of the tokens that reach `floor`, and the one that was chosen."""
-
-    chosen: tl.tensor
-    wanted: tl.tensor
-    floor: tl.tensor
-    log_total: tl.tensor
 
 
 @triton.jit
@@ -82,79 +74,85 @@ def _logprobs(ranking: Ranking, listing: Listing, keys: tl.tensor, ranks: tl.ten
 
 @triton.jit
 def _write_page(
-    report: Report, ranking: Ranking, listing: Listing, written: tl.tensor, held: tl.tensor, keys: tl.tensor
+    report: Report, ranking: Ranking, listing: Listing, written: tl.tensor, length: tl.tensor, keys: tl.tensor
 ) -> tl.tensor:
-    """List the candidates, which follow `written` tokens. Returns the chosen one's rank, or else 0."""
-    places = written + rank_few(ranking.row, held, keys)
-    is_listed = (keys >= listing.floor) & (places < listing.wanted)
+    """Write the candidates into the top-n list, after the `written` tokens that rank before them.
+
+    Returns the drawn token's rank if it is a candidate, and else 0.
+    """
+    places = written + count_keys_above(ranking.row, length, keys)
+    is_listed = (keys >= listing.floor) & (places < listing.top_n)
     tl.store(report.top_ids + places, key_token(keys), mask=is_listed)
     tl.store(report.top_logprobs + places, _logprobs(ranking, listing, keys, places + 1), mask=is_listed)
-    return tl.max(tl.where((keys == listing.chosen) & (keys > NO_KEY), places + 1, 0))
+    return tl.max(tl.where((keys == listing.drawn_key) & (keys > NO_KEY), places + 1, 0))
 
 
 @triton.jit(noinline=True)
 def _write_thoroughly(report: Report, ranking: Ranking, listing: Listing) -> tl.tensor:
-    """Returns the chosen token's rank."""
+    """Write a top-n list of any length, page by page. Returns the drawn token's rank, wherever it lies."""
     written, high = 0, tl.full((), HIGHEST_KEY, tl.int64)
-    while (listing.wanted > written) & (high >= listing.floor):
-        end = tl.minimum(listing.wanted, written + PAGE)
-        low = find_cutoff(ranking, floor_by_chunks(ranking, end), end.to(tl.int64), False)
-        held = gather_many(ranking, low, high, tl.full((), 1, tl.int1))
-        _write_page(report, ranking, listing, written, held, read_candidates(ranking.row, held, FEW))
+    while (listing.top_n > written) & (high >= listing.floor):
+        end = tl.minimum(listing.top_n, written + PAGE)
+        low = find_cutoff(ranking, floor_by_chunks(ranking, end), end.to(tl.int64), BY_WEIGHT=False)
+        length = gather_range(ranking, low, high)
+        _write_page(report, ranking, listing, written, length, read_candidates(ranking.row, length, FEW))
         written, high = end, low - 1
-    return measure(ranking, tl.maximum(listing.chosen + 1, LOWEST_KEY), False).to(tl.int32) + 1
+    return measure(ranking, tl.maximum(listing.drawn_key + 1, LOWEST_KEY), BY_WEIGHT=False).to(tl.int32) + 1
 
 
 @triton.jit
 def _write(
-    report: Report, ranking: Ranking, chosen: tl.tensor, wanted: tl.tensor, floor: tl.tensor, total: tl.tensor
+    report: Report,
+    ranking: Ranking,
+    drawn_key: tl.tensor,
+    top_n: tl.tensor,
+    floor: tl.tensor,
+    total: tl.tensor,
 ) -> None:
-    """Report on the tokens that reach `floor`, which weigh `total`."""
-    wanted = tl.where(ranking.best == INF, tl.minimum(wanted, 1), wanted)
+    """Report on the distribution over the tokens that reach `floor`, which weigh `total`.
+
+    Usually FEW candidates hold both the top-n list and the drawn token. The thorough way does what is left.
+    """
+    top_n = tl.where(ranking.best == INF, tl.minimum(top_n, 1), top_n)
     log_total, rank = tl.log(total.to(tl.float32) * (1 / WEIGHT_ONE)), 0
-    listing = Listing(chosen, wanted, floor, log_total)
-    if wanted <= MOST_BY_GROUPS:
-        low = floor_by_groups(group_bests(ranking.row, ranking.bests), wanted, key_value(chosen))
-        held, keys = gather_few(ranking, low, True)
-        if held <= FEW:
-            rank = _write_page(report, ranking, listing, 0, held, keys)
-            wanted = tl.zeros_like(wanted)
+    listing = Listing(drawn_key, top_n, floor, log_total)
+    if top_n <= MAX_RANK_BY_GROUPS:
+        low = floor_by_groups(group_bests(ranking.row, ranking.chunk_bests), top_n, key_value(drawn_key))
+        length, keys = gather_few(ranking, low, adjusts_marked=True)
+        if length <= FEW:
+            rank = _write_page(report, ranking, listing, 0, length, keys)
+            top_n = tl.zeros_like(top_n)
     if rank == 0:
-        rank = _write_thoroughly(report, ranking, Listing(chosen, wanted, floor, log_total))
+        rank = _write_thoroughly(report, ranking, Listing(drawn_key, top_n, floor, log_total))
     tl.store(report.rank, rank)
-    tl.store(report.logprob, _logprobs(ranking, listing, chosen, rank))
+    tl.store(report.logprob, _logprobs(ranking, listing, drawn_key, rank))
 
 
 @triton.jit
 def report_raw(
-    report: Report, row: Row, token: tl.tensor, wanted: tl.tensor, shares_bests: tl.tensor
+    report: Report, row: Row, token: tl.tensor, top_n: tl.tensor, chunk_bests_are_raw: tl.tensor
 ) -> None:
-    """If the draw's bests are those of the raw logits too, they are quicker to read again."""
-    chosen = key_of(row, token)
-    bests = tl.where(shares_bests, summary(row, CHUNK_BEST), summary(row, RAW_BEST))
+    """6.1. If CHUNK_BEST serves for the raw logits too, it is taken, since the draw has just read it."""
+    drawn_key = read_key(row, token)
+    bests = tl.where(chunk_bests_are_raw, scratch_array(row, CHUNK_BEST), scratch_array(row, RAW_CHUNK_BEST))
     ranking = Ranking(row, bests, best_of_blocks(row, RAW_BLOCK_BEST)[0], 2.0)
-    _write(
-        report,
-        ranking,
-        chosen,
-        wanted,
-        tl.full((), LOWEST_KEY, tl.int64),
-        total_weight(ranking, RAW_BLOCK_BEST),
-    )
+    floor = tl.full((), LOWEST_KEY, tl.int64)
+    _write(report, ranking, drawn_key, top_n, floor, row_weight(ranking, RAW_BLOCK_BEST))
 
 
 @triton.jit(noinline=True)
 def report_processed(
-    report: Report, ranking: Ranking, filters: Filters, drawn: Drawn, wanted: tl.tensor
+    report: Report, ranking: Ranking, filters: Filters, drawn: Drawn, top_n: tl.tensor
 ) -> None:
-    chosen, floor = key_of(ranking.row, drawn.token), drawn.floor
-    if (filters.top_k > 1) & (filters.top_k <= MOST_LISTED) & (ranking.best < INF):
-        floor = find_cutoff(ranking, floor, filters.top_k.to(tl.int64), False)
+    """6.2. This needs the exact cutoffs of top-k and top-p, which the draw could do without."""
+    drawn_key, floor = read_key(ranking.row, drawn.token), drawn.floor
+    if (filters.top_k > 1) & (filters.top_k <= MAX_GATHERED_K) & (ranking.best < INF):
+        floor = find_cutoff(ranking, floor, filters.top_k.to(tl.int64), BY_WEIGHT=False)
     if (filters.top_p_cut < 1) & (ranking.best < INF):
-        # Its sums may round otherwise than the draw's, which must not cut off the token that was drawn.
-        floor = tl.minimum(find_cutoff(ranking, floor, drawn.limit, True), chosen)
+        # These sums may round differently from the draw's, which must not cut off the token that was drawn.
+        floor = tl.minimum(find_cutoff(ranking, floor, drawn.weight_limit, BY_WEIGHT=True), drawn_key)
     if (floor == LOWEST_KEY) & ((ranking.row.flags & SCAN_WEIGHTS) != 0):
-        total = total_weight(ranking, BLOCK_BEST)
+        total = row_weight(ranking, BLOCK_BEST)
     else:
-        total = measure(ranking, floor, True)
-    _write(report, ranking, chosen, wanted, floor, total)
+        total = measure(ranking, floor, BY_WEIGHT=True)
+    _write(report, ranking, drawn_key, top_n, floor, total)

@@ -3,92 +3,93 @@
 import triton
 import triton.language as tl
 
+from .adjust import MARKED_PER_ROUND, adjust_next_marked, allowed_words, marked_words, read_keys
+from .keys import key_token, key_value, least_logit_reaching
 from .layout import ADJUSTMENTS, CHUNK
-from .numerics import (
-    INF,
-    as_float,
-    as_mask,
-    chunk_weights,
-    count_bits,
-    fixed_weight,
-    half_gap,
-    key_token,
-    key_value,
-    least_reaching,
-    log_weight,
-    row_weight,
-)
-from .row import PICKS, Row, allowed_words, block_lanes, load_logits, marked_words, pick, read_keys
-from .summaries import THREADS, Ranking, list_chunks, listed_chunks
+from .lists import list_chunks, listed_chunks
+from .numerics import INF, MINUS_INF_BITS, as_float, as_mask, count_bits
+from .row import Row, lanes_in_pieces, load_logits
+from .summaries import THREADS, Ranking
+from .weights import fixed_weight, half_gap, log_weight, rescale_chunk_weight, weights_in_chunk
 
-# Two chunks for each thread, so that it waits for memory half as often.
-TILE = tl.constexpr(2 * THREADS.value)
+# Each thread takes two chunks at a time, so that it waits for memory half as often.
+CHUNKS_PER_ROUND = tl.constexpr(2 * THREADS.value)
 
 
 @triton.jit
-def _chunks_at(row: Row, start: tl.tensor, listed: tl.tensor) -> tl.tensor:
-    """Where most chunks count, all are read in their own order, which is quicker than a list's."""
-    places, are_all = start + tl.arange(0, TILE), listed == row.pitch
-    from_list = listed_chunks(row, places, tl.where(are_all, 0, listed))
-    return tl.where(are_all & (places < listed), places, from_list)
+def _next_chunks(row: Row, start: tl.tensor, length: tl.tensor) -> tl.tensor:
+    """A round's chunks, from CHUNK_LIST. A `length` of `chunk_count` means the whole row, without a list."""
+    places, is_whole_row = start + tl.arange(0, CHUNKS_PER_ROUND), length == row.chunk_count
+    from_list = listed_chunks(row, places, tl.where(is_whole_row, 0, length))
+    return tl.where(is_whole_row & (places < length), places, from_list)
 
 
 @triton.jit
 def _amounts(
-    values: tl.tensor, least: tl.tensor, bests: tl.tensor, scale: tl.tensor, WEIGHS: tl.constexpr
+    values: tl.tensor, least: tl.tensor, bests: tl.tensor, scale: tl.tensor, BY_WEIGHT: tl.constexpr
 ) -> tl.tensor:
-    if WEIGHS:
-        amounts = chunk_weights(tl.where(values >= least, half_gap(values, bests), -INF), scale)
+    """What each logit adds to its chunk's sum: nothing if it is under `least`, and else its weight or 1."""
+    if BY_WEIGHT:
+        amounts = weights_in_chunk(tl.where(values >= least, half_gap(values, bests), -INF), scale)
     else:
         amounts = (values >= least).to(tl.int32)
     return amounts
 
 
 @triton.jit
-def _measure_chunk(ranking: Ranking, chunk: tl.tensor, floor: tl.tensor, WEIGHS: tl.constexpr) -> tl.tensor:
+def _measure_by_keys(
+    ranking: Ranking, chunk: tl.tensor, floor: tl.tensor, BY_WEIGHT: tl.constexpr
+) -> tl.tensor:
     tokens = chunk * CHUNK + tl.arange(0, CHUNK)
-    keys = read_keys(ranking.row, tokens, (tokens >= 0) & as_mask(chunk < ranking.row.pitch))
-    if WEIGHS:
-        leads = log_weight(key_value(keys), ranking.best, ranking.scale)
-        amounts = fixed_weight(tl.where(keys >= floor, leads, -INF))
+    keys = read_keys(ranking.row, tokens, (tokens >= 0) & as_mask(chunk < ranking.row.chunk_count))
+    if BY_WEIGHT:
+        log_weights = log_weight(key_value(keys), ranking.best, ranking.scale)
+        amounts = fixed_weight(tl.where(keys >= floor, log_weights, -INF))
     else:
         amounts = (keys >= floor).to(tl.int64)
     return tl.sum(amounts)
 
 
 @triton.jit(noinline=True)
-def measure(ranking: Ranking, floor: tl.tensor, WEIGHS: tl.constexpr) -> tl.tensor:
-    """As an int64. Weighing needs exact bests."""
+def measure(ranking: Ranking, floor: tl.tensor, BY_WEIGHT: tl.constexpr) -> tl.tensor:
+    """The number or the weight of the tokens that reach `floor`. A row with UPPER_BOUNDS cannot be weighed.
+
+    Logits equal to the floor's reach it in the chunks before that of the floor's token, and not in those
+    after it. So only that one chunk needs keys, and all others can be compared as floats.
+    """
     row = ranking.row
-    # Only in this chunk do some ties reach the floor and others not, so it is measured by its keys.
-    split = key_token(floor) >> 5
-    in_split = _measure_chunk(ranking, split, floor, WEIGHS)
+    floor_chunk = key_token(floor) >> 5
+    in_floor_chunk = _measure_by_keys(ranking, floor_chunk, floor, BY_WEIGHT)
     tl.debug_barrier()
-    listed = list_chunks(ranking, floor, row.pitch // 2, True)
-    listed = tl.where(listed > row.pitch // 2, row.pitch, listed)
-    totals, start = tl.zeros((TILE,), tl.int64), 0
-    while listed > start:
-        chunks = _chunks_at(row, start, listed)
-        chunks = tl.where(chunks == split, -1, chunks)
-        tokens = chunks[:, None, None] * CHUNK + block_lanes()
+    # If more than half of the chunks count, reading all of them in order is quicker than following a list.
+    length = list_chunks(ranking, floor, row.chunk_count // 2, SKIPS_LOSING_TIES=True)
+    length = tl.where(length > row.chunk_count // 2, row.chunk_count, length)
+    totals, start = tl.zeros((CHUNKS_PER_ROUND,), tl.int64), 0
+    while length > start:
+        chunks = _next_chunks(row, start, length)
+        chunks = tl.where(chunks == floor_chunk, -1, chunks)
+        tokens = chunks[:, None, None] * CHUNK + lanes_in_pieces()
         values = load_logits(row.logits, tokens, (chunks >= 0)[:, None, None]).to(tl.float32)
-        bests = as_float(tl.load(ranking.bests + chunks, mask=chunks >= 0, other=-0x800000))
-        least, own = least_reaching(floor, chunks < split), tl.zeros_like(chunks)
+        bests = as_float(tl.load(ranking.chunk_bests + chunks, mask=chunks >= 0, other=MINUS_INF_BITS))
+        least, sums = least_logit_reaching(floor, chunks < floor_chunk), tl.zeros_like(chunks)
         if (row.flags & ADJUSTMENTS) != 0:
             allowed = allowed_words(row, chunks, chunks >= 0)
             seen, biased = marked_words(row, chunks, chunks >= 0)
             marked = (seen | biased) & allowed
-            values = tl.where(((allowed & ~marked)[:, None, None] & (1 << block_lanes())) != 0, values, -INF)
-            left = tl.max(count_bits(marked))
-            while left > 0:
-                picks, _, marked = pick(row, chunks, marked, seen, biased)
-                own += tl.sum(_amounts(picks, least[:, None], bests[:, None], ranking.scale, WEIGHS), 1)
-                left -= PICKS
-        amounts = _amounts(values, least[:, None, None], bests[:, None, None], ranking.scale, WEIGHS)
-        own += tl.sum(tl.sum(amounts, 2), 1)
-        if WEIGHS:
-            totals += row_weight(own, log_weight(bests, ranking.best, ranking.scale))
+            is_plain = ((allowed & ~marked)[:, None, None] & (1 << lanes_in_pieces())) != 0
+            values = tl.where(is_plain, values, -INF)
+            remaining = tl.max(count_bits(marked))
+            while remaining > 0:
+                adjusted, _, marked = adjust_next_marked(row, chunks, marked, seen, biased)
+                sums += tl.sum(
+                    _amounts(adjusted, least[:, None], bests[:, None], ranking.scale, BY_WEIGHT), 1
+                )
+                remaining -= MARKED_PER_ROUND
+        amounts = _amounts(values, least[:, None, None], bests[:, None, None], ranking.scale, BY_WEIGHT)
+        sums += tl.sum(tl.sum(amounts, 2), 1)
+        if BY_WEIGHT:
+            totals += rescale_chunk_weight(sums, log_weight(bests, ranking.best, ranking.scale))
         else:
-            totals += own.to(tl.int64)
-        start += TILE
-    return tl.sum(totals) + in_split
+            totals += sums.to(tl.int64)
+        start += CHUNKS_PER_ROUND
+    return tl.sum(totals) + in_floor_chunk

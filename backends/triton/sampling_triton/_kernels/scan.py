@@ -1,282 +1,287 @@
-"""A step's first launch: reads each logit once, and leaves a summary of every chunk.
+"""A step's first launch, which reads each logit once and leaves a summary of every chunk and block.
 
-Every chunk and every block gets its best logit. The row's flags may also ask for a ceiling on each chunk's
-scores, for each block's weight, and for the same of the raw logits.
+Every chunk and every block gets its best logit. The row's flags may also ask for an upper bound on each
+chunk's scores, for each block's weight, and for the best logits and the weights of the raw row.
+
+No program knows the row's best logit yet. So a chunk's score bound is relative to the chunk's best logit, and
+a block's weight to the block's. `finish` shifts both.
 """
 
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from .history import noise_stream, pending_length
-from .inputs import UNSPECIALISED_INPUTS, locate, logits_at
+from .adjust import (
+    MARKED_PER_ROUND,
+    adjust_next_marked,
+    combine_bans,
+    marked_words,
+    read_chunks,
+    scan_adjusts_marked,
+)
+from .arguments import Bitmask, Logits, Pending, Scratch, Slots
+from .history import length_with_pending
+from .keys import from_order, to_order
 from .layout import (
     BANS,
+    BITMASK,
     BLOCK_BEST,
     BLOCK_CHUNKS,
     BLOCK_NAN,
     CHUNK,
     CHUNK_BEST,
-    CHUNK_BONUS,
     CHUNK_LIST,
-    FINISHED,
-    GRAMMAR,
+    CHUNK_SCORE_BOUND,
     MAX_BLOCKS,
-    RAW_BEST,
+    POSITIONS_DRAWN,
     RAW_BLOCK_BEST,
+    RAW_CHUNK_BEST,
     SCALE,
-    SCAN_NOISE,
     SCAN_RAW,
+    SCAN_SCORES,
     SCAN_WEIGHTS,
 )
-from .numerics import (
-    INF,
-    INTERPRETED,
-    as_float,
-    chunk_weights,
-    count_bits,
-    half_gap,
-    log_weight,
-    ordered,
-    rough_scores,
-    row_weight,
-    score_ceiling,
-    unordered,
-    without_nans,
-)
+from .noise import noise_stream, rough_costs, score_bound
+from .numerics import INF, INTERPRETED, as_float, count_bits, without_nans
 from .row import (
-    PICKS,
     Row,
-    Run,
-    block_lanes,
-    grammar_words_at,
-    less_bans,
+    bitmask_of,
+    lanes_in_pieces,
+    load_bitmask,
     load_logits,
-    marked_words,
+    locate,
+    logits_of,
     open_row,
-    pick,
-    read_chunks,
-    scan_adjusts,
-    slot_of,
-    summary,
+    scratch_array,
+    slot_number_of,
 )
 from .speculation import apply_pending_bans
+from .weights import half_gap, log_weight, rescale_chunk_weight, weights_in_chunk
 
-# A block with more marked tokens than this in one chunk is adjusted whole, CROWDED_CHUNKS at a time.
-MOST_PICKED = tl.constexpr(6)
+# A block is *crowded* if one of its chunks has more marked tokens than this. It is then quicker to adjust all
+# its tokens, CROWDED_CHUNKS chunks at a time.
+MAX_MARKED = tl.constexpr(6)
 CROWDED_CHUNKS = tl.constexpr(16)
 
 
 @triton.jit
-def _best(values: tl.tensor) -> tl.tensor:
-    """Of each chunk. A GPU's maximum passes over a NaN, as 2.2 asks; the interpreter's may not."""
-    if INTERPRETED:
-        values = without_nans(values)
+def _per_chunk(values: tl.tensor, REDUCE: tl.constexpr) -> tl.tensor:
+    """Reduce `[chunks, PIECES, PIECE]` or `[chunks, n]` to `[chunks]`."""
     if len(values.shape) == 3:
-        values = tl.max(values, 2)
-    return without_nans(tl.max(values, 1))
+        values = REDUCE(values, 2)
+    return REDUCE(values, 1)
 
 
 @triton.jit
-def _half_gaps(values: tl.tensor, best: tl.tensor) -> tl.tensor:
-    reference = tl.where(tl.abs(best) == INF, 0.0, best)[:, None]
+def _chunk_bests(values: tl.tensor) -> tl.tensor:
+    """On a GPU the maximum passes over NaNs, so only a chunk with nothing else needs mending."""
+    if INTERPRETED:
+        values = without_nans(values)
+    return without_nans(_per_chunk(values, tl.max))
+
+
+@triton.jit
+def _half_gaps(values: tl.tensor, bests: tl.tensor) -> tl.tensor:
+    """Each token's `half_gap` to its chunk's best. An infinite best would give NaNs, so 0 stands in."""
+    reference = tl.where(tl.abs(bests) == INF, 0.0, bests)[:, None]
     if len(values.shape) == 3:
         reference = reference[:, :, None]
     return half_gap(values, reference)
 
 
 @triton.jit
-def _weigh(half_gaps: tl.tensor, scale: tl.tensor) -> tl.tensor:
-    weights = chunk_weights(without_nans(half_gaps), scale)
-    if len(half_gaps.shape) == 3:
-        weights = tl.sum(weights, 2)
-    return tl.sum(weights, 1)
+def _chunk_weights(half_gaps: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    return _per_chunk(weights_in_chunk(without_nans(half_gaps), scale), tl.sum)
 
 
 @triton.jit
-def _least(values: tl.tensor) -> tl.tensor:
-    if INTERPRETED:
-        values = tl.where(values == values, values, INF)
-    if len(values.shape) == 3:
-        values = tl.min(values, 2)
-    return tl.min(values, 1)
-
-
-@triton.jit
-def _odds(
-    row: Row, values: tl.tensor, tokens: tl.tensor, best: tl.tensor, scale: tl.tensor, stream: tl.tensor
+def _weights_and_costs(
+    row: Row, values: tl.tensor, tokens: tl.tensor, bests: tl.tensor, scale: tl.tensor, stream: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Each chunk's weight and its best rough score, where the row needs them."""
-    weight, score = tl.zeros(best.shape, tl.int32), tl.full(best.shape, INF, tl.float32)
-    if (row.flags & (SCAN_WEIGHTS | SCAN_NOISE)) != 0:
-        gaps = _half_gaps(values, best)
+    """Each chunk's weight and its lowest rough cost, as far as the row needs them."""
+    weights, costs = tl.zeros(bests.shape, tl.int32), tl.full(bests.shape, INF, tl.float32)
+    if (row.flags & (SCAN_WEIGHTS | SCAN_SCORES)) != 0:
+        gaps = _half_gaps(values, bests)
         if (row.flags & SCAN_WEIGHTS) != 0:
-            weight = _weigh(gaps, scale)
-        if (row.flags & SCAN_NOISE) != 0:
-            score = _least(rough_scores(gaps, scale, stream, tokens))
-    return weight, score
+            weights = _chunk_weights(gaps, scale)
+        if (row.flags & SCAN_SCORES) != 0:
+            token_costs = rough_costs(gaps, scale, stream, tokens)
+            if INTERPRETED:
+                token_costs = -without_nans(-token_costs)
+            costs = _per_chunk(token_costs, tl.min)
+    return weights, costs
 
 
 @triton.jit
-def _store_chunks(row: Row, chunks: tl.tensor, best: tl.tensor, score: tl.tensor) -> None:
-    tl.store(summary(row, CHUNK_BEST) + chunks, best.to(tl.int32, bitcast=True))
-    if (row.flags & SCAN_NOISE) != 0:
-        tl.store(summary(row, CHUNK_BONUS) + chunks, score_ceiling(score).to(tl.int32, bitcast=True))
+def _store_chunks(row: Row, chunks: tl.tensor, bests: tl.tensor, costs: tl.tensor) -> None:
+    tl.store(scratch_array(row, CHUNK_BEST) + chunks, bests.to(tl.int32, bitcast=True))
+    if (row.flags & SCAN_SCORES) != 0:
+        tl.store(
+            scratch_array(row, CHUNK_SCORE_BOUND) + chunks, score_bound(costs).to(tl.int32, bitcast=True)
+        )
 
 
 @triton.jit
 def _store_block_weight(
-    own_best: tl.tensor, order: tl.tensor, best: tl.tensor, weight: tl.tensor, scale: tl.tensor
+    best_pointer: tl.tensor, best_order: tl.tensor, bests: tl.tensor, weights: tl.tensor, scale: tl.tensor
 ) -> None:
-    block_best = unordered(order)
-    lead = tl.where(tl.abs(block_best) == INF, -INF, log_weight(best, block_best, scale))
+    """Add up the chunks' weights, relative to the block's best logit, which lies at `best_pointer`."""
+    block_best = from_order(best_order)
+    log_weights = tl.where(tl.abs(block_best) == INF, -INF, log_weight(bests, block_best, scale))
     tl.store(
-        own_best + MAX_BLOCKS, tl.sum(row_weight(weight, lead)).to(tl.float32).to(tl.int32, bitcast=True)
+        best_pointer + MAX_BLOCKS,
+        tl.sum(rescale_chunk_weight(weights, log_weights)).to(tl.float32).to(tl.int32, bitcast=True),
     )
 
 
 @triton.jit
 def _magnitudes(values: tl.tensor) -> tl.tensor:
-    """Of each chunk. The sum is NaN just if one of its logits is, and costs less than comparing each."""
-    return tl.sum(tl.sum(tl.abs(values), 2), 1)
+    """Each chunk's sum of magnitudes. It is NaN only if a logit is, and costs less than testing each."""
+    return _per_chunk(tl.abs(values), tl.sum)
 
 
 @triton.jit
-def _summarise_raw(row: Row, block: tl.tensor, values: tl.tensor) -> None:
+def _summarise_raw(row: Row, chunks: tl.tensor, values: tl.tensor) -> None:
+    """Raw logprobs have a temperature of 1, which is a scale of 2."""
     if (row.flags & SCAN_RAW) != 0:
-        best = _best(values)
-        tl.store(summary(row, RAW_BEST) + block, best.to(tl.int32, bitcast=True))
-        order, own_best = tl.max(ordered(best)), row.scratch + RAW_BLOCK_BEST + tl.program_id(1)
-        tl.store(own_best, order)
-        _store_block_weight(own_best, order, best, _weigh(_half_gaps(values, best), 2.0), 2.0)
+        bests = _chunk_bests(values)
+        tl.store(scratch_array(row, RAW_CHUNK_BEST) + chunks, bests.to(tl.int32, bitcast=True))
+        best_order, best_pointer = tl.max(to_order(bests)), row.scratch + RAW_BLOCK_BEST + tl.program_id(1)
+        tl.store(best_pointer, best_order)
+        weights = _chunk_weights(_half_gaps(values, bests), 2.0)
+        _store_block_weight(best_pointer, best_order, bests, weights, 2.0)
 
 
 @triton.jit
 def _summarise_crowded(
-    row: Row, first: tl.tensor, scale: tl.tensor, stream: tl.tensor
+    row: Row, first_chunk: tl.tensor, scale: tl.tensor, stream: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """In parts, or this rare branch would cost every program its registers. Returns bests and weights."""
-    weights, start = summary(row, CHUNK_LIST), first  # The list is not yet in use.
-    while start < first + BLOCK_CHUNKS:
+    """Store the summaries of a crowded block's chunks, and return their best logits and their weights.
+
+    It goes in parts, or this rare branch would decide how many registers every program needs. The parts'
+    weights wait in CHUNK_LIST, which only `finish` uses otherwise.
+    """
+    stored_weights, start = scratch_array(row, CHUNK_LIST), first_chunk
+    while start < first_chunk + BLOCK_CHUNKS:
         part = start + tl.arange(0, CROWDED_CHUNKS)
-        adjusted, ids = read_chunks(row, part[:, None], part[:, None] >= 0)
-        best = _best(adjusted)
-        weight, score = _odds(row, adjusted, ids, best, scale, stream)
-        _store_chunks(row, part, best, score)
-        tl.store(weights + part, weight)
+        adjusted, tokens = read_chunks(row, part[:, None], part[:, None] >= 0)
+        bests = _chunk_bests(adjusted)
+        weights, costs = _weights_and_costs(row, adjusted, tokens, bests, scale, stream)
+        _store_chunks(row, part, bests, costs)
+        tl.store(stored_weights + part, weights)
         start += CROWDED_CHUNKS
     tl.debug_barrier()
-    block = first + tl.arange(0, BLOCK_CHUNKS)
-    return as_float(tl.load(summary(row, CHUNK_BEST) + block)), tl.load(weights + block)
+    chunks = first_chunk + tl.arange(0, BLOCK_CHUNKS)
+    return as_float(tl.load(scratch_array(row, CHUNK_BEST) + chunks)), tl.load(stored_weights + chunks)
 
 
 @triton.jit
-def _summarise(row: Row, first: tl.tensor, loaded: tl.tensor, raw: tl.tensor, grammar: tl.tensor) -> None:
-    """`raw` is None if `loaded` are. Marked tokens come first and last, when few registers are in use."""
-    block = first + tl.arange(0, BLOCK_CHUNKS)
+def _store_block(
+    row: Row, bests: tl.tensor, weights: tl.tensor, magnitudes: tl.tensor, scale: tl.tensor
+) -> None:
+    # Joined, the two maxima take one reduction across the threads.
+    best_order, has_nan = tl.split(
+        tl.max(tl.join(to_order(bests), (magnitudes != magnitudes).to(tl.int32)), 0)
+    )
+    best_pointer = row.scratch + BLOCK_BEST + tl.program_id(1)
+    tl.store(best_pointer, best_order)
+    tl.store(row.scratch + BLOCK_NAN + tl.program_id(1), has_nan)
+    if (row.flags & SCAN_WEIGHTS) != 0:
+        _store_block_weight(best_pointer, best_order, bests, weights, scale)
+
+
+@triton.jit
+def _summarise(
+    row: Row,
+    first_chunk: tl.tensor,
+    loaded: tl.tensor,  # the block's logits in their own type, [BLOCK_CHUNKS, PIECES, PIECE]
+    raw: tl.tensor,  # the raw logits likewise, or None if `loaded` are the raw ones
+    bitmask_words: tl.tensor,  # [BLOCK_CHUNKS]
+) -> None:
+    """Summarise one block.
+
+    Marked tokens are adjusted twice: before the others for the chunks' best logits, and after them for the
+    weights and the scores. At both times few registers are in use, so this costs less than keeping them.
+    """
+    chunks = first_chunk + tl.arange(0, BLOCK_CHUNKS)
     scale, stream = as_float(tl.load(row.slot + SCALE)), tl.full((), 0, tl.uint32)
-    if (row.flags & SCAN_NOISE) != 0:
-        stream = noise_stream(row.slot, pending_length(row))
-    allowed = less_bans(row, grammar, block, block >= 0)
-    seen, biased, most_marked = tl.zeros_like(block), tl.zeros_like(block), tl.zeros_like(first)
-    if scan_adjusts(row):
-        seen, biased = marked_words(row, block, block >= 0)
+    if (row.flags & SCAN_SCORES) != 0:
+        stream = noise_stream(row.slot, length_with_pending(row))
+    allowed = combine_bans(row, bitmask_words, chunks, chunks >= 0)
+    seen, biased, most_marked = tl.zeros_like(chunks), tl.zeros_like(chunks), tl.zeros_like(first_chunk)
+    if scan_adjusts_marked(row):
+        seen, biased = marked_words(row, chunks, chunks >= 0)
         most_marked = tl.max(count_bits((seen | biased) & allowed))
-    marked, crowded = (seen | biased) & allowed, most_marked > MOST_PICKED
-    best, left, picked = tl.full(block.shape, -INF, tl.float32), marked, 0
-    while ~crowded & (most_marked > picked):
-        picks, _, left = pick(row, block, left, seen, biased)
-        best = tl.maximum(best, tl.max(picks, 1))
-        picked += PICKS
+    marked, is_crowded = (seen | biased) & allowed, most_marked > MAX_MARKED
+    bests, remaining, taken = tl.full(chunks.shape, -INF, tl.float32), marked, 0
+    while ~is_crowded & (most_marked > taken):
+        adjusted, _, remaining = adjust_next_marked(row, chunks, remaining, seen, biased)
+        bests = tl.maximum(bests, tl.max(adjusted, 1))
+        taken += MARKED_PER_ROUND
 
     values = loaded.to(tl.float32)
     magnitudes = _magnitudes(values)
     if raw is None:
-        _summarise_raw(row, block, values)
+        _summarise_raw(row, chunks, values)
     else:
         magnitudes += _magnitudes(raw.to(tl.float32))
-        _summarise_raw(row, block, raw.to(tl.float32))
-    if crowded:
-        best, weight = _summarise_crowded(row, first, scale, stream)
+        _summarise_raw(row, chunks, raw.to(tl.float32))
+    if is_crowded:
+        bests, weights = _summarise_crowded(row, first_chunk, scale, stream)
     else:
-        if ((row.flags & (BANS | GRAMMAR)) | most_marked) != 0:
-            values = tl.where(((allowed & ~marked)[:, None, None] & (1 << block_lanes())) != 0, values, -INF)
-        best = tl.maximum(best, _best(values))
-        weight, score = _odds(row, values, block[:, None, None] * CHUNK + block_lanes(), best, scale, stream)
-        while ((row.flags & (SCAN_WEIGHTS | SCAN_NOISE)) != 0) & (picked > 0):
-            picks, picked_ids, marked = pick(row, block, marked, seen, biased)
-            picks_weight, picks_score = _odds(row, picks, picked_ids, best, scale, stream)
-            weight, score, picked = weight + picks_weight, tl.minimum(score, picks_score), picked - PICKS
-        _store_chunks(row, block, best, score)
-
-    order, has_nan = tl.split(tl.max(tl.join(ordered(best), (magnitudes != magnitudes).to(tl.int32)), 0))
-    own_best = row.scratch + BLOCK_BEST + tl.program_id(1)
-    tl.store(own_best, order)
-    tl.store(row.scratch + BLOCK_NAN + tl.program_id(1), has_nan)
-    if (row.flags & SCAN_WEIGHTS) != 0:
-        _store_block_weight(own_best, order, best, weight, scale)
+        if ((row.flags & (BANS | BITMASK)) | most_marked) != 0:
+            is_plain = ((allowed & ~marked)[:, None, None] & (1 << lanes_in_pieces())) != 0
+            values = tl.where(is_plain, values, -INF)
+        bests = tl.maximum(bests, _chunk_bests(values))
+        tokens = chunks[:, None, None] * CHUNK + lanes_in_pieces()
+        weights, costs = _weights_and_costs(row, values, tokens, bests, scale, stream)
+        while ((row.flags & (SCAN_WEIGHTS | SCAN_SCORES)) != 0) & (taken > 0):
+            adjusted, ids, marked = adjust_next_marked(row, chunks, marked, seen, biased)
+            more_weights, more_costs = _weights_and_costs(row, adjusted, ids, bests, scale, stream)
+            weights, costs = weights + more_weights, tl.minimum(costs, more_costs)
+            taken -= MARKED_PER_ROUND
+        _store_chunks(row, chunks, bests, costs)
+    _store_block(row, bests, weights, magnitudes, scale)
 
 
-@triton.jit(do_not_specialize=UNSPECIALISED_INPUTS)
+@triton.jit
 def scan(
-    logits: tl.tensor,  # [rows, positions, width]
-    row_stride: tl.int64,
-    position_stride: tl.int64,
-    column_stride: tl.tensor,  # None is 1
-    raw: tl.tensor,  # [rows, width]. None: `logits` are raw, and are to be adjusted
-    raw_row_stride: tl.int64,
-    raw_column_stride: tl.tensor,
-    grammar: tl.tensor,  # int32 [rows, positions, grammar_words]
-    grammar_row_stride: tl.int64,
-    grammar_position_stride: tl.int64,
-    grammar_stride: tl.int64,
-    grammar_words: tl.int32,
-    pending: tl.tensor,  # [rows, pending_count]. Position p has all but the last positions - 1 - p
-    pending_row_stride: tl.int64,
-    pending_stride: tl.int64,
-    pending_count: tl.int32,
-    positions: tl.int32,
-    scratch: tl.tensor,  # int32 [slots, scratch_size], or if it SPECULATES [rows, positions, scratch_size]
-    scratch_size: tl.int32,
-    state: tl.tensor,  # int32 [slots, slot_size]
-    row_slots: tl.tensor,  # int32 [max_rows]
-    max_rows: tl.int32,
-    slot_size: tl.int32,
-    pitch: tl.int32,
-    vocab_size: tl.int32,
-    ALIGNED: tl.constexpr,  # vocab_size and the strides of rows and positions are multiples of PIECE
-    SPECULATES: tl.constexpr,  # if not, there is one position, and nothing is pending
-    OVERLAP: tl.constexpr,
+    logits: Logits,
+    raw: Logits,  # If its `start` is None, `logits` are raw. If not, they are adjusted already.
+    bitmask: Bitmask,
+    pending: Pending,
+    scratch: Scratch,
+    slots: Slots,
+    ALIGNED: tl.constexpr,  # See `logits_of`.
+    SPECULATES: tl.constexpr,  # If not, a row has one position, and nothing is pending.
+    OVERLAPS: tl.constexpr,  # Whether a launch may start while the one before it still runs.
 ) -> None:
-    if OVERLAP:
-        # In this order, so that `finish`, too, starts after all that came before.
+    """The grid is (rows * positions, blocks)."""
+    if OVERLAPS:
+        # Waiting comes first, so that `finish` too starts only after all that came before this launch.
         gdc_wait()
         gdc_launch_dependents()
-    place, index, position, pending_count = locate(positions, pending_count, SPECULATES)
-    own = logits_at(
-        logits, index * row_stride + position * position_stride, column_stride, vocab_size, ALIGNED
-    )
-    first = tl.program_id(1) * BLOCK_CHUNKS
-    block = first + tl.arange(0, BLOCK_CHUNKS)
-    tokens = block[:, None, None] * CHUNK + block_lanes()
-    mask_start = grammar + index * grammar_row_stride + position * grammar_position_stride
-    mask = Run(mask_start, grammar_stride, grammar_words)
-    loaded, mask_words = load_logits(own, tokens, True), grammar_words_at(mask, block, block >= 0)
-    slot = slot_of(row_slots, max_rows, index)
-    # These loads are to travel while the slot is looked up. Left free, the assembler moves them after that.
+    program = locate(pending, SPECULATES)
+    own_logits = logits_of(logits, program, slots.vocab_size, ALIGNED)
+    first_chunk = tl.program_id(1) * BLOCK_CHUNKS
+    chunks = first_chunk + tl.arange(0, BLOCK_CHUNKS)
+    tokens = chunks[:, None, None] * CHUNK + lanes_in_pieces()
+    own_bitmask = bitmask_of(bitmask, program)
+    loaded = load_logits(own_logits, tokens, True)
+    bitmask_words = load_bitmask(own_bitmask, chunks, chunks >= 0)
+    slot_number = slot_number_of(slots, program.row)
+    # The logits should travel while the slot is looked up. Without a barrier, the assembler loads them later.
     tl.debug_barrier()
-    if slot >= 0:
+    if slot_number >= 0:
+        ADJUSTS: tl.constexpr = raw.start is None
         row = open_row(
-            own, mask,
-            Run(pending + index * pending_row_stride, pending_stride, pending_count),
-            state + slot * slot_size, scratch + (place if SPECULATES else slot) * scratch_size,
-            pitch, raw is None, SPECULATES,
-        )  # fmt: skip
+            program, own_logits, own_bitmask, pending, scratch, slots, slot_number, ADJUSTS, SPECULATES
+        )
         if SPECULATES:
-            tl.store(row.scratch + FINISHED, 0, mask=first == 0)
-            apply_pending_bans(row, first)
-        if raw is None:
-            _summarise(row, first, loaded, None, mask_words)
+            tl.store(row.scratch + POSITIONS_DRAWN, 0, mask=first_chunk == 0)
+            apply_pending_bans(row, first_chunk)
+        if ADJUSTS:
+            _summarise(row, first_chunk, loaded, None, bitmask_words)
         else:
-            raw_row = logits_at(raw, index * raw_row_stride, raw_column_stride, vocab_size, ALIGNED)
-            _summarise(row, first, loaded, load_logits(raw_row, tokens, True), mask_words)
+            own_raw = logits_of(raw, program, slots.vocab_size, ALIGNED)
+            _summarise(row, first_chunk, loaded, load_logits(own_raw, tokens, True), bitmask_words)

@@ -1,33 +1,44 @@
-"""What pending tokens do to a row's bans, and how `verify` ends a row's run (specification, section 8)."""
+"""What pending tokens do to a row's bans, and how `verify` accepts a row's drafts (section 8).
+
+`verify` draws all of a row's positions at once, each as if the drafts before it had been appended. Up to the
+first draw that differs from its draft, that is just what decoding one token at a time would have seen. So
+those draws are emitted, and the later ones are thrown away.
+"""
 
 import triton
 import triton.language as tl
 
-from sampling_core import Status
-
 from .history import (
-    move_bans,
+    bad_word_places,
+    length_with_pending,
     output_length,
-    pending_length,
     read_tail,
-    recent_places,
-    record,
-    set_moving_bans,
+    record_tokens,
+    update_moving_bans,
+    write_moving_bans,
 )
-from .layout import ALLOWED, BLOCK_CHUNKS, CHUNK, FINISHED, MOVING_BANS, OUTPUT_LENGTH, TAIL_LENGTH, VERDICT
+from .layout import (
+    ALLOWED,
+    BLOCK_CHUNKS,
+    CHUNK,
+    MOVING_BANS,
+    NAN,
+    OUTPUT_LENGTH,
+    POSITION_STATUS,
+    POSITIONS_DRAWN,
+    TAIL_LENGTH,
+)
 from .logprobs import Report, clear_report, report_at
-from .row import Row, array, pending_token
-
-NAN = tl.constexpr(int(Status.NAN))
+from .row import PAST_L1, Row, pending_token, slot_array
 
 
 @triton.jit
-def apply_pending_bans(row: Row, first: tl.tensor) -> None:
-    """Fill this block of the row's own copy of the bans. The slot's are shared by all positions."""
+def apply_pending_bans(row: Row, first_chunk: tl.tensor) -> None:
+    """Fill one block of this position's PENDING_ALLOWED. The slot's own bans are shared by all positions."""
     if (row.flags & MOVING_BANS) != 0:
-        block = first + tl.arange(0, BLOCK_CHUNKS)
-        tl.store(row.allowed + block, tl.load(array(row, ALLOWED) + block))
-        places = recent_places(pending_length(row))
+        chunks = first_chunk + tl.arange(0, BLOCK_CHUNKS)
+        tl.store(row.allowed + chunks, tl.load(slot_array(row, ALLOWED) + chunks))
+        places = bad_word_places(length_with_pending(row))
         ending, length, place = read_tail(row.slot, places), output_length(row.slot), 0
         while place < row.pending.length:
             token = pending_token(row, place)
@@ -35,57 +46,64 @@ def apply_pending_bans(row: Row, first: tl.tensor) -> None:
             length += (token >= 0).to(tl.int32)
             place += 1
         tl.debug_barrier()
-        set_moving_bans(row.slot, row.allowed, first * CHUNK, (first + BLOCK_CHUNKS) * CHUNK, length, ending)
+        first_token, end_token = first_chunk * CHUNK, (first_chunk + BLOCK_CHUNKS) * CHUNK
+        write_moving_bans(row.slot, row.allowed, first_token, end_token, length, ending)
         tl.debug_barrier()
 
 
 @triton.jit
 def finishes_last(first_scratch: tl.tensor, positions: tl.tensor) -> tl.tensor:
-    """True in one of a row's programs, which can then read what the others stored before this call."""
+    """True in just one of a row's programs, which can then read what the others stored before this call."""
     tl.debug_barrier()
-    return tl.atomic_add(first_scratch + FINISHED, 1) == positions - 1
+    return tl.atomic_add(first_scratch + POSITIONS_DRAWN, 1) == positions - 1
 
 
 @triton.jit
 def _read_draws(
     tokens: tl.tensor, first_scratch: tl.tensor, scratch_size: tl.tensor, places: tl.tensor, mask: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    verdicts = first_scratch + places.to(tl.int64) * scratch_size + VERDICT
-    drawn = tl.load(tokens + places, mask=mask, other=0, cache_modifier=".cg")
-    return drawn, tl.load(verdicts, mask=mask, other=0, cache_modifier=".cg")
+    """The tokens and the statuses that other programs have stored for these positions."""
+    statuses = first_scratch + places.to(tl.int64) * scratch_size + POSITION_STATUS
+    drawn = tl.load(tokens + places, mask=mask, other=0, cache_modifier=PAST_L1)
+    return drawn, tl.load(statuses, mask=mask, other=0, cache_modifier=PAST_L1)
 
 
 @triton.jit
-def end_run(
+def accept_drafts(
     row: Row,
-    first_scratch: tl.tensor,
+    first_scratch: tl.tensor,  # the scratch space of the row's first position
     scratch_size: tl.tensor,
     positions: tl.tensor,
-    tokens: tl.tensor,  # the row's first
-    report: Report,  # likewise
-    reports: tl.tensor,
+    tokens: tl.tensor,  # a pointer to the first position's token
+    first_report: Report,
+    has_logprobs: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Append the tokens that are emitted, and blank the rest. Returns the status, and how many they are."""
+    """Append the tokens that are emitted, and blank the rest. Returns the row's status and their number."""
     length, last, status, start = output_length(row.slot), positions - 1, 0, 0
     while start <= last:
-        # No more than the ring holds, so that no two of them share a place in it.
         places = start + tl.arange(0, TAIL_LENGTH)
-        drawn, verdicts = _read_draws(tokens, first_scratch, scratch_size, places, places <= last)
+        drawn, statuses = _read_draws(tokens, first_scratch, scratch_size, places, places <= last)
         drafts = tl.load(row.pending.start + places * row.pending.stride, mask=places < last, other=0)
-        last = tl.min(
-            tl.where((verdicts > NAN) | (drawn != drafts.to(tl.int64)), tl.minimum(places, last), last)
+        # The last position that counts is the first one that is empty or differs from its draft.
+        ends = (statuses > NAN) | (drawn != drafts.to(tl.int64))
+        last = tl.min(tl.where(ends, tl.minimum(places, last), last))
+        status = tl.maximum(status, tl.max(tl.where(places <= last, statuses, 0)))
+        record_tokens(
+            row.slot,
+            row.chunk_count,
+            drawn.to(tl.int32),
+            length + places,
+            (places <= last) & (statuses <= NAN),
         )
-        status = tl.maximum(status, tl.max(tl.where(places <= last, verdicts, 0)))
-        record(row.slot, row.pitch, drawn.to(tl.int32), length + places, (places <= last) & (verdicts <= NAN))
         tl.debug_barrier()
         start += TAIL_LENGTH
     emitted = last + (status <= NAN).to(tl.int32)
     place = emitted
     while place < positions:
         tl.store(tokens + place, -1)
-        if reports:
-            clear_report(report_at(report, place))
+        if has_logprobs:
+            clear_report(report_at(first_report, place))
         place += 1
     tl.store(row.slot + OUTPUT_LENGTH, length + emitted)
-    move_bans(row.slot, row.pitch, length + emitted)
+    update_moving_bans(row.slot, row.chunk_count, length + emitted)
     return status, emitted

@@ -1,0 +1,203 @@
+"""Reads a row's logits with its bans, biases and penalties applied (section 2).
+
+Adjusted logits are not stored: whoever needs one computes it again. All do so through `adjust`, and the
+compiler may not fuse multiplications with additions, so all get the very same bits.
+
+A token is *marked* if its bit is set in SEEN or in HAS_BIAS. Only a marked token can have a penalty or a
+bias, and most chunks have none or few. Code that goes through many chunks therefore takes the other tokens'
+logits as they are, and adjusts the marked ones on their own with `adjust_next_marked`.
+"""
+
+import triton
+import triton.language as tl
+
+from .keys import make_key
+from .layout import (
+    BANS,
+    BIAS_AFTER_PENALTIES,
+    BIAS_START,
+    BIAS_VALUES,
+    BIASES,
+    BITMASK,
+    CHUNK,
+    COUNT_PENALTIES,
+    COUNTS,
+    FREQUENCY,
+    HAS_BIAS,
+    MAY_RAISE_LOGITS,
+    PENALTIES,
+    PRESENCE,
+    REPETITION,
+    REPETITION_AFTER_COUNTS,
+    SEEN,
+    UPPER_BOUNDS,
+)
+from .numerics import FLOAT_MAX, INF, as_float, as_mask, count_bits, lowest_bit, without_nans
+from .row import Row, load_bitmask, load_logits, pending_token, slot_array
+
+# How many marked tokens of each chunk one call of `adjust_next_marked` takes.
+MARKED_PER_ROUND = tl.constexpr(2)
+
+
+@triton.jit
+def scan_adjusts_marked(row: Row) -> tl.tensor:
+    return ((row.flags & (PENALTIES | BIASES)) != 0) & ((row.flags & UPPER_BOUNDS) == 0)
+
+
+@triton.jit
+def chunk_bests_are_raw(row: Row) -> tl.tensor:
+    """Whether the scan changes no logit, so that CHUNK_BEST holds the same as RAW_CHUNK_BEST."""
+    return ((row.flags & (BANS | BITMASK)) == 0) & ~scan_adjusts_marked(row)
+
+
+@triton.jit
+def combine_bans(row: Row, bitmask_words: tl.tensor, chunks: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """`allowed_words`, for a caller that has loaded the bitmask's words already."""
+    words = tl.load(row.allowed + chunks, mask=mask & as_mask((row.flags & BANS) != 0), other=-1)
+    return words & tl.where((row.flags & BITMASK) != 0, bitmask_words, -1)
+
+
+@triton.jit
+def allowed_words(row: Row, chunks: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """A word for each chunk, with a bit for each token that 2.6 does not ban."""
+    return combine_bans(row, load_bitmask(row.bitmask, chunks, mask), chunks, mask)
+
+
+@triton.jit
+def marked_words(row: Row, chunks: tl.tensor, mask: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """These chunks' words of SEEN, with the pending tokens added, and their words of HAS_BIAS."""
+    penalised = mask & as_mask((row.flags & PENALTIES) != 0)
+    seen = tl.load(slot_array(row, SEEN) + chunks, mask=penalised, other=0)
+    biased = tl.load(
+        slot_array(row, HAS_BIAS) + chunks, mask=mask & as_mask((row.flags & BIASES) != 0), other=0
+    )
+    place = 0
+    while place < row.pending.length:
+        token = pending_token(row, place)
+        seen |= tl.where(penalised & (chunks == token >> 5), 1 << (token & 31), 0)
+        place += 1
+    return seen, biased
+
+
+@triton.jit
+def _load_counts(row: Row, tokens: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """These tokens' words of COUNTS, with the pending tokens added."""
+    counts = tl.load(slot_array(row, COUNTS) + tokens, mask=mask, other=0)
+    place = 0
+    while place < row.pending.length:
+        counts += tl.where(tokens == pending_token(row, place), 2, 0)
+        place += 1
+    return counts
+
+
+@triton.jit
+def _load_biases(row: Row, chunks: tl.tensor, lanes: tl.tensor, biased: tl.tensor) -> tl.tensor:
+    """0.0 for a token without one. The biased lanes below a token say how far on in the table its own is."""
+    table = slot_array(row, BIAS_VALUES) + tl.load(
+        slot_array(row, BIAS_START) + chunks, mask=biased != 0, other=0
+    )
+    has_bias = (biased & (1 << lanes)) != 0
+    return as_float(tl.load(table + count_bits(biased & ~(-1 << lanes)), mask=has_bias, other=0))
+
+
+@triton.jit
+def _saturate(before: tl.tensor, after: tl.tensor, applies: tl.tensor) -> tl.tensor:
+    """Take `after` where a clause applies. An infinite logit stays as it is, and a finite one finite."""
+    clamped = tl.minimum(tl.maximum(after, -FLOAT_MAX), FLOAT_MAX)
+    return tl.where((tl.abs(before) != INF) & applies, clamped, before)
+
+
+@triton.jit
+def _apply_count_penalties(row: Row, values: tl.tensor, counts: tl.tensor) -> tl.tensor:
+    """2.5. It works in quarters, because the penalty may overflow float32 where the result does not."""
+    frequency, presence = as_float(tl.load(row.slot + FREQUENCY)), as_float(tl.load(row.slot + PRESENCE))
+    penalty = (frequency * 0.25) * (counts >> 1).to(tl.float32) + presence * 0.25
+    applies = (counts > 1) & ((row.flags & COUNT_PENALTIES) != 0)
+    return _saturate(values, (values * 0.25 - penalty) * 4.0, applies)
+
+
+@triton.jit
+def adjust(
+    row: Row,
+    values: tl.tensor,  # without NaNs
+    chunks: tl.tensor,
+    lanes: tl.tensor,
+    counts: tl.tensor,  # the tokens' words of COUNTS
+    biased: tl.tensor,  # their chunks' words of HAS_BIAS
+) -> tl.tensor:
+    """Apply 2.3 to 2.5, in the order of the sampler's conventions."""
+    # Raw logits serve as upper bounds unless a logit may rise. Rounding a denormal must not break that.
+    upper_bounds = tl.where((row.flags & MAY_RAISE_LOGITS) != 0, INF, values)
+    biases = tl.zeros_like(values)
+    if (row.flags & BIASES) != 0:
+        biases = _load_biases(row, chunks, lanes, biased)
+        values = _saturate(values, values + biases, (row.flags & BIAS_AFTER_PENALTIES) == 0)
+    if (row.flags & REPETITION_AFTER_COUNTS) != 0:
+        values = _apply_count_penalties(row, values, counts)
+    # The quotient is correctly rounded, because 2.25 / 1.125 must tie with 2 here as on any other device.
+    repetition = as_float(tl.load(row.slot + REPETITION))
+    repeated = tl.where(
+        values > 0, tl.div_rn(tl.where(values > 0, values, 1.0), repetition), values * repetition
+    )
+    values = _saturate(values, repeated, counts != 0)
+    if (row.flags & REPETITION_AFTER_COUNTS) == 0:
+        values = _apply_count_penalties(row, values, counts)
+    if (row.flags & (BIASES | BIAS_AFTER_PENALTIES)) == (BIASES | BIAS_AFTER_PENALTIES):
+        values = _saturate(values, values + biases, True)
+    return tl.where(values > upper_bounds, upper_bounds, values)
+
+
+@triton.jit
+def read_tokens(row: Row, chunks: tl.tensor, lanes: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Adjusted logits, with -inf where `mask`, which is shaped as `chunks`, is off."""
+    tokens = chunks * CHUNK + lanes
+    values = load_logits(row.logits, tokens, mask).to(tl.float32)
+    # These loads stand outside any branch, so that they travel together and get one layout from the compiler.
+    allowed = allowed_words(row, chunks, mask)
+    seen, biased = marked_words(row, chunks, mask)
+    if len(tokens.shape) == 1:
+        # For single tokens, loading counts that may be zero is quicker than waiting for `seen`.
+        counts = _load_counts(row, tokens, mask & as_mask((row.flags & PENALTIES) != 0))
+    else:
+        counts = _load_counts(row, tokens, seen != 0)
+    values = tl.where((allowed & (1 << lanes)) != 0, without_nans(values), -INF)
+    if (row.flags & (PENALTIES | BIASES)) != 0:
+        values = adjust(row, values, chunks, lanes, counts, biased)
+    return values
+
+
+@triton.jit
+def read_chunks(row: Row, chunks: tl.tensor, mask: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The adjusted logits of `[n, 1]` chunks and their token ids, both `[n, CHUNK]`."""
+    lanes = tl.arange(0, CHUNK)[None, :]
+    return read_tokens(row, chunks, lanes, mask), chunks * CHUNK + lanes
+
+
+@triton.jit
+def read_keys(row: Row, tokens: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    return make_key(read_tokens(row, tokens >> 5, tokens & 31, mask), tokens)
+
+
+@triton.jit
+def read_key(row: Row, token: tl.tensor) -> tl.tensor:
+    tokens = tl.zeros((1,), tl.int32) + token
+    return tl.max(read_keys(row, tokens, tokens >= 0))
+
+
+@triton.jit
+def adjust_next_marked(
+    row: Row, chunks: tl.tensor, marked: tl.tensor, seen: tl.tensor, biased: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Adjust the tokens of the two lowest bits in each chunk's word of `marked`. All arguments are `[n]`.
+
+    Returns their logits and their ids, both `[n, 2]`, and `marked` without those bits. Where a chunk has no
+    such bit, the logit is -inf.
+    """
+    without_first = marked & (marked - 1)
+    words = tl.where(tl.arange(0, MARKED_PER_ROUND)[None, :] == 0, marked[:, None], without_first[:, None])
+    lanes = lowest_bit(words)
+    tokens = chunks[:, None] * CHUNK + lanes
+    values = without_nans(load_logits(row.logits, tokens, words != 0).to(tl.float32))
+    counts = _load_counts(row, tokens, (words != 0) & (seen != 0)[:, None])
+    values = adjust(row, values, chunks[:, None], lanes, counts, biased[:, None])
+    return values, tokens, without_first & (without_first - 1)
