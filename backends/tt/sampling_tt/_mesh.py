@@ -18,6 +18,7 @@ set_defaults()
 import ttnn  # noqa: E402
 
 _TRACE_REGION_BYTES = 16 * 2**20
+_SOURCE_CODE = ttnn.KernelDescriptor.SourceType.SOURCE_CODE
 _TILE = [TILE, TILE]
 
 
@@ -144,7 +145,7 @@ class Mesh:
         kernels = [
             ttnn.KernelDescriptor(
                 kernel_source=source_of(KERNELS / "device.cpp"),
-                source_type=ttnn.KernelDescriptor.SourceType.SOURCE_CODE,
+                source_type=_SOURCE_CODE,
                 core_ranges=core_set,
                 defines=[*defines, ("PROCESSOR", str(processor))],
                 runtime_args=core_numbers,
@@ -156,7 +157,7 @@ class Mesh:
         if kernel.has_helpers:
             helper = ttnn.KernelDescriptor(
                 kernel_source=source_of(KERNELS / "helper.cpp"),
-                source_type=ttnn.KernelDescriptor.SourceType.SOURCE_CODE,
+                source_type=_SOURCE_CODE,
                 core_ranges=core_set,
                 config=ttnn.ComputeConfigDescriptor(),
             )
