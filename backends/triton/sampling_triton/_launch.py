@@ -97,10 +97,8 @@ class Launcher:
     ) -> None:
         source, target = _group_logits(logits), _group_logits(adjusted)
         aligned = self._is_aligned(source, target)
-        arguments = (
-            *(target, source, self._group_bitmask(bitmask)),
-            *(self._nothing_pending, self._slots_scratch, self._slots, aligned),
-        )
+        words, pending = self._group_bitmask(bitmask), self._nothing_pending
+        arguments = target, source, words, pending, self._slots_scratch, self._slots, aligned
         grid = logits.shape[0] * math.ceil(self._config.vocab_size / PROGRAM_TOKENS.value), 1, 1
         with self._on_device():
             self._write_adjusted.launch((aligned, _variant_of(source), _variant_of(target)), grid, arguments)
@@ -167,7 +165,7 @@ class Launcher:
             tokens=result.tokens,
             token_stride=result.tokens.stride()[-1],
             statuses=result.status,
-            lengths=self._unread if result.lengths is None else result.lengths,
+            lengths=result.status if result.lengths is None else result.lengths,
             logprobs=result.logprobs,
             ranks=result.ranks,
             top_ids=result.top_ids,
