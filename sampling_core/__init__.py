@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from sampling_engines.transformers import custom_generate
 
     from ._backend import Backend, Capabilities
+    from ._configure import check_request
     from ._errors import (
         BackendUnavailable,
         CapacityError,
@@ -22,14 +23,15 @@ if TYPE_CHECKING:
     from ._plugin import INTERFACE_VERSION, BackendEntry, DeviceInfo, hookimpl
     from ._registry import available_backends, probe_backend, registered_backends
     from ._requests.options import REQUEST_BODY_KEYS
-    from ._result import Status, StepResult
+    from ._result import ScoreResult, Status, StepResult
     from ._sampler import Sampler
+    from ._slot_sampler import SlotSampler
 else:
     # Names load on first use: torch takes seconds, and the command must be ready for Ctrl-C before that.
     # The light modules come first. The last is an adapter, which the library itself never needs.
     _HOMES = (
         *("._errors", "._plugin", "._plan", "._params", "._requests.options", "._result", "._backend"),
-        *("._registry", "._sampler", "sampling_engines.transformers"),
+        *("._configure", "._registry", "._slot_sampler", "._sampler", "sampling_engines.transformers"),
     )
 
     def __getattr__(name: str) -> object:
@@ -61,13 +63,16 @@ __all__ = [
     "Sampler",
     "SamplingError",
     "SamplingParams",
+    "ScoreResult",
     "Settings",
+    "SlotSampler",
     "Status",
     "StepOrderError",
     "StepPlan",
     "StepResult",
     "Unsupported",
     "available_backends",
+    "check_request",
     "custom_generate",
     "hookimpl",
     "probe_backend",

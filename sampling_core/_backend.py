@@ -1,18 +1,19 @@
 """The interface that a vendor implements. Clause numbers refer to docs/semantics.md."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 import torch
 
+from . import _verify
 from ._errors import InvalidParams, Unsupported
 from ._plan import BackendConfig, StepPlan
-from ._result import Status, StepResult
+from ._result import ScoreResult, StepResult
 
 T = TypeVar("T")
+R = TypeVar("R")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,7 +37,24 @@ class Capabilities:
     """What the backend offers beyond version 1 of the interface. Names that the sampler lacks are harmless.
 
     "caller_graphs": `step`, `propose` and `verify` can be recorded in the caller's own graph or trace.
+    "device_rows" and "positions": every call follows that part of `Backend.row_selection`.
+    "device_counts": plans bring `token_histories` in place of `histories`.
+    "min_tokens_yields": clause 2.9 is followed if the config asks for it.
+    "verify_packed", "kept" and "score": the method of that name works.
     """
+
+
+class RowSelection(NamedTuple):
+    """What one call says of its rows, in int32 or int64 tensors on the device that nobody has read."""
+
+    slots: Any = None
+    """`[rows]`, in place of `StepPlan.slots`. A row is idle if its slot is out of range, has never been given
+    a history, or came in an earlier row (4.5). So are the rows past the end."""
+    positions: Any = None
+    """One for each row of logits, modulo 2^32, in place of the position of 4.4."""
+
+
+NO_SELECTION = RowSelection()
 
 
 class Backend(ABC, Generic[T]):
@@ -53,6 +71,9 @@ class Backend(ABC, Generic[T]):
 
     change_begun: bool = False
     """Whether the present call may have written to the state. The sampler resets it before each call."""
+
+    row_selection: RowSelection = NO_SELECTION
+    """The sampler sets it before each call and each replay. It stays empty without those two features."""
 
     def __init__(self, config: BackendConfig) -> None:
         self.config = config
@@ -107,40 +128,46 @@ class Backend(ABC, Generic[T]):
         """What `step` would draw after `pending`, leaving the state as it was (7.1)."""
         if pending is None:
             return self.sample(self.apply_penalties(logits, bitmask), logits)
+        return self.after_pending(pending, lambda: self.propose(logits, None, bitmask))
+
+    def after_pending(self, pending: T, call: Callable[[], R]) -> R:
+        """Make `call` with the `pending` tokens appended, and then take them back."""
         begun_before = self.change_begun
         self.accumulate_counts(pending)
         self.begin_change()
         try:
-            return self.propose(logits, None, bitmask)
+            return call()
         finally:
             self.accumulate_counts(pending, undo=True)
             self.change_begun = begun_before
 
     def verify(self, logits: T, drafts: T, bitmask: T | None) -> StepResult[T]:
         """Section 8, one position at a time. Logits and bitmask have a second axis of n + 1."""
-        guesses = self.to_torch(drafts).long()
-        rows, count = guesses.shape
-        running = torch.ones(rows, dtype=torch.bool, device=guesses.device)
-        status = torch.zeros(rows, dtype=torch.int32, device=guesses.device)
-        columns: dict[str, list[torch.Tensor]] = {name: [] for name in _PADDING}
-        for position in range(count + 1):
-            mask = None if bitmask is None else self.select_position(bitmask, position)
-            drawn = self.propose(self.select_position(logits, position), None, mask)
-            drawn_status = self.to_torch(drawn.status).int()
-            status = torch.where(running, torch.maximum(status, drawn_status), status)
-            running = running & (drawn_status <= Status.NAN)
-            for name, padding in _PADDING.items():
-                values = self.to_torch(getattr(drawn, name))
-                emitted = running[:, None] if values.ndim == 2 else running
-                columns[name].append(torch.where(emitted, values, padding))
-            tokens = columns["tokens"][-1]
-            self.accumulate_counts(self.from_torch(tokens))
-            self.begin_change()
-            if position < count:
-                running = running & (tokens == guesses[:, position])
-        stacked = {name: torch.stack(column, dim=1) for name, column in columns.items()}
-        stacked |= {"status": status, "lengths": (stacked["tokens"] >= 0).sum(1, dtype=torch.int32)}
-        return StepResult(**{name: self.from_torch(values) for name, values in stacked.items()})
+        return _verify.verify(self, logits, drafts, bitmask)
+
+    def verify_packed(
+        self, logits: T, inputs: T, offsets: T, max_length: int, bitmask: T | None
+    ) -> StepResult[T]:
+        """Clause 8.1 for chains, with the feature "verify_packed". The batch has a row for each request.
+
+        Nobody has read `offsets`: a request is idle unless `0 <= offsets[r] < offsets[r + 1] <= len(logits)`.
+        The default gathers each place's rows through `to_torch`, so it suits only torch's tensors.
+        """
+        return _verify.verify_packed(self, logits, inputs, offsets, max_length, bitmask)
+
+    def kept(self, logits: T, bitmask: T | None) -> T:
+        """Clause 6.6, with the feature "kept": a new bitmask with a word for every 32 tokens."""
+        raise Unsupported(f"{type(self).__name__} declares kept, but does not implement it")
+
+    def score(
+        self, logits: T, tokens: T, temperature: float | T, bitmask: T | None, top: int
+    ) -> ScoreResult[T]:
+        """Clause 6.5, with the feature "score". It uses no slot, and the logits may have any number of rows.
+
+        A number for `temperature` is 1e-5 or more. In a tensor, a value that is less, or not finite, counts
+        as 1.
+        """
+        raise Unsupported(f"{type(self).__name__} declares score, but does not implement it")
 
     def capture(self, logits: T, bitmask: T | None, out: T | None) -> Callable[[], StepResult[T]]:
         """Record a step on these buffers, changing no state. Each replay refills one and the same result.
@@ -182,7 +209,3 @@ class Backend(ABC, Generic[T]):
     def copy_into(self, source: T, target: T) -> None:
         """`target[:] = source`: how the default `step` fills `out`, and the suite a captured buffer."""
         cast(Any, target)[:] = source
-
-
-# What `verify` reports at positions that were not emitted.
-_PADDING = {"tokens": -1, "logprobs": -math.inf, "ranks": 0, "top_ids": -1, "top_logprobs": -math.inf}

@@ -1,24 +1,28 @@
-"""Checks a sampler's constructor arguments, alone and against what its backend offers."""
+"""Checks a sampler's sizes, and a request against them. Neither needs a device."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from ._errors import CapacityError, invalid
+from ._params import SamplingParams, require_params
 from ._plan import CONVENTIONS, BackendConfig
 from ._requests import checks
+from ._requests.checks import TokenIds
+from ._requests.encode import encode_settings, engine_history
 
 
 def configure(
     *,
     vocab_size: int,
-    max_requests: int,
-    device: object,
-    conventions: str,
-    logprobs_mode: str,
-    max_logprobs: int,
-    max_biased_ids: int,
-    shard_width: int | None,
-    backend_options: Mapping[str, Any] | None,
+    max_requests: int = 256,
+    device: object = None,
+    conventions: str = "vllm",
+    logprobs_mode: str = "raw",
+    max_logprobs: int = 20,
+    max_biased_ids: int = 1024,
+    min_tokens_yields: bool = False,
+    shard_width: int | None = None,
+    backend_options: Mapping[str, Any] | None = None,
 ) -> BackendConfig:
     vocab_size = checks.integer("vocab_size", vocab_size, 1)
     if vocab_size > BackendConfig.max_vocab_size:
@@ -39,4 +43,18 @@ def configure(
         device=device,
         shard_width=None if shard_width is None else checks.integer("shard_width", shard_width, 1),
         options=dict(backend_options or {}),
+        min_tokens_yields=checks.switch("min_tokens_yields", min_tokens_yields),
     )
+
+
+def check_request(
+    params: SamplingParams, *, vocab_size: int, prompt: TokenIds = (), output: TokenIds = (), **sizes: Any
+) -> None:
+    """Raise what `SlotSampler.admit` would, without a device: for the process that takes the requests.
+
+    `sizes` are the sampler's own, such as `max_logprobs` and `max_biased_ids`. What one backend lacks is not
+    known here.
+    """
+    config = configure(vocab_size=vocab_size, **sizes)
+    engine_history(prompt, output, config.vocab_size, None)
+    encode_settings(require_params(params), config)

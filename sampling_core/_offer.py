@@ -1,7 +1,8 @@
 """Refuses by name whatever a backend does not offer, before the backend sees it."""
 
 import dataclasses
-from typing import NoReturn
+import functools
+from typing import Any, NoReturn
 
 from ._backend import Capabilities
 from ._errors import InvalidParams, Unsupported
@@ -21,6 +22,11 @@ _VERSION_1_FIELDS = (
     ),
     *("logit_bias", "allowed_token_ids", "bad_words", "min_tokens", "stop_token_ids", "logprobs", "seed"),
 )
+
+
+@functools.cache
+def _later_fields(params_type: type[SamplingParams]) -> list[dataclasses.Field[Any]]:
+    return [field for field in dataclasses.fields(params_type) if field.name not in _VERSION_1_FIELDS]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,8 +49,8 @@ class Offer:
             self.refuse("bad_words")
         if params.logprobs is not None and not self.capabilities.logprobs:
             self.refuse("logprobs")
-        for field in dataclasses.fields(SamplingParams):
-            if field.name not in _VERSION_1_FIELDS and getattr(params, field.name) != field.default:
+        for field in _later_fields(SamplingParams):
+            if getattr(params, field.name) != field.default:
                 # Fields that belong together can name one feature in their metadata.
                 self.require_feature(field.metadata.get("feature", field.name), field.name)
 
@@ -63,6 +69,8 @@ class Offer:
         preset = next(name for name, switches in CONVENTIONS.items() if switches == config.conventions)
         if preset not in offered.conventions:
             self.refuse(f"conventions={preset!r}, only {', '.join(offered.conventions)}")
+        if config.min_tokens_yields:
+            self.require_feature("min_tokens_yields", "min_tokens_yields")
         if config.shard_width is not None and not offered.shards:
             self.refuse("shard_width without a process_group")
         for option in config.options:

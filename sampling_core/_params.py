@@ -8,7 +8,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from ._errors import InvalidParams
+from ._errors import InvalidParams, invalid
 from ._requests import checks
 from ._requests.body import read_request_body
 from ._requests.checks import TokenIds
@@ -32,7 +32,7 @@ class _FrozenBias(dict[int, float]):
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
-    """How one request samples. Checked when built; token ids meet the vocabulary at admission.
+    """How one request samples. Checked when built; token ids are checked against the vocabulary at admission.
 
     Lists are copied into tuples, so later changes to the caller's own have no effect.
     """
@@ -128,6 +128,12 @@ class Request:
             except InvalidParams as error:
                 raise InvalidParams(f"row {row}: {error}") from None
         return batch
+
+
+def require_params(params: object) -> SamplingParams:
+    if not isinstance(params, SamplingParams):
+        raise invalid("params", params, "a SamplingParams (SamplingParams.from_dict reads a dict)")
+    return params
 
 
 def fixed_seed(params: SamplingParams) -> int | None:

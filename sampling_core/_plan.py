@@ -1,12 +1,13 @@
 """What a backend is told: the sampler's sizes once, and a plan for each change of batch.
 
 Everything here is checked and resolved already. Real numbers are exact float32 values, and every
-token id lies within the vocabulary. Clause numbers refer to docs/semantics.md.
+token id lies within the vocabulary, but for those of a `TokenHistory`.
+Clause numbers refer to docs/semantics.md.
 """
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -44,6 +45,8 @@ class BackendConfig:
     """The most tokens that `accumulate_counts` is asked to undo."""
     tail_length: ClassVar[int] = 128
     """A ring of this many output tokens is enough for bad words, also after an undo."""
+    max_run_length: ClassVar[int] = 1024
+    """The largest `max_length` of `verify_packed`."""
 
     vocab_size: int
     max_requests: int
@@ -59,6 +62,8 @@ class BackendConfig:
     """As the caller gave it; None asks for the backend's own."""
     shard_width: int | None
     options: Mapping[str, Any]
+    min_tokens_yields: bool = False
+    """Follow 2.9. Only a backend with the feature of that name is asked to."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -158,6 +163,19 @@ class History:
     """The end of the output, oldest first: as much of it as a bad word can match."""
 
 
+class TokenHistory(NamedTuple):
+    """A `History` that the backend is to count. It replaces all that the slot held.
+
+    Each part is an int32 numpy array, or an int32 or int64 tensor on the device, with one axis of any stride.
+    An id outside the vocabulary takes a place, so it counts for the length, but it matches nothing.
+    """
+
+    seed: int
+    prompt: Any
+    """The repetition penalty sees it only if the conventions say so."""
+    output: Any
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class StepPlan:
     """The rows of the following steps, and what changed since the last plan.
@@ -171,3 +189,5 @@ class StepPlan:
     """By slot: the requests admitted now."""
     settings: Mapping[int, Settings] = field(default_factory=dict)
     """By slot: the requests admitted now, and those whose parameters changed."""
+    token_histories: Mapping[int, TokenHistory] = field(default_factory=dict)
+    """What a backend with the feature "device_counts" gets in place of `histories`."""

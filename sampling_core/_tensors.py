@@ -1,13 +1,29 @@
 """Checks the shapes and types of a caller's tensors, without reading them."""
 
 from collections.abc import Callable
+from typing import Any, NamedTuple, cast
 
 from ._errors import CapacityError, InvalidParams
 from ._offer import Offer
 from ._plan import BackendConfig
+from ._requests import checks
+from ._requests.encode import GREEDY_BELOW
 
 _LOGIT_DTYPES = ("bfloat16", "float16", "float32")
 _TOKEN_DTYPES = ("int32", "int64", "uint32")
+
+
+class Batch(NamedTuple):
+    """A call's `rows`, checked. With neither a list nor a tensor, they are a `Sampler`'s declared ones."""
+
+    needed: int
+    """How many rows the call's tensors must have."""
+    listed: list[int] | None = None
+    on_device: Any = None
+
+    @property
+    def origin(self) -> str:
+        return "prepare_step declared" if self.listed is None and self.on_device is None else "rows has"
 
 
 class TensorChecks:
@@ -20,7 +36,7 @@ class TensorChecks:
         self._offer, self._offered = offer, offer.capabilities
         self._config, self._describe = config, describe
 
-    def logits(self, name: str, tensor: object, declared_rows: int, axes: int = 2) -> tuple[int, ...]:
+    def logits(self, name: str, tensor: object, batch: Batch | None = None, axes: int = 2) -> tuple[int, ...]:
         """Check `[rows, width]` or `[rows, n + 1, width]`, and return the shape less its width."""
         shape, dtype = self._describe(name, tensor)
         # Section 2's result is float32 on every backend, whatever logits it takes.
@@ -36,8 +52,8 @@ class TensorChecks:
             raise InvalidParams(
                 f"{name} has {shape[-1]} columns, but vocab_size is {self._config.vocab_size}"
             )
-        if shape[0] < declared_rows:
-            raise InvalidParams(f"{name} has {shape[0]} rows, but prepare_step declared {declared_rows}")
+        if batch is not None:
+            _require_rows(name, shape[0], batch)
         self._offer.check_rows(shape[0])
         return shape[:-1]
 
@@ -58,23 +74,71 @@ class TensorChecks:
         if shape != expected:
             raise InvalidParams(f"{name} must be {list(expected)} for these logits, got {list(shape)}")
 
-    def appended_tokens(self, name: str, tensor: object, declared_rows: int) -> tuple[int, ...]:
+    def appended_tokens(self, name: str, tensor: object, batch: Batch) -> tuple[int, ...]:
         shape = self._token_shape(name, tensor)
         if len(shape) not in (1, 2):
             raise InvalidParams(f"{name} must be [rows] or [rows, m], got shape {list(shape)}")
-        if shape[0] < declared_rows:
-            raise InvalidParams(f"{name} has {shape[0]} rows, but prepare_step declared {declared_rows}")
+        _require_rows(name, shape[0], batch)
         return shape
 
-    def pending(self, tensor: object, declared_rows: int) -> None:
-        shape = self.appended_tokens("pending", tensor, declared_rows)
+    def pending(self, tensor: object, batch: Batch) -> None:
+        shape = () if tensor is None else self.appended_tokens("pending", tensor, batch)
         if len(shape) == 2 and shape[1] > self._config.max_pending:
             raise CapacityError(
                 f"pending has {shape[1]} tokens a row, and the fixed limit is {self._config.max_pending}"
             )
 
+    def row_count(self, rows: int) -> None:
+        """Check the length of a batch that is given on the host."""
+        self._offer.check_rows(rows)
+        if rows > self._config.max_rows:
+            raise CapacityError(
+                f"the batch has {rows} rows, and there is room for {self._config.max_rows}: "
+                "raise the sampler's max_requests"
+            )
+
+    def device_rows(self, tensor: object) -> int:
+        """Check each row's slot, and return how many there are."""
+        shape = self._token_shape("rows", tensor)
+        if len(shape) != 1:
+            raise InvalidParams(f"rows must have one slot for each row, got shape {list(shape)}")
+        self.row_count(shape[0])
+        return shape[0]
+
+    def offsets(self, tensor: object, batch: Batch) -> None:
+        shape = self._token_shape("offsets", tensor)
+        if len(shape) != 1 or shape[0] <= batch.needed:
+            raise InvalidParams(
+                f"offsets must have an entry for each request and one more, got shape {list(shape)}, "
+                f"and {batch.origin} {batch.needed}"
+            )
+        self._offer.check_rows(shape[0] - 1)
+
+    def scored_tokens(self, tensor: object, rows: int) -> None:
+        shape = self._token_shape("tokens", tensor)
+        if len(shape) not in (1, 2) or shape[0] != rows:
+            raise InvalidParams(f"tokens must be [{rows}] or [{rows}, m] for these logits, got {list(shape)}")
+
+    def temperature(self, value: object, leading: tuple[int, ...]) -> Any:
+        """Check that of `score`, and return it as a backend takes it."""
+        if not getattr(value, "shape", ()):
+            number = checks.to_float32(cast(float, checks.FIELDS["temperature"]("temperature", value)))
+            return 1.0 if number < GREEDY_BELOW else number
+        shape, dtype = self._describe("temperature", value)
+        if (shape, dtype) != (leading, "float32"):
+            raise InvalidParams(
+                f"temperature must be a number or float32 {list(leading)}, got {dtype} {list(shape)}"
+            )
+        return value
+
     def _token_shape(self, name: str, tensor: object) -> tuple[int, ...]:
         shape, dtype = self._describe(name, tensor)
         if dtype not in _TOKEN_DTYPES:
-            raise InvalidParams(f"{name} must hold token ids as int32 or int64, got {dtype}")
+            held = "integers" if name in ("rows", "positions", "offsets") else "token ids"
+            raise InvalidParams(f"{name} must hold {held} as int32 or int64, got {dtype}")
         return shape
+
+
+def _require_rows(name: str, rows: int, batch: Batch) -> None:
+    if rows < batch.needed:
+        raise InvalidParams(f"{name} has {rows} rows, but {batch.origin} {batch.needed}")

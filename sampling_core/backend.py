@@ -4,12 +4,12 @@ The interface only grows. No signature changes, a new method of `Backend` has a 
 backend could not do is a named feature, which the sampler refuses unless `Capabilities.features` lists it.
 """
 
-from ._backend import Backend, Capabilities
+from ._backend import Backend, Capabilities, RowSelection
 from ._errors import BackendUnavailable, CapacityError, InvalidParams, StepOrderError, Unsupported
-from ._plan import CONVENTIONS, BackendConfig, Conventions, History, Settings, StepPlan
+from ._plan import CONVENTIONS, BackendConfig, Conventions, History, Settings, StepPlan, TokenHistory
 from ._plugin import INTERFACE_VERSION, BackendEntry, DeviceInfo, hookimpl
 from ._profiling import phase
-from ._result import Status, StepResult
+from ._result import ScoreResult, Status, StepResult
 from ._sampler import backend_of
 
 __all__ = [
@@ -25,11 +25,14 @@ __all__ = [
     "DeviceInfo",
     "History",
     "InvalidParams",
+    "RowSelection",
+    "ScoreResult",
     "Settings",
     "Status",
     "StepOrderError",
     "StepPlan",
     "StepResult",
+    "TokenHistory",
     "Unsupported",
     "backend_of",
     "hookimpl",

@@ -111,19 +111,48 @@ def token_count(field: str, value: object) -> int:
     return len(value)
 
 
-def token_array(field: str, value: object, vocab_size: int) -> NDArray[np.int32]:
-    """Token ids within the vocabulary, in order, as a new array."""
+def token_array(field: str, value: object, vocab_size: int, placeholders: bool = False) -> NDArray[np.int32]:
+    """Token ids within the vocabulary, in order, as a new array. With `placeholders`, others become -1."""
     if isinstance(value, torch.Tensor) and not value.is_floating_point():
         value = value.numpy(force=True)
     if isinstance(value, np.ndarray) and value.ndim == 1 and value.dtype.kind in "iu":
         ids = value
+    elif (packed := _packed_integers(value)) is not None:
+        ids = packed
+    elif placeholders:
+        members = enumerate(items(field, value, "a list of token ids"))
+        numbers = (integer(f"{field}[{at}]", each, -(2**63), 2**64, "an integer") for at, each in members)
+        ids = np.array([number if 0 <= number < vocab_size else -1 for number in numbers], dtype=np.int64)
     else:
         ids = np.array(token_tuple(field, value), dtype=np.int64)
+    if not len(ids) or (ids.min() >= 0 and ids.max() < vocab_size):
+        return ids.astype(np.int32)
     outside = (ids < 0) | (ids >= vocab_size)
-    if outside.any():
-        accepted = f"token ids from 0 to {vocab_size - 1} (vocab_size is {vocab_size})"
-        raise invalid(field, int(ids[outside.argmax()]), accepted)
-    return ids.astype(np.int32)
+    if placeholders:
+        return np.where(outside, -1, ids.astype(np.int32))
+    accepted = f"token ids from 0 to {vocab_size - 1} (vocab_size is {vocab_size})"
+    raise invalid(field, int(ids[outside.argmax()]), accepted)
+
+
+def _packed_integers(value: object) -> NDArray[np.int32] | None:
+    """A list of plain token ids, many times faster than numpy reads it. None for anything else."""
+    if not isinstance(value, (list, tuple)):
+        return None
+    try:
+        ids = np.frombuffer(struct.pack(f"{len(value)}i", *value), dtype=np.int32)
+    except (struct.error, TypeError):
+        return None
+    # `struct` takes a bool for a 0 or a 1, and a negative id is better named with its place.
+    for place in (ids <= 1).nonzero()[0].tolist():
+        if type(value[place]) is not int or value[place] < 0:
+            return None
+    return ids
+
+
+def switch(field: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise invalid(field, value, "True or False")
+    return value
 
 
 def choice(field: str, value: object, options: Iterable[str]) -> str:

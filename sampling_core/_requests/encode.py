@@ -5,29 +5,47 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from .._errors import CapacityError
-from .._params import Request, SamplingParams
-from .._plan import BackendConfig, History, Settings
+from .._params import SamplingParams
+from .._plan import BackendConfig, History, Settings, TokenHistory
 from .checks import to_float32, token_array, token_count
 
-_GREEDY_BELOW = to_float32(1e-5)
+GREEDY_BELOW = to_float32(1e-5)
 _TOP_P_MARGIN = 1 - 2**-20
 _MAX_HISTORY = 2**31 - 1
+_ID_DTYPES = (torch.int32, torch.int64)
+
+_Ids = NDArray[np.int32]
+_NO_IDS: _Ids = np.zeros(0, dtype=np.int32)
+_NO_BIASES = np.zeros(0, dtype=np.float32)
 
 
-def encode_history(request: Request, seed: int, config: BackendConfig) -> History:
-    length = token_count("prompt", request.prompt) + token_count("output", request.output)
-    _check_room("the history", length, _MAX_HISTORY, "tokens")
-    prompt = token_array("prompt", request.prompt, config.vocab_size)
-    output = token_array("output", request.output, config.vocab_size)
-    seen = prompt if config.conventions.repetition_sees_prompt else prompt[:0]
+def checked_history(prompt: object, output: object, vocab_size: int) -> tuple[_Ids, _Ids]:
+    """A prompt and an output, all of whose ids lie within the vocabulary."""
+    _check_length(prompt, output)
+    return _ids("prompt", prompt, vocab_size), _ids("output", output, vocab_size)
+
+
+def engine_history(prompt: object, output: object, vocab_size: int, device: object) -> tuple[Any, Any]:
+    """The same, but the prompt may hold placeholders, and a tensor on `device` stays there unread."""
+    _check_length(prompt, output)
+    if not _lies_on(device, prompt):
+        prompt = _ids("prompt", prompt, vocab_size, placeholders=True)
+    return prompt, output if _lies_on(device, output) else _ids("output", output, vocab_size)
+
+
+def count_on_host(history: TokenHistory, config: BackendConfig) -> History:
+    """For a backend that does not count on its device. Both parts of `history` are arrays."""
+    prompt, output = history.prompt, history.output
+    seen = prompt[prompt >= 0] if config.conventions.repetition_sees_prompt else prompt[:0]
     # Without counts, numpy 2.3 and later take a hashing path that is many times slower.
     prompt_ids, _ = np.unique(seen, return_counts=True)
     output_ids, output_counts = np.unique(output, return_counts=True)
     return History(
-        seed=seed,
+        seed=history.seed,
         prompt_length=len(prompt),
         output_length=len(output),
         prompt_ids=prompt_ids,
@@ -38,39 +56,60 @@ def encode_history(request: Request, seed: int, config: BackendConfig) -> Histor
 
 
 def encode_settings(params: SamplingParams, config: BackendConfig) -> Settings:
+    """Admission waits for this, so the lists that a request does not have cost nothing."""
     vocab_size = config.vocab_size
     distinct_stops = set(params.stop_token_ids or ())
     words = list(dict.fromkeys(map(tuple, params.bad_words or ())))
     _check_room("logprobs", params.logprobs or 0, config.max_logprobs, "alternatives", "max_logprobs")
     _check_room("stop_token_ids", len(distinct_stops), config.max_stop_ids, "ids")
-    _check_room("bad_words", len(words), config.max_bad_words, "words")
-    _check_room("a word of bad_words", max(map(len, words), default=0), config.max_bad_word_length, "tokens")
-    token_array("bad_words", [token for word in words for token in word], vocab_size)
-    stop_ids = token_array("stop_token_ids", sorted(distinct_stops), vocab_size)
+    if words:
+        _check_room("bad_words", len(words), config.max_bad_words, "words")
+        _check_room("a word of bad_words", max(map(len, words)), config.max_bad_word_length, "tokens")
+        token_array("bad_words", [token for word in words for token in word], vocab_size)
+    stop_ids = _ids("stop_token_ids", sorted(distinct_stops), vocab_size)
 
-    bias_ids, bias_values = _sorted_biases(params.logit_bias or {}, vocab_size)
-    is_finite = np.isfinite(bias_values)
-    _check_room("logit_bias", int(is_finite.sum()), config.max_biased_ids, "finite biases", "max_biased_ids")
+    banned = [word[0] for word in words if len(word) == 1]
+    bias_ids, bias_values = _NO_IDS, _NO_BIASES
+    if params.logit_bias:
+        bias_ids, bias_values = _sorted_biases(params.logit_bias, vocab_size)
+        is_finite = np.isfinite(bias_values)
+        _check_room(
+            "logit_bias", int(is_finite.sum()), config.max_biased_ids, "finite biases", "max_biased_ids"
+        )
+        banned += bias_ids[~is_finite].tolist()
+        has_effect = is_finite & (bias_values != 0)
+        bias_ids, bias_values = bias_ids[has_effect], bias_values[has_effect]
 
-    banned = bias_ids[~is_finite].tolist() + [word[0] for word in words if len(word) == 1]
     allowed = _allowed_tokens(params, banned, vocab_size)
     if allowed is not None:
         stop_ids = stop_ids[allowed[stop_ids]]
         words = [word for word in words if allowed[word[-1]]]
-    has_effect = is_finite & (bias_values != 0)
     return Settings(
         **_resolve_draw(params, vocab_size),
         repetition_penalty=to_float32(params.repetition_penalty),
         frequency_penalty=to_float32(params.frequency_penalty),
         presence_penalty=to_float32(params.presence_penalty),
-        bias_ids=bias_ids[has_effect],
-        bias_values=bias_values[has_effect],
+        bias_ids=bias_ids,
+        bias_values=bias_values,
         allowed=None if allowed is None else np.packbits(allowed, bitorder="little").view("<i4"),
         min_tokens=min(params.min_tokens, _MAX_HISTORY),  # No output gets that long.
-        stop_ids=stop_ids if params.min_tokens else stop_ids[:0],
+        stop_ids=stop_ids if params.min_tokens else _NO_IDS,
         bad_words=tuple(words),
         logprobs=params.logprobs,
     )
+
+
+def _check_length(prompt: object, output: object) -> None:
+    length = token_count("prompt", prompt) + token_count("output", output)
+    _check_room("the history", length, _MAX_HISTORY, "tokens")
+
+
+def _ids(field: str, value: Any, vocab_size: int, placeholders: bool = False) -> _Ids:
+    return token_array(field, value, vocab_size, placeholders) if len(value) else _NO_IDS
+
+
+def _lies_on(device: object, tokens: object) -> bool:
+    return isinstance(tokens, torch.Tensor) and tokens.device == device and tokens.dtype in _ID_DTYPES
 
 
 def _sorted_biases(
@@ -85,7 +124,7 @@ def _sorted_biases(
 
 def _resolve_draw(params: SamplingParams, vocab_size: int) -> dict[str, Any]:
     temperature, top_p = to_float32(params.temperature), to_float32(params.top_p)
-    if temperature < _GREEDY_BELOW:
+    if temperature < GREEDY_BELOW:
         return {"greedy": True, "temperature": 1.0, "top_k": 0, "top_p_cut": 1.0, "min_p": 0.0}
     top_k = 1 if top_p == 0 else params.top_k
     return {

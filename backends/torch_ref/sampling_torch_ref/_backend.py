@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 
 import torch
 from torch import Tensor
 
 from sampling_core import Backend, BackendConfig, Capabilities, Status, StepPlan, StepResult, Unsupported
-from sampling_core.backend import phase
+from sampling_core.backend import ScoreResult, phase
 
 from ._bans import ban
 from ._clean import clean, holds_nan
@@ -17,7 +17,8 @@ from ._history import Histories
 from ._penalties import penalize
 from ._results import copy_rows, idle_result
 from ._rows import LiveRequest, Rows
-from ._sample import sample_rows
+from ._sample import kept_rows, sample_rows
+from ._score import score_rows
 
 # A CPU is quickest on slices that stay in its cache; an accelerator wants few launches.
 _CPU_SLICE_LOGITS = 2**20
@@ -29,7 +30,13 @@ _SLICE_ROWS = 1024
 class TorchRefBackend(Backend[Tensor]):
     """Keeps histories on the device, and parameters on the host, where they decide what work is needed."""
 
-    capabilities = Capabilities(capture=True)
+    capabilities = Capabilities(
+        capture=True,
+        features=(
+            *("device_rows", "positions", "device_counts", "min_tokens_yields"),
+            *("verify_packed", "kept", "score"),
+        ),
+    )
 
     def __init__(self, config: BackendConfig) -> None:
         super().__init__(config)
@@ -43,12 +50,13 @@ class TorchRefBackend(Backend[Tensor]):
 
     def prepare_step(self, plan: StepPlan) -> None:
         self._refuse_cuda_capture()
-        # These slots are free, so a failure half way through harms no request.
-        for slot, history in plan.histories.items():
-            self._histories.admit(slot, history)
         self.begin_change()
+        for slot, history in plan.token_histories.items():
+            self._histories.admit(slot, history)
         for slot, settings in plan.settings.items():
-            seed = plan.histories[slot].seed if slot in plan.histories else self._requests[slot].seed
+            seed = (
+                plan.token_histories[slot].seed if slot in plan.token_histories else self._requests[slot].seed
+            )
             self._requests[slot] = LiveRequest(slot, seed, settings)
         self._slot_of_row = {row: slot for row, slot in enumerate(plan.slots) if slot >= 0}
         self._cached_batch = None
@@ -75,24 +83,25 @@ class TorchRefBackend(Backend[Tensor]):
             raw_rows = None if raw is None else self._read(raw, rows)
             if raw_rows is not None:
                 had_nan |= holds_nan(raw_rows)
-            drawn = sample_rows(cleaned, raw_rows, had_nan, rows, self._histories, self.config)
+            drawn = sample_rows(cleaned, raw_rows, had_nan, rows, self._positions(rows), self.config)
             copy_rows(drawn, result, rows.index)
         return result
 
     def accumulate_counts(self, tokens: Tensor, status: Tensor | None = None, undo: bool = False) -> None:
         self._refuse_cuda_capture()
-        if not self._batch:
+        batch = self._batch()
+        if not batch:
             return
-        ids = self._batch.take(tokens.long())
+        ids = batch.take(tokens.long())
         if ids.ndim == 1:
             ids = ids[:, None]
         wanted = (ids >= 0) & (ids < self.config.vocab_size)
         if status is not None:
-            wanted &= self._batch.take(status)[:, None] <= Status.NAN
+            wanted &= batch.take(status)[:, None] <= Status.NAN
         change = self._histories.undo if undo else self._histories.append
         self.begin_change()
         with phase("append"):
-            change(self._batch.slots, ids, wanted)
+            change(batch.slots, ids, wanted)
 
     def propose(self, logits: Tensor, pending: Tensor | None, bitmask: Tensor | None) -> StepResult[Tensor]:
         """Adjust and draw one slice at a time, so that the whole batch's adjusted logits are never held.
@@ -108,9 +117,38 @@ class TorchRefBackend(Backend[Tensor]):
             with phase("adjust"):
                 adjusted, had_nan = self._adjust(raw, bitmask, rows)
             with phase("draw"):
-                drawn = sample_rows(adjusted, raw, had_nan, rows, self._histories, self.config)
+                drawn = sample_rows(adjusted, raw, had_nan, rows, self._positions(rows), self.config)
             copy_rows(drawn, result, rows.index)
         return result
+
+    def kept(self, logits: Tensor, bitmask: Tensor | None) -> Tensor:
+        self._refuse_cuda_capture()
+        shape = len(logits), math.ceil(self.config.vocab_size / 32)
+        mask = torch.zeros(shape, dtype=torch.int32, device=self.device)
+        for rows in self._slices():
+            adjusted, _ = self._adjust(self._read(logits, rows), bitmask, rows)
+            mask[rows.index] = kept_rows(adjusted, rows, self.config)
+        return mask
+
+    def score(
+        self, logits: Tensor, tokens: Tensor, temperature: float | Tensor, bitmask: Tensor | None, top: int
+    ) -> ScoreResult[Tensor]:
+        self._refuse_cuda_capture()
+        raw, ids = logits.detach()[:, : self.config.vocab_size], tokens.long()
+        temperatures = torch.as_tensor(temperature, dtype=torch.float32, device=self.device).expand(len(raw))
+        parts = []
+        for start in range(0, max(len(raw), 1), self._slice_rows):
+            own = slice(start, start + self._slice_rows)
+            own_ids = ids[own, None] if ids.ndim == 1 else ids[own]
+            mask = None if bitmask is None else bitmask[own]
+            parts.append(score_rows(raw[own], own_ids, temperatures[own, None], mask, top))
+        result = ScoreResult(
+            **{
+                each.name: torch.cat([getattr(part, each.name) for part in parts])
+                for each in fields(ScoreResult)
+            }
+        )
+        return replace(result, logprobs=result.logprobs.view(ids.shape), ranks=result.ranks.view(ids.shape))
 
     def capture(
         self, logits: Tensor, bitmask: Tensor | None, out: Tensor | None
@@ -134,16 +172,26 @@ class TorchRefBackend(Backend[Tensor]):
     def close(self) -> None:
         del self._histories, self._requests, self._cached_batch
 
-    @property
     def _batch(self) -> Rows:
-        """The rows that are not idle. They are listed when first needed, so that a release costs little."""
+        """The rows that are not idle."""
+        if self.row_selection.slots is not None:
+            first_rows: dict[int, int] = {}
+            for row, slot in enumerate(self.row_selection.slots.tolist()):
+                if slot in self._requests:
+                    first_rows.setdefault(slot, row)
+            return Rows(list(first_rows.values()), [self._requests[slot] for slot in first_rows], self.device)
+        # The plan's rows are listed when they are first needed, so that a release costs little.
         if self._cached_batch is None:
             requests = [self._requests[slot] for slot in self._slot_of_row.values()]
             self._cached_batch = Rows(list(self._slot_of_row), requests, self.device)
         return self._cached_batch
 
+    def _positions(self, rows: Rows) -> Tensor:
+        given = self.row_selection.positions
+        return self._histories.positions(rows.slots) if given is None else rows.take(given.long())
+
     def _slices(self) -> Iterator[Rows]:
-        return self._batch.slices(self._slice_rows)
+        return self._batch().slices(self._slice_rows)
 
     def _read(self, logits: Tensor, rows: Rows) -> Tensor:
         """These rows without their padding (2.1)."""
@@ -153,7 +201,13 @@ class TorchRefBackend(Backend[Tensor]):
         """Section 2 for one slice, and which of its rows held a NaN."""
         adjusted, had_nan = clean(raw)
         penalize(adjusted, rows, self._histories, self.config.conventions)
-        ban(adjusted, rows, self._histories, None if bitmask is None else rows.take(bitmask))
+        ban(
+            adjusted,
+            rows,
+            self._histories,
+            None if bitmask is None else rows.take(bitmask),
+            self.config.min_tokens_yields,
+        )
         return adjusted, had_nan
 
     def _idle_result(self, rows: int) -> StepResult[Tensor]:

@@ -3,15 +3,14 @@
 from torch import Tensor
 
 from ._candidates import Candidates, first_best
-from ._history import Histories
 from ._noise import gumbel_noise
 from ._rows import Rows
 from ._weights import log_weights
 
 
-def draw(kept: Candidates, rows: Rows, best: Tensor, histories: Histories) -> Tensor:
-    """Token ids as `[rows, 1]`."""
+def draw(kept: Candidates, rows: Rows, best: Tensor, positions: Tensor) -> Tensor:
+    """Token ids as `[rows, 1]`. `positions` has one entry for each row."""
     seeds = [request.seed for request in rows.requests]
     scores = log_weights(kept.logits, best, rows.column(lambda settings: settings.temperature))
-    scores += gumbel_noise(seeds, histories.positions(rows.slots), kept.ids)
+    scores += gumbel_noise(seeds, positions, kept.ids)
     return kept.ids_at(first_best(scores))

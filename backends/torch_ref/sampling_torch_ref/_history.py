@@ -2,12 +2,10 @@
 
 from typing import NamedTuple
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from sampling_core import BackendConfig, History
+from sampling_core.backend import BackendConfig, TokenHistory
 
 # The end of each output is kept in a ring buffer of this length, for matching bad words.
 _TAIL_LENGTH = BackendConfig.tail_length
@@ -31,24 +29,24 @@ class Histories:
     """One history for each slot. A slot holds rubbish until `admit` fills it."""
 
     def __init__(self, config: BackendConfig, device: torch.device) -> None:
-        slots = config.max_requests
+        slots, self._sees_prompt = config.max_requests, config.conventions.repetition_sees_prompt
         self._occurrences = torch.empty((slots, config.vocab_size), dtype=torch.int32, device=device)
         self._tails = torch.empty((slots, _TAIL_LENGTH), dtype=torch.int32, device=device)
         self._prompt_lengths = torch.empty(slots, dtype=torch.int64, device=device)
         self._output_lengths = torch.empty(slots, dtype=torch.int64, device=device)
 
-    def admit(self, slot: int, history: History) -> None:
+    def admit(self, slot: int, history: TokenHistory) -> None:
         """Replace all that the slot held."""
-        occurrences = self._occurrences[slot].zero_()
-        occurrences[self._upload(history.prompt_ids)] = _IN_PROMPT
-        occurrences[self._upload(history.output_ids)] += self._upload(history.output_counts) * _PER_OUTPUT
-        tail = np.full(_TAIL_LENGTH, -1, dtype=np.int32)
-        tail[np.arange(history.output_length - len(history.tail), history.output_length) % _TAIL_LENGTH] = (
-            history.tail
-        )
-        self._tails[slot] = self._upload(tail)
-        self._prompt_lengths[slot] = history.prompt_length
-        self._output_lengths[slot] = history.output_length
+        prompt, output = (torch.as_tensor(ids, device=self._occurrences.device).long() for ids in history[1:])
+        occurrences, size = self._occurrences[slot].zero_(), self._occurrences.shape[1]
+        if self._sees_prompt:
+            occurrences[prompt[(prompt >= 0) & (prompt < size)]] = _IN_PROMPT
+        is_token = (output >= 0) & (output < size)
+        occurrences += torch.bincount(output[is_token], minlength=size) * _PER_OUTPUT
+        recent = torch.arange(max(len(output) - _TAIL_LENGTH, 0), len(output), device=output.device)
+        self._tails[slot, recent % _TAIL_LENGTH] = torch.where(is_token, output, -1)[recent].int()
+        self._prompt_lengths[slot] = len(prompt)
+        self._output_lengths[slot] = len(output)
 
     def append(self, slots: Tensor, tokens: Tensor, wanted: Tensor) -> None:
         """Append the `wanted` ones among `tokens`; both are `[rows, m]`."""
@@ -89,6 +87,3 @@ class Histories:
         rows, columns = wanted.nonzero(as_tuple=True)
         changes = self._occurrences.new_full(rows.shape, change)
         self._occurrences.index_put_((slots[rows], tokens[rows, columns]), changes, accumulate=True)
-
-    def _upload(self, array: NDArray[np.int32]) -> Tensor:
-        return torch.tensor(array, device=self._occurrences.device)

@@ -11,7 +11,6 @@ from sampling_core import BackendConfig, Settings, Status, StepResult
 from ._candidates import Candidates, collapse_infinite_rows, first_best
 from ._clean import clean
 from ._draw import draw
-from ._history import Histories
 from ._logprobs import report_logprobs
 from ._results import idle_result
 from ._rows import Rows
@@ -23,7 +22,7 @@ def sample_rows(
     raw: Tensor | None,
     had_nan: Tensor,
     rows: Rows,
-    histories: Histories,
+    positions: Tensor,
     config: BackendConfig,
 ) -> StepResult[Tensor]:
     """`adjusted` is float32 without NaN, and `raw` as the caller gave it; both are `[rows, vocab_size]`."""
@@ -41,7 +40,7 @@ def sample_rows(
             result.tokens[group.index] = first_best(logits)[:, 0]
         else:
             kept = truncate(logits, group, group_best, config.conventions)
-            result.tokens[group.index] = draw(kept, group, group_best, histories)[:, 0]
+            result.tokens[group.index] = draw(kept, group, group_best, group.take(positions))[:, 0]
 
         if shared.logprobs is None:
             continue
@@ -53,6 +52,25 @@ def sample_rows(
             source = Candidates.whole_vocabulary(clean(group.take(raw))[0])
             report_logprobs(result, group, source, torch.ones_like(group_best))
     return result
+
+
+def kept_rows(adjusted: Tensor, rows: Rows, config: BackendConfig) -> Tensor:
+    """Clause 6.6, as a bitmask. `adjusted` is float32 `[rows, vocab_size]` without NaN."""
+    words = math.ceil(config.vocab_size / 32)
+    flags = torch.zeros((len(rows), words * 32), dtype=torch.int32, device=rows.device)
+    adjusted = collapse_infinite_rows(adjusted)
+    best = adjusted.amax(1, keepdim=True)
+    kinds = zip(rows.settings, (best[:, 0] == -math.inf).tolist(), strict=True)
+    for group in rows.groups(None if is_empty else _group_key(settings) for settings, is_empty in kinds):
+        logits = group.take(adjusted)
+        if group.settings[0].greedy:
+            flags[group.index, first_best(logits)[:, 0]] = 1
+        else:
+            kept = truncate(logits, group, group.take(best), config.conventions)
+            owners, places = (kept.logits > -math.inf).nonzero(as_tuple=True)
+            flags[group.index[owners], kept.ids.expand_as(kept.logits)[owners, places]] = 1
+    shifts = torch.arange(32, dtype=torch.int32, device=rows.device)
+    return (flags.view(len(rows), words, 32) << shifts).sum(2, dtype=torch.int32)
 
 
 def _group_key(settings: Settings) -> Hashable:

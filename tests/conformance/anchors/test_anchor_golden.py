@@ -12,7 +12,7 @@ from sampling_conformance.cases.golden import CASES, golden_batches, golden_logi
 from sampling_conformance.spec import judge, near_ties
 from sampling_conformance.spec.mismatch import Mismatch
 from sampling_conformance.spec.twin import PRESETS, Row
-from sampling_core import Sampler, SamplingParams, _roster
+from sampling_core import Sampler, SamplingParams, _slots
 
 BATCHES = {batch.name: batch for batch in golden_batches()}
 every_batch = pytest.mark.parametrize("batch", BATCHES.values(), ids=BATCHES)
@@ -72,7 +72,7 @@ def test_the_quick_profile_takes_a_small_part():
 
 def test_another_salt_is_caught(monkeypatch):
     # The specification takes a salted seed as it finds it, so only the file can see this.
-    monkeypatch.setattr(_roster, "_salted", lambda seed: seed + 1)
+    monkeypatch.setattr(_slots, "_salted", lambda seed: seed + 1)
     with pytest.raises(Mismatch, match="seed of golden stream 'second 7'"):
         run_on_torch_ref(next(case for case in CASES if case.name == "golden/salted-seeds"), "quick")
 

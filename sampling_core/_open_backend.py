@@ -1,0 +1,127 @@
+"""One open backend, and whether it may still be used."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
+
+import torch
+
+from ._backend import Backend
+from ._errors import CapacityError, InvalidParams, SamplingError, StepOrderError, Unsupported
+from ._offer import Offer
+from ._plan import BackendConfig
+from ._ranks import Ranks, ShardedLogits, WholeLogits
+from ._registry import resolve
+from ._slots import Slots
+
+
+class OpenBackend:
+    """Finds a backend, agrees with the other ranks, and builds it."""
+
+    def __init__(self, name: str, config: BackendConfig, salt_seeds: bool, process_group: Any) -> None:
+        ranks = None if process_group is None else Ranks(process_group)
+        self.name, self.device_info, backend_type = resolve(name, config.device)
+        self.converts_tensors = backend_type.to_torch is not Backend.to_torch
+        own_config = config if ranks is None else self._agree_with(ranks, config, salt_seeds)
+        self.backend = _build(self.name, backend_type, own_config)
+        self.offer = Offer(self.name, self.backend.capabilities)
+        if ranks is None or config.shard_width is None:
+            self.logits = WholeLogits(self.backend)
+        else:
+            self.logits = ShardedLogits(self.backend, ranks, config.shard_width)
+        seeds = () if ranks is None else (ranks.seed,)
+        self.slots = Slots(self.backend, self.offer, config, salt_seeds, *seeds)
+        self.failure = ""
+        """Which call may have left the state half changed, if any has."""
+        self._closed = False
+
+    def require_open(self) -> None:
+        if self._closed:
+            raise StepOrderError("the sampler is closed")
+
+    def require_whole(self) -> None:
+        self.require_open()
+        if self.failure:
+            raise StepOrderError(
+                f"an earlier {self.failure}, and may have left the requests half changed: admit them to a "
+                "new sampler, each with its prompt, its output and its seed_of"
+            )
+
+    def close(self) -> None:
+        if not self._closed:
+            self._closed = True
+            self.backend.close()
+
+    def _agree_with(self, ranks: Ranks, config: BackendConfig, salt_seeds: bool) -> BackendConfig:
+        """Compare this sampler with those of the other ranks. Returns the config for its backend."""
+        if self.converts_tensors:
+            raise Unsupported(
+                f"backend {self.name!r} does not support process_group: its tensors are not torch's"
+            )
+        # Devices and their options may differ. All that decides a token, or a refusal, may not.
+        shared = {name: value for name, value in vars(config).items() if name not in ("device", "options")}
+        ranks.agree(shared | {"backend": self.name, "salt_duplicate_seeds": salt_seeds})
+        width, vocab_size = config.shard_width, config.vocab_size
+        if width is not None and width * ranks.count < vocab_size:
+            raise InvalidParams(
+                f"shard_width is {width}, so {ranks.count} ranks cannot hold a vocab_size of {vocab_size}"
+            )
+        return dataclasses.replace(config, shard_width=None)
+
+
+class _AnySampler(Protocol):
+    _open: OpenBackend
+
+
+S = TypeVar("S", bound=_AnySampler)
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def changes_state(call: Callable[Concatenate[S, P], R]) -> Callable[Concatenate[S, P], R]:
+    """If the call fails where it may have changed only part of the state, the sampler goes no further."""
+
+    @functools.wraps(call)
+    def guarded(sampler: S, /, *arguments: P.args, **options: P.kwargs) -> R:
+        opened = sampler._open
+        opened.backend.change_begun = False
+        try:
+            return call(sampler, *arguments, **options)
+        except BaseException as error:
+            # An interrupt can land anywhere, so no backend can promise that it changed nothing.
+            if opened.backend.change_begun or not isinstance(error, Exception):
+                name = call.__name__.lstrip("_")
+                opened.failure = opened.failure or f"{name} was cut short by {type(error).__name__}"
+            raise
+
+    return guarded
+
+
+def _build(name: str, backend_type: type[Backend[Any]], config: BackendConfig) -> Backend[Any]:
+    """The class's capabilities decide whether it is built. From then on, only the instance's count."""
+    Offer(name, backend_type.capabilities).check_config(config)
+    backend = _allocate(backend_type, config)
+    try:
+        Offer(name, backend.capabilities).check_config(config)
+    except SamplingError:
+        backend.close()
+        raise
+    return backend
+
+
+def _allocate(backend_type: type[Backend[Any]], config: BackendConfig) -> Backend[Any]:
+    try:
+        # State made in inference mode could not be updated outside it.
+        with torch.inference_mode(False):
+            return backend_type(config)
+    except (MemoryError, RuntimeError) as error:
+        # torch's CPU allocator has no error type of its own.
+        if isinstance(error, MemoryError | torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error):
+            raise CapacityError(
+                f"the device has no memory for {config.max_requests} requests at vocab_size "
+                f"{config.vocab_size}: lower max_requests or max_biased_ids"
+            ) from error
+        raise

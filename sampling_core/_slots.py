@@ -1,0 +1,181 @@
+"""The host's record of the slots. Changes are staged first, and reach the backend together in one plan."""
+
+import secrets
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ._backend import Backend
+from ._errors import InvalidParams
+from ._offer import Offer
+from ._params import SamplingParams, fixed_seed, require_params
+from ._plan import BackendConfig, Settings, StepPlan, TokenHistory
+from ._requests.encode import count_on_host, encode_settings
+
+REUSED = "if this is a new request, release the old one first or give it another id"
+
+
+@dataclass(slots=True)
+class LiveRequest:
+    """A request that has been admitted, and neither released nor replaced."""
+
+    slot: int
+    params: SamplingParams
+    prompt_length: int
+    seed: int
+    asked_seed: int | None
+
+
+class _Change(NamedTuple):
+    request: LiveRequest
+    params: SamplingParams
+    settings: Settings
+    history: TokenHistory | None
+    """None if the slot keeps its request, and only the parameters change."""
+
+
+class Slots:
+    """Knows which request each slot holds, and which slot each row of the backend's batch has."""
+
+    def __init__(
+        self,
+        backend: Backend[Any],
+        offer: Offer,
+        config: BackendConfig,
+        salt_seeds: bool,
+        new_seed: Callable[[int], int] = lambda admitted: secrets.randbits(64),
+    ) -> None:
+        """`new_seed` is for unseeded requests. It is told how many requests were admitted before."""
+        self._backend, self._offer, self._config = backend, offer, config
+        self._counts_on_device = "device_counts" in offer.capabilities.features
+        self._salt_seeds, self._new_seed = salt_seeds, new_seed
+        self._admitted = 0
+        self._held_seeds: Counter[int] = Counter()
+        self.live: dict[int, LiveRequest] = {}
+        self.rows: list[int] = []
+        """Each row's slot as the backend has it, or -1."""
+        self._row_of_slot: dict[int, int] = {}
+        self.discard_staged()
+
+    def discard_staged(self) -> None:
+        self.staged: dict[int, _Change] = {}
+        self._staged_admissions = 0
+        # How the staged admissions would change `_held_seeds`. Both are kept only where seeds are salted.
+        self._staged_seeds: dict[int, int] = {}
+        # The last seed that each asked seed led to, so that equal seeds do not each walk the whole chain.
+        self._last_salted: dict[int, int] = {}
+        # Requests often share their parameters. Holding these keeps their identity from being reused.
+        self._encoded: dict[int, tuple[SamplingParams, Settings]] = {}
+
+    def find(self, slot: int) -> LiveRequest | None:
+        """The slot's request, once the staged changes are sent."""
+        return self.staged[slot].request if slot in self.staged else self.live.get(slot)
+
+    def stage_admission(self, slot: int, params: SamplingParams, prompt: Any, output: Any) -> LiveRequest:
+        """`prompt` and `output` are checked already, and in a form that `TokenHistory` takes."""
+        settings, asked = self._encode(params), fixed_seed(params)
+        seed = self._new_seed(self._admitted + self._staged_admissions) if asked is None else asked
+        if self._salt_seeds:
+            seed = self._hold_seed(seed, self.find(slot))
+        request = LiveRequest(slot, params, len(prompt), seed, asked)
+        self.staged[slot] = _Change(request, params, settings, TokenHistory(seed, prompt, output))
+        self._staged_admissions += 1
+        return request
+
+    def stage_update(self, request: LiveRequest, params: SamplingParams) -> None:
+        earlier = self.staged.get(request.slot)
+        # vars compares faster than a dataclass's ==.
+        if earlier is None and isinstance(params, SamplingParams) and vars(params) == vars(request.params):
+            # This is harmless even if the change is discarded, and lets the next step compare by identity.
+            request.params = params
+            return
+        settings = self._encode(params)
+        if fixed_seed(params) not in (None, request.seed, request.asked_seed):
+            raise InvalidParams(f"it is live with seed {request.seed}, not {params.seed}; {REUSED}")
+        self.staged[request.slot] = _Change(request, params, settings, earlier.history if earlier else None)
+
+    def send(self, rows: list[int]) -> bool:
+        """Send the staged changes, and make `rows` the batch. Returns whether there was anything to send.
+
+        No slot comes twice in `rows`, and each is live or staged.
+        """
+        if not self.staged and rows == self.rows:
+            return False
+        settings = {slot: change.settings for slot, change in self.staged.items()}
+        admitted = {slot: change.history for slot, change in self.staged.items() if change.history}
+        if self._counts_on_device:
+            plan = StepPlan(slots=tuple(rows), settings=settings, token_histories=admitted)
+        else:
+            counted = {slot: count_on_host(history, self._config) for slot, history in admitted.items()}
+            plan = StepPlan(slots=tuple(rows), settings=settings, histories=counted)
+        self._backend.prepare_step(plan)
+        self._backend.begin_change()
+        if rows is not self.rows:
+            self.rows, self._row_of_slot = rows, {slot: row for row, slot in enumerate(rows) if slot >= 0}
+        for slot, change in self.staged.items():
+            change.request.params = change.params
+            self.live[slot] = change.request
+        for seed, holders in self._staged_seeds.items():
+            self._count_seed(seed, holders)
+        self._admitted += self._staged_admissions
+        self.discard_staged()
+        return True
+
+    def release(self, slot: int) -> bool:
+        """Forget a live request that has no staged change. Returns whether it had a row, now idle."""
+        row = self._row_of_slot.get(slot)
+        if row is not None:
+            # The list is changed in place, since a copy for each release would cost time in its length.
+            try:
+                self.rows[row] = -1
+                self._backend.idle_row(row, self.rows)
+            except BaseException:
+                self.rows[row] = slot
+                raise
+        self._backend.begin_change()
+        self._row_of_slot.pop(slot, None)
+        request = self.live.pop(slot)
+        if self._salt_seeds:
+            self._count_seed(request.seed, -1)
+        return row is not None
+
+    def harmless_rows(self, given: Sequence[int]) -> list[int]:
+        """`given` with -1 for each slot that holds no request, or that an earlier row has (4.5)."""
+        rows, taken = [], set()
+        for slot in given:
+            rows.append(slot if slot in self.live and slot not in taken else -1)
+            taken.add(slot)
+        return rows
+
+    def _encode(self, params: SamplingParams) -> Settings:
+        if id(params) not in self._encoded:
+            self._offer.check_params(require_params(params))
+            self._encoded[id(params)] = params, encode_settings(params, self._config)
+        return self._encoded[id(params)][1]
+
+    def _hold_seed(self, wanted: int, replaced: LiveRequest | None) -> int:
+        """The first seed, from `wanted` on, that no other request holds."""
+        staged = self._staged_seeds
+        if replaced is not None:
+            staged[replaced.seed] = staged.get(replaced.seed, 0) - 1
+            self._last_salted.clear()
+        seed = self._last_salted.get(wanted, wanted)
+        while self._held_seeds[seed] + staged.get(seed, 0):
+            seed = _salted(seed)
+        staged[seed] = staged.get(seed, 0) + 1
+        self._last_salted[wanted] = seed
+        return seed
+
+    def _count_seed(self, seed: int, holders: int) -> None:
+        self._held_seeds[seed] += holders
+        if not self._held_seeds[seed]:
+            del self._held_seeds[seed]
+
+
+def _salted(seed: int) -> int:
+    """The next seed to try: a step of Knuth's 64-bit generator, which visits every value before it repeats.
+
+    Seeded streams depend on these constants.
+    """
+    return (seed * 6364136223846793005 + 1442695040888963407) % 2**64
