@@ -10,7 +10,7 @@ from sampling_core.backend import ScoreResult, Status
 from ._bans import ban_zero_bits
 from ._candidates import collapse_infinite_rows
 from ._clean import clean
-from ._weights import UNIT, fixed_weights, log_weights
+from ._weights import FIXED_POINT_ONE, fixed_weights, log_weights
 
 _GREEDY_BELOW = 1e-5
 
@@ -29,11 +29,13 @@ def score_rows(
     # These two limits keep NaN out of an empty row.
     best = best.clamp(min=torch.finfo(torch.float32).min)
     weights = fixed_weights(logits, best, temperature)
-    total = (weights.sum(1, keepdim=True).float() / UNIT).clamp(min=1.0)
+    total = (weights.sum(1, keepdim=True).float() / FIXED_POINT_ONE).clamp(min=1.0)
 
     # This sum is in integers too, so that it does not depend on the batch (4.5). No term is above 1 / e.
     surprises = -log_weights(logits, best, temperature).clamp(min=-40.0)
-    mean_surprise = (weights.float() * surprises).long().sum(1, keepdim=True).float() / UNIT / total
+    mean_surprise = (
+        (weights.float() * surprises).long().sum(1, keepdim=True).float() / FIXED_POINT_ONE / total
+    )
 
     # A stable sort ranks equal logits by lower id. Adding 0 turns -0.0 into 0.0.
     ranked, ids = (logits + 0.0).sort(descending=True, stable=True)
