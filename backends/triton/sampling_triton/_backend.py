@@ -1,20 +1,36 @@
 """The Backend interface on top of the kernels."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import torch
 
-from sampling_core.backend import Backend, BackendConfig, Capabilities, StepOrderError, StepPlan, StepResult
+from sampling_core.backend import (
+    Backend,
+    BackendConfig,
+    Capabilities,
+    ScoreResult,
+    StepOrderError,
+    StepPlan,
+    StepResult,
+)
 
 from ._device import resolve_device
 from ._launch import Draw, Launcher
 from ._state import State
+from ._upload import Uploader
 
 Tensor = torch.Tensor
 
 
 class TritonBackend(Backend[Tensor]):
-    capabilities = Capabilities(capture=True, features=("caller_graphs",))
+    capabilities = Capabilities(
+        capture=True,
+        features=(
+            *("caller_graphs", "device_rows", "positions", "device_counts", "min_tokens_yields"),
+            *("verify_packed", "kept", "score"),
+        ),
+    )
 
     def __init__(self, config: BackendConfig) -> None:
         super().__init__(config)
@@ -25,63 +41,94 @@ class TritonBackend(Backend[Tensor]):
             major, minor = torch.cuda.get_device_capability(self.device)
             nvidia_arch = 10 * major + minor
         self._state = State(config, self.device)
+        self._uploader = Uploader(config, self._state)
         self._launcher = Launcher(config, self._state, nvidia_arch)
 
     def prepare_step(self, plan: StepPlan) -> None:
-        self._refuse_while_capturing("prepare_step and release")
+        self._refuse_while_capturing("prepare_step, or a change of rows that are given as a list,")
+        sent = self._uploader.send(plan)
         self.begin_change()
-        self._launcher.write_upload(self._state.upload(plan))
+        self._launcher.write_plan(sent)
 
     def idle_row(self, row: int, slots: Sequence[int]) -> None:
-        self._refuse_while_capturing("prepare_step and release")
+        self._refuse_while_capturing("release")
         self.begin_change()
-        self._state.idle_row(row)
+        self._state.row_slots[row].fill_(-1)
 
     def apply_penalties(self, logits: Tensor, bitmask: Tensor | None) -> Tensor:
         adjusted = self._empty(torch.float32, logits.shape[0], self.config.vocab_size)
-        self._launcher.write_adjusted(logits, bitmask, adjusted)
+        self._launcher.write_adjusted(Draw(logits, self.row_selection, bitmask=bitmask), adjusted)
         return adjusted
 
     def sample(self, adjusted: Tensor, raw: Tensor | None) -> StepResult[Tensor]:
-        return self._draw(Draw(adjusted, commit=False, raw=adjusted if raw is None else raw))
+        return self._draw(Draw(adjusted, self.row_selection, raw=adjusted if raw is None else raw))
 
     def accumulate_counts(self, tokens: Tensor, status: Tensor | None = None, undo: bool = False) -> None:
         self.begin_change()
-        self._launcher.append(tokens[:, None] if tokens.ndim == 1 else tokens, status, undo)
+        self._launcher.append(
+            tokens[:, None] if tokens.ndim == 1 else tokens, self.row_selection, status, undo
+        )
 
     def step(self, logits: Tensor, bitmask: Tensor | None, out: Tensor | None) -> StepResult[Tensor]:
-        return self._draw(Draw(logits, commit=True, bitmask=bitmask), out)
+        return self._draw(Draw(logits, self.row_selection, commit=True, bitmask=bitmask), out)
 
     def propose(self, logits: Tensor, pending: Tensor | None, bitmask: Tensor | None) -> StepResult[Tensor]:
-        if pending is None:
-            return self._draw(Draw(logits, commit=False, bitmask=bitmask))
-        if pending.ndim == 1:
+        if pending is not None and pending.ndim == 1:
             pending = pending[:, None]
-        if (missing := len(logits) - len(pending)) > 0:
+        if pending is not None and (missing := len(logits) - len(pending)) > 0:
             # Those rows are idle now, but a recording of this call may later serve requests in them.
             pending = torch.nn.functional.pad(pending.long(), (0, 0, 0, missing), value=-1)
-        scratch = self._launcher.new_scratch(logits)
-        return self._draw(Draw(logits, commit=False, bitmask=bitmask, pending=pending, scratch=scratch))
+        return self._draw(Draw(logits, self.row_selection, bitmask=bitmask, pending=pending))
 
     def verify(self, logits: Tensor, drafts: Tensor, bitmask: Tensor | None) -> StepResult[Tensor]:
-        scratch = self._launcher.new_scratch(logits)
-        return self._draw(Draw(logits, commit=True, bitmask=bitmask, pending=drafts, scratch=scratch))
+        return self._draw(Draw(logits, self.row_selection, commit=True, bitmask=bitmask, pending=drafts))
+
+    def verify_packed(
+        self, logits: Tensor, inputs: Tensor, offsets: Tensor, max_length: int, bitmask: Tensor | None
+    ) -> StepResult[Tensor]:
+        result = self._new_result((offsets.shape[0] - 1, max_length), None)
+        result.reached = torch.empty_like(result.ranks)
+        draw = Draw(logits, self.row_selection, commit=True, bitmask=bitmask, pending=inputs, offsets=offsets)
+        self.begin_change()
+        self._launcher.draw(draw, result)
+        return result
+
+    def kept(self, logits: Tensor, bitmask: Tensor | None) -> Tensor:
+        kept = self._empty(torch.int32, logits.shape[0], math.ceil(self.config.vocab_size / 32))
+        self._launcher.write_kept(Draw(logits, self.row_selection, bitmask=bitmask), kept)
+        return kept
+
+    def score(
+        self, logits: Tensor, tokens: Tensor, temperature: float | Tensor, bitmask: Tensor | None, top: int
+    ) -> ScoreResult[Tensor]:
+        rows = logits.shape[0]
+        result = ScoreResult(
+            logprobs=self._empty(torch.float32, *tokens.shape),
+            ranks=self._empty(torch.int32, *tokens.shape),
+            top_ids=self._empty(torch.int64, rows, top),
+            top_logprobs=self._empty(torch.float32, rows, top),
+            entropy=self._empty(torch.float32, rows),
+            status=self._empty(torch.int32, rows),
+        )
+        self._launcher.score(logits, tokens, temperature, bitmask, result)
+        return result
 
     def capture(
         self, logits: Tensor, bitmask: Tensor | None, out: Tensor | None
     ) -> Callable[[], StepResult[Tensor]]:
         self._refuse_while_capturing("capture")
-        result = self._new_result(logits, out)
+        result = self._new_result(logits.shape[:-1], out)
+        draw = Draw(logits, self.row_selection, commit=True, bitmask=bitmask)
 
         def launch() -> None:
-            self._launcher.draw(Draw(logits, commit=True, bitmask=bitmask), result)
+            self._launcher.draw(draw, result)
 
         # The interpreter has no graphs, so there a replay launches the kernels again.
         graph = None
         if self._on_gpu and len(logits):
             # Compile before recording, and leave the caller's `out` alone while doing so.
             spare_out = None if out is None else torch.empty_like(out)
-            self._draw(Draw(logits, commit=False, bitmask=bitmask), spare_out)
+            self._draw(draw._replace(commit=False), spare_out)
             graph = torch.cuda.CUDAGraph()
             stream = torch.cuda.Stream(self.device)  # type: ignore[no-untyped-call]
             with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
@@ -102,14 +149,14 @@ class TritonBackend(Backend[Tensor]):
         del self._launcher, self._state
 
     def _draw(self, draw: Draw, out: Tensor | None = None) -> StepResult[Tensor]:
-        result = self._new_result(draw.logits, out)
+        result = self._new_result(draw.logits.shape[:-1], out)
         if draw.commit:
             self.begin_change()
         self._launcher.draw(draw, result)
         return result
 
-    def _new_result(self, logits: Tensor, out: Tensor | None) -> StepResult[Tensor]:
-        *shape, _ = logits.shape
+    def _new_result(self, shape: Sequence[int], out: Tensor | None) -> StepResult[Tensor]:
+        """`shape` is `[rows]`, or `[rows, positions]` for a call that verifies."""
         return StepResult(
             tokens=self._empty(torch.int64, *shape) if out is None else out,
             status=self._empty(torch.int32, shape[0]),

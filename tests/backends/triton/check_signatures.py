@@ -12,15 +12,19 @@ import sys
 import torch
 import triton
 from compile_ahead import (
+    PLANNED,
     VOCAB_SIZE,
     AbsentGpu,
     make_config,
     make_launcher,
     make_result,
-    make_upload,
+    make_scores,
+    make_sent_plan,
     parse_target,
 )
 
+from sampling_core.backend import RowSelection
+from sampling_triton._kernels.arguments import Words
 from sampling_triton._launch import Draw
 
 POINTER_TYPES = {
@@ -47,8 +51,13 @@ class CheckingBinary:
         where = f"argument {path} of {self.source.name}"
         if isinstance(declared, tuple):
             assert type(value) is type(declared), where
-            for place, member in enumerate(zip(declared, value, strict=True)):
-                self.check((*path, place), *member)
+            annotations = getattr(declared, "__annotations__", {}).values()
+            words = [place for place, annotation in enumerate(annotations) if annotation is Words]
+            for place, (kind, member) in enumerate(zip(declared, value, strict=True)):
+                if place in words:  # The kernel is told the element's size in another member.
+                    assert (kind, member.dtype) in (("*i32", torch.int32), ("*i32", torch.int64)), where
+                else:
+                    self.check((*path, place), kind, member)
         elif declared == "constexpr":
             assert value is self.source.constants[path], where
         else:
@@ -83,28 +92,33 @@ def make_every_call(launcher, logits, tokens, bitmask=None):
     result, with_out = make_result(), make_result()
     with_out.tokens = tokens[:, 0]
     adjusted, stacked = torch.empty(logits.shape), logits[:, None].expand(-1, tokens.shape[1] + 1, -1)
-    launcher.draw(Draw(logits, True, bitmask), result)
-    launcher.draw(Draw(logits, True, bitmask), with_out)
-    launcher.draw(Draw(logits, False, bitmask, None, tokens, launcher.new_scratch(logits)), result)
-    launcher.draw(Draw(stacked, True, None, None, tokens, launcher.new_scratch(stacked)), result)
-    launcher.write_adjusted(logits, bitmask, adjusted)
-    launcher.draw(Draw(adjusted, False, raw=logits), result)
-    launcher.append(tokens, None, undo=True)
-    launcher.append(tokens, result.status, undo=False)
+    for selection in (PLANNED, RowSelection(tokens[:, 0], tokens[:, 0])):
+        launcher.draw(Draw(logits, selection, True, bitmask), result)
+        launcher.draw(Draw(logits, selection, True, bitmask), with_out)
+        launcher.draw(Draw(logits, selection, False, bitmask, pending=tokens), result)
+        launcher.draw(Draw(stacked, selection, True, pending=tokens), result)
+        launcher.draw(Draw(logits, selection, True, pending=tokens[:, 0], offsets=tokens[0]), result)
+        launcher.write_adjusted(Draw(logits, selection, bitmask=bitmask), adjusted)
+        launcher.write_kept(Draw(logits, selection, bitmask=bitmask), result.ranks[:, None])
+        launcher.draw(Draw(adjusted, selection, raw=logits), result)
+        launcher.append(tokens, selection, None, undo=True)
+        launcher.append(tokens, selection, result.status, undo=False)
+    for temperature in (0.5, result.logprobs):
+        launcher.score(logits, tokens, temperature, bitmask, make_scores())
 
 
 def first_calls(nvidia_arch):
-    launcher = make_launcher(make_config(), nvidia_arch)
-    launcher.write_upload(make_upload(make_config()))
+    launcher = make_launcher(make_config(min_tokens_yields=True), nvidia_arch)
+    launcher.write_plan(make_sent_plan(make_config()))
     make_every_call(launcher, torch.empty(1, VOCAB_SIZE), torch.empty(1, 1, dtype=torch.int64))
 
 
 def other_sizes_strides_and_bitmasks(nvidia_arch):
     storage = huge(torch.float32)
     for vocab_size, rows in itertools.product((8, 4096, 50_264), (1, 3, 16)):
-        config = make_config(vocab_size=vocab_size, max_requests=rows)
+        config = make_config(vocab_size=vocab_size, max_requests=rows, min_tokens_yields=True)
         launcher = make_launcher(config, nvidia_arch)
-        launcher.write_upload(make_upload(config, rows))
+        launcher.write_plan(make_sent_plan(config, rows))
         make_every_call(launcher, torch.empty(rows, vocab_size), torch.empty(rows, 2, dtype=torch.int64))
         for row_stride, tokens in itertools.product((0, 8, 2**31), integers_in_every_form(torch.int64)):
             for bitmask in integers_in_every_form(torch.int32):

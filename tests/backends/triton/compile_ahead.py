@@ -11,12 +11,15 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from sampling_core import Request, SamplingParams, StepPlan, StepResult
+from sampling_core import SamplingParams, ScoreResult, StepPlan, StepResult
 from sampling_core._configure import configure
-from sampling_core._requests.encode import encode_history, encode_settings
+from sampling_core._requests.encode import encode_settings
+from sampling_core.backend import RowSelection, TokenHistory
 from sampling_triton._launch import Draw, Launcher
 from sampling_triton._state import State
+from sampling_triton._upload import Uploader
 
+PLANNED = RowSelection()
 VOCAB_SIZE = 128_256
 
 
@@ -46,33 +49,22 @@ def compile_only(target):
     return compiled
 
 
-def make_config(logprobs_mode="raw", vocab_size=VOCAB_SIZE, max_requests=1):
-    return configure(
-        vocab_size=vocab_size,
-        max_requests=max_requests,
-        device=None,
-        conventions="vllm",
-        logprobs_mode=logprobs_mode,
-        max_logprobs=20,
-        max_biased_ids=16,
-        shard_width=None,
-        backend_options=None,
-    )
+def make_config(vocab_size=VOCAB_SIZE, max_requests=1, **options):
+    return configure(vocab_size=vocab_size, max_requests=max_requests, max_biased_ids=16, **options)
 
 
 def make_launcher(config, nvidia_arch):
     return Launcher(config, State(config, torch.device("cpu")), nvidia_arch)
 
 
-def make_upload(config, requests=1):
-    request = Request("a", SamplingParams(bad_words=[[1, 2]]), prompt=[1])
-    slots = tuple(range(requests))
+def make_sent_plan(config, requests=1):
+    slots, tokens = tuple(range(requests)), torch.ones(1, dtype=torch.int32)
     plan = StepPlan(
         slots=slots,
-        histories=dict.fromkeys(slots, encode_history(request, 0, config)),
-        settings=dict.fromkeys(slots, encode_settings(request.params, config)),
+        token_histories=dict.fromkeys(slots, TokenHistory(0, tokens, tokens.numpy())),
+        settings=dict.fromkeys(slots, encode_settings(SamplingParams(bad_words=[[1, 2]]), config)),
     )
-    return State(config, torch.device("cpu")).upload(plan)
+    return Uploader(config, State(config, torch.device("cpu"))).send(plan)
 
 
 def make_result():
@@ -86,18 +78,26 @@ def make_result():
     )
 
 
+def make_scores():
+    fields = {
+        name: getattr(make_result(), name)
+        for name in ("logprobs", "ranks", "top_ids", "top_logprobs", "status")
+    }
+    return ScoreResult(**fields, entropy=torch.zeros(1))
+
+
 def launch_everything(nvidia_arch):
     logits, result = torch.zeros(1, VOCAB_SIZE, dtype=torch.bfloat16), make_result()
-    launcher = make_launcher(make_config(), nvidia_arch)
-    launcher.write_upload(make_upload(make_config()))
-    launcher.draw(Draw(logits, commit=True), result)
-    launcher.write_adjusted(logits, None, logits.float())
-    launcher.append(result.tokens[:, None], result.status, undo=False)
+    launcher = make_launcher(make_config(min_tokens_yields=True), nvidia_arch)
+    launcher.write_plan(make_sent_plan(make_config()))
+    launcher.draw(Draw(logits, PLANNED, commit=True), result)
+    launcher.write_adjusted(Draw(logits, PLANNED), logits.float())
+    launcher.write_kept(Draw(logits, PLANNED), result.ranks[:, None])
+    launcher.score(logits, result.tokens, 1.0, None, make_scores())
+    launcher.append(result.tokens[:, None], PLANNED, result.status, undo=False)
     # The other side of each compile-time branch: `sample`, speculation, other logits, processed logprobs.
-    other = Draw(
-        logits.float(), False, None, logits.half(), result.tokens[:, None], launcher.new_scratch(logits)
-    )
-    make_launcher(make_config("processed"), nvidia_arch).draw(other, result)
+    other = Draw(logits.float(), PLANNED, raw=logits.half(), pending=result.tokens[:, None])
+    make_launcher(make_config(logprobs_mode="processed"), nvidia_arch).draw(other, result)
 
 
 def parse_target(backend, arch, warp_size):

@@ -12,9 +12,13 @@ KERNELS = {
     "scan",
     "finish",
     "write_adjusted",
+    "write_stop_ids",
+    "keep",
+    "scan_scored",
+    "finish_scored",
     "append",
-    "clear_histories",
-    "scatter_words",
+    "write_words",
+    "count_tokens",
     "start_moving_bans",
 }
 

@@ -3,17 +3,17 @@
 import triton
 import triton.language as tl
 
-from .arguments import NewTokens, Slots
+from .arguments import NewTokens, Rows, Slots
+from .batch import program_of_row, slot_of
 from .history import record_tokens, update_moving_bans
 from .layout import ARRAYS, COUNTS, NAN, OUTPUT_LENGTH, TAIL_LENGTH
-from .row import slot_number_of
 
 
 @triton.jit
-def append(tokens: NewTokens, slots: Slots) -> None:
+def append(tokens: NewTokens, rows: Rows, slots: Slots) -> None:
     """The grid is (rows,)."""
     row = tl.program_id(0).to(tl.int64)
-    slot_number = slot_number_of(slots, row)
+    slot_number = slot_of(rows, slots, program_of_row(row))
     if (slot_number >= 0) & (tl.load(tokens.statuses + row, mask=tokens.has_statuses != 0, other=0) <= NAN):
         slot = slots.start + slot_number * slots.slot_size
         length = tl.load(slot + OUTPUT_LENGTH)

@@ -10,6 +10,8 @@ from typing import Annotated, Any, NamedTuple
 Int32 = Annotated[Any, "i32"]
 Int64 = Annotated[Any, "i64"]
 Pointer = Annotated[Any, "pointer"]
+# An int32 or int64 tensor, which the kernel reads as int32 words, so that both types run the same binary.
+Words = Annotated[Any, "*i32"]
 # Of these, the compiler is also told whether they are multiples of 16, so that it can load 16 bytes at once.
 AlignedInt32 = Annotated[Int32, "aligned"]
 AlignedPointer = Annotated[Pointer, "aligned"]
@@ -19,11 +21,24 @@ class Slots(NamedTuple):
     """The requests' state, laid out as `layout.py` describes."""
 
     start: AlignedPointer  # int32 [max_requests, slot_size]
-    row_slots: Pointer  # int32 [max_rows]: each row's slot, or -1
-    max_rows: Int32
+    slot_count: Int32
     slot_size: AlignedInt32
     chunk_count: AlignedInt32
     vocab_size: Int32
+
+
+class Rows(NamedTuple):
+    """Each row's slot, from the last plan or from the caller, and the caller's `positions` (4.4)."""
+
+    slot_numbers: Words  # [row_count]
+    row_count: Int32  # Later rows are idle.
+    slot_stride: Int64
+    slot_words: Int32  # how many words an element has
+    is_unchecked: Int32  # Whether a slot may come twice, or hold no request.
+    noise_positions: Words  # [rows, positions]
+    noise_row_stride: Int64
+    noise_position_stride: Int64
+    noise_words: Int32  # 0 if there are none
 
 
 class Logits(NamedTuple):
@@ -47,6 +62,9 @@ class Pending(NamedTuple):
     """Tokens that count as appended: the `pending` of `propose`, or the drafts of `verify`.
 
     A row's last position sees all of them, and each position before it sees one fewer.
+
+    In `verify_packed`, row r starts at `offsets[r]` in every tensor that has a row for each row of logits.
+    There, `positions` is the most that a row may have.
     """
 
     start: Pointer  # integer [rows, token_count]
@@ -54,11 +72,15 @@ class Pending(NamedTuple):
     token_stride: Int64
     token_count: Int32
     positions: Int32
+    offsets: Words  # [rows + 1]
+    offset_stride: Int64
+    offset_words: Int32  # 0 unless the call is `verify_packed`
+    packed_rows: Int32  # how many rows the packed logits have
 
 
 class Scratch(NamedTuple):
     # This is not an AlignedPointer, because `read_segment` needs each thread to load single words.
-    start: Pointer  # int32 [max_requests, size], or with pending tokens [rows, positions, size]
+    start: Pointer  # int32 [rows, positions, size]
     size: AlignedInt32
 
 
@@ -69,6 +91,7 @@ class Outputs(NamedTuple):
     token_stride: Int64
     statuses: Pointer  # int32 [rows]
     lengths: Pointer  # int32 [rows], written only by `verify`
+    reached: Pointer  # int32 [rows * positions], written only by `verify_packed`
     logprobs: Pointer  # float32 [rows * positions]
     ranks: Pointer  # int32 [rows * positions]
     top_ids: Pointer  # int64 [rows * positions, max_logprobs]
@@ -89,11 +112,37 @@ class NewTokens(NamedTuple):
     undo: Int32  # Whether to take these tokens back instead.
 
 
-class Upload(NamedTuple):
-    """A plan, once it is on the device. All four tensors are int64."""
+class Scored(NamedTuple):
+    """What `score` is asked about."""
 
-    admitted: Pointer  # the slots that get a new history
-    with_moving_bans: Pointer  # the slots whose new settings have stop ids or bad words
-    places: Pointer  # [word_count]: where in the backend's memory each word goes
-    words: Pointer  # [word_count]
-    word_count: Int64
+    tokens: Words  # [rows, token_count]
+    row_stride: Int64
+    token_stride: Int64
+    token_words: Int32
+    token_count: Int32
+    temperatures: Pointer  # float32 [rows], read only if `temperature_bits` is 0
+    temperature_stride: Int64
+    temperature_bits: Int32  # the float32 temperature of all rows
+    ranked_before: Pointer  # int32 [rows, token_count, blocks]: how many of a block's tokens rank before each
+
+
+class Scores(NamedTuple):
+    """What `score` writes."""
+
+    logprobs: Pointer  # float32 [rows, token_count]
+    ranks: Pointer  # int32 [rows, token_count]
+    top_ids: Pointer  # int64 [rows, top]
+    top_logprobs: Pointer  # float32 [rows, top]
+    top: Int32
+    entropies: Pointer  # float32 [rows]
+    statuses: Pointer  # int32 [rows]
+
+
+class Upload(NamedTuple):
+    """A plan, once it is on the device. `upload.py` describes its three tables."""
+
+    start: Pointer  # int32
+    # Where each table starts, in words. Their entries are int64.
+    writes: Int64
+    histories: Int64
+    with_moving_bans: Int64

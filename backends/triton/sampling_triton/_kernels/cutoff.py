@@ -8,9 +8,10 @@ import triton
 import triton.language as tl
 
 from .adjust import read_keys
+from .filters import Drawn, Filters
 from .gather import MAX_GAPS, candidates, gather_range, read_candidates
 from .keys import NO_KEY, key_value, make_key, orders_of
-from .layout import FEW, FEW_LOGITS, MAX_CANDIDATES
+from .layout import FEW, FEW_LOGITS, MAX_CANDIDATES, MAX_GATHERED_K
 from .measure import measure
 from .numerics import INF, INT32_MAX, INT32_MIN, as_float, count, count_below, midpoint
 from .row import Row
@@ -136,3 +137,15 @@ def find_cutoff(ranking: Ranking, floor: tl.tensor, target: tl.tensor, BY_WEIGHT
         low, high, amount_before = _narrow_range(ranking, low, high, target, BY_WEIGHT)
         length = gather_range(ranking, low, high)
     return tl.maximum(_cutoff_among_candidates(ranking, length, target - amount_before, BY_WEIGHT), low)
+
+
+@triton.jit
+def kept_floor(ranking: Ranking, filters: Filters, drawn: Drawn, drawn_key: tl.tensor) -> tl.tensor:
+    """The exact cutoff of all filters, which the draw could do without. `ranking.best` must be exact too."""
+    floor = drawn.floor
+    if (filters.top_k > 1) & (filters.top_k <= MAX_GATHERED_K) & (ranking.best < INF):
+        floor = find_cutoff(ranking, floor, filters.top_k.to(tl.int64), BY_WEIGHT=False)
+    if (filters.top_p_cut < 1) & (ranking.best < INF):
+        # These sums may round differently from the draw's, which must not cut off the token that was drawn.
+        floor = tl.minimum(find_cutoff(ranking, floor, drawn.weight_limit, BY_WEIGHT=True), drawn_key)
+    return floor

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from .keys import to_order
-from .layout import MIN_P_AFTER_TOP_P, MIN_P_HALF_GAP
+from .layout import LOG_MIN_P, MIN_P_AFTER_TOP_P, MIN_P_HALF_GAP, TOP_K, TOP_P_CUT
 from .numerics import INF, as_float
 from .summaries import Ranking
 from .weights import log_weight
@@ -25,6 +25,15 @@ class Drawn(NamedTuple):
     # The floor of top-k and min-p. For a top-k up to MAX_GATHERED_K, all ties with the k-th token reach it.
     floor: tl.tensor
     weight_limit: tl.tensor  # as `top_p_limit` gives it, or 0 while it is not known
+
+
+@triton.jit
+def load_filters(slot: tl.tensor) -> Filters:
+    return Filters(
+        top_k=tl.load(slot + TOP_K),
+        top_p_cut=as_float(tl.load(slot + TOP_P_CUT)),
+        log_min_p=as_float(tl.load(slot + LOG_MIN_P)),
+    )
 
 
 @triton.jit

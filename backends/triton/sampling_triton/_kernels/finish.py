@@ -8,32 +8,18 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from .adjust import chunk_bests_are_raw
-from .arguments import Bitmask, Logits, Outputs, Pending, Scratch, Slots
+from .arguments import Bitmask, Logits, Outputs, Pending, Rows, Scratch, Slots
+from .batch import locate, slot_of
 from .draw import draw
-from .filters import Filters
+from .filters import load_filters
 from .history import length_with_pending, record_tokens, update_moving_bans
-from .layout import (
-    BLOCK_BEST,
-    CHUNK_BEST,
-    EMPTY,
-    IDLE,
-    LOG_MIN_P,
-    LOGPROBS,
-    MOVING_BANS,
-    NAN,
-    OK,
-    OUTPUT_LENGTH,
-    POSITION_STATUS,
-    SCALE,
-    TOP_K,
-    TOP_P_CUT,
-)
-from .logprobs import Report, clear_report, report_at, report_processed, report_raw
+from .layout import EMPTY, IDLE, LOGPROBS, MOVING_BANS, NAN, OK, OUTPUT_LENGTH, SCALE
+from .lift import rank_row
+from .logprobs import clear_report, report_of, report_processed, report_raw
 from .noise import noise_stream
-from .numerics import INF, as_float
-from .row import Row, bitmask_of, locate, logits_of, open_row, scratch_array, slot_number_of, unadjusted
-from .speculation import accept_drafts, finishes_last
-from .summaries import Ranking, best_of_blocks
+from .numerics import INF, as_float, as_mask
+from .row import Row, bitmask_of, logits_of, open_row, unadjusted
+from .speculation import accept_drafts
 
 
 @triton.jit
@@ -54,23 +40,23 @@ def finish(
     bitmask: Bitmask,
     pending: Pending,
     scratch: Scratch,
+    rows: Rows,
     slots: Slots,
     ALIGNED: tl.constexpr,
     SPECULATES: tl.constexpr,
     OVERLAPS: tl.constexpr,
     PROCESSED_LOGPROBS: tl.constexpr,
+    YIELDS: tl.constexpr,  # Whether 2.9 applies.
 ) -> None:
     """The grid is (rows * positions,)."""
     if OVERLAPS:
         gdc_launch_dependents()
     program = locate(pending, SPECULATES)
     verifies = (outputs.commit != 0) & SPECULATES
-    report = report_at(
-        Report(outputs.logprobs, outputs.ranks, outputs.top_ids, outputs.top_logprobs, outputs.max_logprobs),
-        program.number,
-    )
+    is_packed = as_mask(pending.offset_words != 0) & SPECULATES
+    report = report_of(outputs, program.number)
     clear_report(report)
-    slot_number = slot_number_of(slots, program.row)
+    slot_number = slot_of(rows, slots, program)
     if slot_number >= 0:
         own_bitmask = bitmask_of(bitmask, program)
         own_logits = logits_of(logits, program, slots.vocab_size, ALIGNED)
@@ -78,21 +64,16 @@ def finish(
         row = open_row(
             program, own_logits, own_bitmask, pending, scratch, slots, slot_number, ADJUSTS, SPECULATES
         )
-        filters = Filters(
-            top_k=tl.load(row.slot + TOP_K),
-            top_p_cut=as_float(tl.load(row.slot + TOP_P_CUT)),
-            log_min_p=as_float(tl.load(row.slot + LOG_MIN_P)),
-        )
+        filters = load_filters(row.slot)
         scale = as_float(tl.load(row.slot + SCALE))
         top_n = tl.load(row.slot + LOGPROBS)
         length = length_with_pending(row)
-        stream = noise_stream(row.slot, length)
+        stream = noise_stream(row.slot, length, rows, program)
         if OVERLAPS:
             gdc_wait()  # All of the above ran beside the scan, which writes nothing that it reads.
 
-        best, has_nan = best_of_blocks(row, BLOCK_BEST)
-        ranking = Ranking(row, scratch_array(row, CHUNK_BEST), best, scale)
-        token, status = 0, tl.where(best == -INF, EMPTY, tl.where(has_nan, NAN, OK))
+        ranking, has_nan = rank_row(row, scale, stream, length, YIELDS and ADJUSTS)
+        token, status = 0, tl.where(ranking.best == -INF, EMPTY, tl.where(has_nan, NAN, OK))
         if status != EMPTY:
             drawn = draw(ranking, filters, stream)
             token = drawn.token
@@ -108,28 +89,14 @@ def finish(
         tl.store(outputs.statuses + program.row, status, mask=~verifies)
 
         if SPECULATES:
-            tl.store(row.scratch + POSITION_STATUS, status)
-            first_scratch = scratch.start + (program.number - program.position) * scratch.size
-            if verifies:  # noqa: SIM102  (Triton's `and` would evaluate both sides.)
-                if finishes_last(first_scratch, pending.positions):
-                    first_token = outputs.tokens + program.number - program.position
-                    first_report = report_at(report, -program.position)
-                    status, emitted = accept_drafts(
-                        row,
-                        first_scratch,
-                        scratch.size,
-                        pending.positions,
-                        first_token,
-                        first_report,
-                        top_n >= 0,
-                    )
-                    tl.store(outputs.statuses + program.row, status)
-                    tl.store(outputs.lengths + program.row, emitted)
+            if verifies:
+                accept_drafts(outputs, row, program, scratch.size, status, top_n >= 0, is_packed)
         elif (outputs.commit != 0) & (status != EMPTY):
             _append_token(row, token, length)
     else:
         if OVERLAPS:
             gdc_wait()  # Without this, the next launch could start while the scan still reads the logits.
         tl.store(outputs.tokens + program.number * outputs.token_stride, tl.where(verifies, -1, 0))
+        tl.store(outputs.reached + program.number, -1, mask=is_packed)
         tl.store(outputs.statuses + program.row, IDLE, mask=program.position == 0)
         tl.store(outputs.lengths + program.row, 0, mask=verifies & (program.position == 0))

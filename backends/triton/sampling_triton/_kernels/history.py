@@ -7,12 +7,14 @@ slot's ALLOWED whenever the output changes, so that a step reads one bitset for 
 import triton
 import triton.language as tl
 
+from .batch import PAST_L1
 from .layout import (
     ALLOWED,
     ARRAYS,
     BAD_WORD_COUNT,
     BAD_WORD_LENGTH,
     BAD_WORDS,
+    BLOCK_CHUNKS,
     CHUNK,
     COUNTS,
     FLAGS,
@@ -28,7 +30,7 @@ from .layout import (
     TAIL_LENGTH,
 )
 from .numerics import as_mask
-from .row import PAST_L1, Row, pending_token
+from .row import Row, pending_token, slot_array
 
 
 @triton.jit
@@ -72,6 +74,13 @@ def read_tail(slot: tl.tensor, places: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def load_stop_ids(slot: tl.tensor) -> tl.tensor:
+    """All MAX_STOP_IDS places, with -1 in the unused ones."""
+    places = tl.arange(0, MAX_STOP_IDS)
+    return tl.load(slot + STOP_IDS + places, mask=places < tl.load(slot + STOP_ID_COUNT), other=-1)
+
+
+@triton.jit
 def write_moving_bans(
     slot: tl.tensor,
     allowed: tl.tensor,
@@ -79,14 +88,14 @@ def write_moving_bans(
     end_token: tl.tensor,
     length: tl.tensor,
     ending: tl.tensor,  # the output's tokens at `bad_word_places(length)`
+    ALLOWS_STOP_IDS: tl.constexpr = False,
 ) -> None:
     """Decide the bits of stop ids and of bad words' last tokens, from `first_token` to before `end_token`.
 
     `Settings` promises that no lasting ban covers any of these tokens. So all of them can be allowed first,
     and those that are due can then be banned again.
     """
-    places = tl.arange(0, MAX_STOP_IDS)
-    stops = tl.load(slot + STOP_IDS + places, mask=places < tl.load(slot + STOP_ID_COUNT), other=-1)
+    stops = load_stop_ids(slot)
     is_stop = (stops >= first_token) & (stops < end_token)
     too_short = as_mask(length < tl.load(slot + MIN_TOKENS))
 
@@ -103,8 +112,32 @@ def write_moving_bans(
     tl.atomic_or(allowed + (stops >> 5), 1 << (stops & 31), mask=is_stop)
     tl.atomic_or(allowed + (lasts >> 5), 1 << (lasts & 31), mask=is_word)
     tl.debug_barrier()
-    tl.atomic_and(allowed + (stops >> 5), ~(1 << (stops & 31)), mask=is_stop & too_short)
+    if not ALLOWS_STOP_IDS:
+        tl.atomic_and(allowed + (stops >> 5), ~(1 << (stops & 31)), mask=is_stop & too_short)
     tl.atomic_and(allowed + (lasts >> 5), ~(1 << (lasts & 31)), mask=is_word & matches)
+
+
+@triton.jit
+def write_own_bans(
+    row: Row, first_chunk: tl.tensor, end_chunk: tl.tensor, ALLOWS_STOP_IDS: tl.constexpr
+) -> None:
+    """Fill whole blocks of the row's OWN_ALLOWED with its bans as they are after its pending tokens."""
+    start = first_chunk
+    while start < end_chunk:
+        chunks = start + tl.arange(0, BLOCK_CHUNKS)
+        tl.store(row.allowed + chunks, tl.load(slot_array(row, ALLOWED) + chunks))
+        start += BLOCK_CHUNKS
+    places = bad_word_places(length_with_pending(row))
+    ending, length, place = read_tail(row.slot, places), output_length(row.slot), 0
+    while place < row.pending.length:
+        token = pending_token(row, place)
+        ending = tl.where((places == length) & (token >= 0), token, ending)
+        length += (token >= 0).to(tl.int32)
+        place += 1
+    tl.debug_barrier()
+    first_token, end_token = first_chunk * CHUNK, end_chunk * CHUNK
+    write_moving_bans(row.slot, row.allowed, first_token, end_token, length, ending, ALLOWS_STOP_IDS)
+    tl.debug_barrier()
 
 
 @triton.jit

@@ -34,11 +34,12 @@ LOGPROBS = tl.constexpr(8)  # -1 is off
 MIN_TOKENS = tl.constexpr(9)
 STOP_ID_COUNT = tl.constexpr(10)
 BAD_WORD_COUNT = tl.constexpr(11)
-SEED_LOW = tl.constexpr(12)
-SEED_HIGH = tl.constexpr(13)
-PROMPT_LENGTH = tl.constexpr(14)
-OUTPUT_LENGTH = tl.constexpr(15)
-MIN_P_HALF_GAP = tl.constexpr(16)  # LOG_MIN_P / SCALE
+MIN_P_HALF_GAP = tl.constexpr(12)  # LOG_MIN_P / SCALE
+# The words above come from the request's parameters, and those below from its history.
+SEED_LOW = tl.constexpr(13)
+SEED_HIGH = tl.constexpr(14)
+PROMPT_LENGTH = tl.constexpr(15)
+OUTPUT_LENGTH = tl.constexpr(16)
 
 # The bits of FLAGS. `Settings` and `Conventions` explain those that have no comment.
 PENALTIES = tl.constexpr(1 << 0)
@@ -58,6 +59,7 @@ MAY_RAISE_LOGITS = tl.constexpr(1 << 13)
 # The scan leaves out the penalties and biases, which can only lower this request's logits. So the best logit
 # that it writes for a chunk is an upper bound on the chunk's adjusted logits, and may not be among them.
 UPPER_BOUNDS = tl.constexpr(1 << 14)
+ADMITTED = tl.constexpr(1 << 15)  # Until a request comes, FLAGS is 0 and the rest of the slot is rubbish.
 ADJUSTMENTS = tl.constexpr(PENALTIES.value | BIASES.value | BANS.value | BITMASK.value)
 
 # The slot's fixed tables.
@@ -80,7 +82,7 @@ COUNTS = tl.constexpr(4)  # for each token, twice its count in the output, plus 
 BIAS_VALUES = tl.constexpr(COUNTS.value + CHUNK.value)  # the biases, in the order of their tokens
 
 # A row's scratch space carries the summaries from `scan` to `finish`, and holds the lists that `finish`
-# makes. Each slot has one for its steps. A call with pending tokens brings one for each row and position.
+# makes. Every position of every row has its own.
 MAX_BLOCKS = tl.constexpr(256)
 MAX_CANDIDATES = tl.constexpr(2048)
 FEW = tl.constexpr(256)  # Up to this many candidates are ranked by comparing every pair.
@@ -92,6 +94,7 @@ POSITIONS_DRAWN = tl.constexpr(1)  # Only the scratch space of a row's first pos
 BLOCK_NAN = tl.constexpr(32)  # whether the block holds a NaN
 BLOCK_BEST = tl.constexpr(BLOCK_NAN.value + MAX_BLOCKS.value)  # as orders: see keys.py
 RAW_BLOCK_BEST = tl.constexpr(BLOCK_BEST.value + 2 * MAX_BLOCKS.value)
+BLOCK_SURPRISE = RAW_BLOCK_BEST  # `score` has no raw summaries, and uses their room: see score.py.
 CANDIDATES = tl.constexpr(RAW_BLOCK_BEST.value + 2 * MAX_BLOCKS.value)  # int64 keys
 FEW_LOGITS = tl.constexpr(CANDIDATES.value + 2 * MAX_CANDIDATES.value)  # those of the first FEW candidates
 SCRATCH_ARRAYS = tl.constexpr(FEW_LOGITS.value + FEW.value)
@@ -101,4 +104,5 @@ CHUNK_BEST = tl.constexpr(0)
 RAW_CHUNK_BEST = tl.constexpr(1)
 CHUNK_SCORE_BOUND = tl.constexpr(2)  # It takes the chunk's best logit to have a log-weight of 0.
 CHUNK_LIST = tl.constexpr(3)  # the chunks that `finish` is about to read again
-PENDING_ALLOWED = tl.constexpr(4)  # ALLOWED as it is after the pending tokens, in calls that have any
+OWN_ALLOWED = tl.constexpr(4)  # a copy of ALLOWED, as pending tokens or 2.9 change it for one position
+SCRATCH_ARRAY_COUNT = tl.constexpr(5)

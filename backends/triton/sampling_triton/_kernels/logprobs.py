@@ -6,12 +6,13 @@ import triton
 import triton.language as tl
 
 from .adjust import read_key
-from .cutoff import count_keys_above, find_cutoff
+from .arguments import Outputs
+from .cutoff import count_keys_above, find_cutoff, kept_floor
 from .filters import Drawn, Filters
 from .floors import MAX_RANK_BY_GROUPS, floor_by_chunks, floor_by_groups, group_bests
 from .gather import gather_few, gather_range, read_candidates
 from .keys import HIGHEST_KEY, LOWEST_KEY, NO_KEY, key_token, key_value
-from .layout import BLOCK_BEST, CHUNK_BEST, FEW, MAX_GATHERED_K, RAW_BLOCK_BEST, RAW_CHUNK_BEST, SCAN_WEIGHTS
+from .layout import BLOCK_BEST, CHUNK_BEST, FEW, RAW_BLOCK_BEST, RAW_CHUNK_BEST, SCAN_WEIGHTS
 from .measure import measure
 from .numerics import INF
 from .row import Row, scratch_array
@@ -42,22 +43,20 @@ class Listing(NamedTuple):
 
 
 @triton.jit
-def report_at(first: Report, offset: tl.tensor) -> Report:
-    """The report that lies `offset` positions after `first`."""
-    top = offset.to(tl.int64) * first.max_logprobs
+def report_of(outputs: Outputs, number: tl.tensor) -> Report:
+    """The report of the program with this number."""
+    top = number * outputs.max_logprobs
     return Report(
-        first.logprob + offset,
-        first.rank + offset,
-        first.top_ids + top,
-        first.top_logprobs + top,
-        first.max_logprobs,
+        outputs.logprobs + number,
+        outputs.ranks + number,
+        outputs.top_ids + top,
+        outputs.top_logprobs + top,
+        outputs.max_logprobs,
     )
 
 
 @triton.jit
-def clear_report(report: Report) -> None:
-    tl.store(report.logprob, -INF)
-    tl.store(report.rank, 0)
+def clear_top(report: Report) -> None:
     start = 0
     while start < report.max_logprobs:
         places = start + tl.arange(0, 32)
@@ -67,8 +66,20 @@ def clear_report(report: Report) -> None:
 
 
 @triton.jit
-def _logprobs(ranking: Ranking, listing: Listing, keys: tl.tensor, ranks: tl.tensor) -> tl.tensor:
-    logprobs = log_weight(key_value(keys), ranking.best, ranking.scale) - listing.log_total
+def clear_report(report: Report) -> None:
+    tl.store(report.logprob, -INF)
+    tl.store(report.rank, 0)
+    clear_top(report)
+
+
+@triton.jit
+def log_of_weight(total: tl.tensor) -> tl.tensor:
+    return tl.log(total.to(tl.float32) * (1 / WEIGHT_ONE))
+
+
+@triton.jit
+def logprobs_of(ranking: Ranking, log_total: tl.tensor, keys: tl.tensor, ranks: tl.tensor) -> tl.tensor:
+    logprobs = log_weight(key_value(keys), ranking.best, ranking.scale) - log_total
     return tl.where(ranking.best == INF, tl.where(ranks == 1, 0.0, -INF), logprobs)  # 6.4
 
 
@@ -83,7 +94,8 @@ def _write_page(
     places = written + count_keys_above(ranking.row, length, keys)
     is_listed = (keys >= listing.floor) & (places < listing.top_n)
     tl.store(report.top_ids + places, key_token(keys), mask=is_listed)
-    tl.store(report.top_logprobs + places, _logprobs(ranking, listing, keys, places + 1), mask=is_listed)
+    logprobs = logprobs_of(ranking, listing.log_total, keys, places + 1)
+    tl.store(report.top_logprobs + places, logprobs, mask=is_listed)
     return tl.max(tl.where((keys == listing.drawn_key) & (keys > NO_KEY), places + 1, 0))
 
 
@@ -101,31 +113,29 @@ def _write_thoroughly(report: Report, ranking: Ranking, listing: Listing) -> tl.
 
 
 @triton.jit
-def _write(
-    report: Report,
-    ranking: Ranking,
-    drawn_key: tl.tensor,
-    top_n: tl.tensor,
-    floor: tl.tensor,
-    total: tl.tensor,
-) -> None:
-    """Report on the distribution over the tokens that reach `floor`, which weigh `total`.
+def write_top(report: Report, ranking: Ranking, listing: Listing) -> tl.tensor:
+    """Write the top-n list, and return the drawn token's rank.
 
     Usually FEW candidates hold both the top-n list and the drawn token. The thorough way does what is left.
     """
-    top_n = tl.where(ranking.best == INF, tl.minimum(top_n, 1), top_n)
-    log_total, rank = tl.log(total.to(tl.float32) * (1 / WEIGHT_ONE)), 0
-    listing = Listing(drawn_key, top_n, floor, log_total)
+    top_n, rank = tl.where(ranking.best == INF, tl.minimum(listing.top_n, 1), listing.top_n), 0
+    drawn_key, floor, log_total = listing.drawn_key, listing.floor, listing.log_total
     if top_n <= MAX_RANK_BY_GROUPS:
         low = floor_by_groups(group_bests(ranking.row, ranking.chunk_bests), top_n, key_value(drawn_key))
         length, keys = gather_few(ranking, low, adjusts_marked=True)
         if length <= FEW:
-            rank = _write_page(report, ranking, listing, 0, length, keys)
+            rank = _write_page(report, ranking, Listing(drawn_key, top_n, floor, log_total), 0, length, keys)
             top_n = tl.zeros_like(top_n)
     if rank == 0:
         rank = _write_thoroughly(report, ranking, Listing(drawn_key, top_n, floor, log_total))
+    return rank
+
+
+@triton.jit
+def _write(report: Report, ranking: Ranking, listing: Listing) -> None:
+    rank = write_top(report, ranking, listing)
     tl.store(report.rank, rank)
-    tl.store(report.logprob, _logprobs(ranking, listing, drawn_key, rank))
+    tl.store(report.logprob, logprobs_of(ranking, listing.log_total, listing.drawn_key, rank))
 
 
 @triton.jit
@@ -137,22 +147,19 @@ def report_raw(
     bests = tl.where(chunk_bests_are_raw, scratch_array(row, CHUNK_BEST), scratch_array(row, RAW_CHUNK_BEST))
     ranking = Ranking(row, bests, best_of_blocks(row, RAW_BLOCK_BEST)[0], 2.0)
     floor = tl.full((), LOWEST_KEY, tl.int64)
-    _write(report, ranking, drawn_key, top_n, floor, row_weight(ranking, RAW_BLOCK_BEST))
+    log_total = log_of_weight(row_weight(ranking, RAW_BLOCK_BEST))
+    _write(report, ranking, Listing(drawn_key, top_n, floor, log_total))
 
 
 @triton.jit(noinline=True)
 def report_processed(
     report: Report, ranking: Ranking, filters: Filters, drawn: Drawn, top_n: tl.tensor
 ) -> None:
-    """6.2. This needs the exact cutoffs of top-k and top-p, which the draw could do without."""
-    drawn_key, floor = read_key(ranking.row, drawn.token), drawn.floor
-    if (filters.top_k > 1) & (filters.top_k <= MAX_GATHERED_K) & (ranking.best < INF):
-        floor = find_cutoff(ranking, floor, filters.top_k.to(tl.int64), BY_WEIGHT=False)
-    if (filters.top_p_cut < 1) & (ranking.best < INF):
-        # These sums may round differently from the draw's, which must not cut off the token that was drawn.
-        floor = tl.minimum(find_cutoff(ranking, floor, drawn.weight_limit, BY_WEIGHT=True), drawn_key)
+    """6.2."""
+    drawn_key = read_key(ranking.row, drawn.token)
+    floor = kept_floor(ranking, filters, drawn, drawn_key)
     if (floor == LOWEST_KEY) & ((ranking.row.flags & SCAN_WEIGHTS) != 0):
         total = row_weight(ranking, BLOCK_BEST)
     else:
         total = measure(ranking, floor, BY_WEIGHT=True)
-    _write(report, ranking, drawn_key, top_n, floor, total)
+    _write(report, ranking, Listing(drawn_key, top_n, floor, log_of_weight(total)))

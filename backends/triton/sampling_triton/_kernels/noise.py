@@ -8,6 +8,8 @@ import triton
 import triton.language as tl
 from triton.language.target_info import is_cuda
 
+from .arguments import Rows
+from .batch import Program, noise_position
 from .layout import PROMPT_LENGTH, SEED_HIGH, SEED_LOW
 from .numerics import INTERPRETED, LOG2_E
 
@@ -21,11 +23,11 @@ def _absorb(state: tl.tensor, word: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def noise_stream(slot: tl.tensor, output_length: tl.tensor) -> tl.tensor:
+def noise_stream(slot: tl.tensor, output_length: tl.tensor, rows: Rows, program: Program) -> tl.tensor:
     """The stream for the token that follows an output of this length (4.4)."""
     state = _absorb(tl.full((), 0, tl.uint32), tl.load(slot + SEED_LOW))
     state = _absorb(state, tl.load(slot + SEED_HIGH))
-    return _absorb(state, tl.load(slot + PROMPT_LENGTH) + output_length - 1)
+    return _absorb(state, noise_position(rows, program, tl.load(slot + PROMPT_LENGTH) + output_length - 1))
 
 
 @triton.jit

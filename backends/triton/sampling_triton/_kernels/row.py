@@ -1,4 +1,4 @@
-"""How a program finds its row among a kernel's arguments, and loads from it."""
+"""One row among a kernel's arguments, and how to load from it."""
 
 from typing import NamedTuple
 
@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from .arguments import Bitmask, Logits, Pending, Scratch, Slots
+from .batch import PAST_L1, Program
 from .layout import (
     ADJUSTMENTS,
     ALLOWED,
@@ -13,26 +14,13 @@ from .layout import (
     BITMASK,
     FLAGS,
     MOVING_BANS,
-    PENDING_ALLOWED,
+    OWN_ALLOWED,
     PIECE,
     PIECES,
     SCRATCH_ARRAYS,
     UPPER_BOUNDS,
 )
 from .numerics import INF, INTERPRETED
-
-# A launch that starts while an earlier one still runs could find a stale value in its multiprocessor's L1
-# cache. What an earlier launch may have written is therefore loaded with this modifier.
-PAST_L1 = tl.constexpr(".cg")
-
-
-class Program(NamedTuple):
-    """What one program of a launch works on."""
-
-    number: tl.tensor  # row * positions + position
-    row: tl.tensor
-    position: tl.tensor
-    pending_count: tl.tensor  # how many of the row's pending tokens come before this position
 
 
 class Strided(NamedTuple):
@@ -52,33 +40,15 @@ class Row(NamedTuple):
     pending: Strided
     slot: tl.tensor  # a pointer to the slot's first word
     scratch: tl.tensor
-    allowed: tl.tensor  # ALLOWED, or PENDING_ALLOWED if pending tokens may have changed the bans
+    allowed: tl.tensor  # ALLOWED, or OWN_ALLOWED if this position's bans may differ from the slot's
     chunk_count: tl.tensor
     flags: tl.tensor
 
 
 @triton.jit
-def locate(pending: Pending, SPECULATES: tl.constexpr) -> Program:
-    """Find this program's work from the first axis of the grid."""
-    number = tl.program_id(0)
-    if SPECULATES:
-        row, position = number // pending.positions, number % pending.positions
-        pending_count = pending.token_count - (pending.positions - 1 - position)
-    else:
-        row, position, pending_count = number, 0, 0
-    return Program(number.to(tl.int64), row.to(tl.int64), position, pending_count)
-
-
-@triton.jit
-def slot_number_of(slots: Slots, row: tl.tensor) -> tl.tensor:
-    """-1 for an idle row."""
-    return tl.load(slots.row_slots + row, mask=row < slots.max_rows, other=-1).to(tl.int64)
-
-
-@triton.jit
 def logits_of(logits: Logits, program: Program, vocab_size: tl.tensor, ALIGNED: tl.constexpr) -> Strided:
     """ALIGNED says that `vocab_size` and the strides of rows and positions are multiples of PIECE."""
-    offset = program.row * logits.row_stride + program.position * logits.position_stride
+    offset = program.source_row * logits.row_stride + program.position * logits.position_stride
     if ALIGNED:
         # These are the same numbers, in a form from which the compiler can tell that wide loads are safe.
         offset, vocab_size = offset // PIECE * PIECE, vocab_size // PIECE * PIECE
@@ -88,8 +58,8 @@ def logits_of(logits: Logits, program: Program, vocab_size: tl.tensor, ALIGNED: 
 
 @triton.jit
 def bitmask_of(bitmask: Bitmask, program: Program) -> Strided:
-    start = bitmask.start + program.row * bitmask.row_stride + program.position * bitmask.position_stride
-    return Strided(start, bitmask.word_stride, bitmask.word_count)
+    offset = program.source_row * bitmask.row_stride + program.position * bitmask.position_stride
+    return Strided(bitmask.start + offset, bitmask.word_stride, bitmask.word_count)
 
 
 @triton.jit
@@ -105,21 +75,42 @@ def open_row(
     SPECULATES: tl.constexpr,
 ) -> Row:
     own_pending = Strided(
-        pending.start + program.row * pending.row_stride, pending.token_stride, program.pending_count
+        pending.start + program.source_row * pending.row_stride, pending.token_stride, program.pending_count
     )
     slot = slots.start + slot_number * slots.slot_size
-    own_scratch = scratch.start + (program.number if SPECULATES else slot_number) * scratch.size
+    own_scratch = scratch.start + program.number * scratch.size
     flags = tl.load(slot + FLAGS) | tl.where(bitmask.length >= 0, BITMASK, 0)
     if not ADJUSTS:
         flags &= ~(ADJUSTMENTS | UPPER_BOUNDS)
     allowed = slot + ARRAYS + slots.chunk_count * ALLOWED
+    row = Row(logits, bitmask, own_pending, slot, own_scratch, allowed, slots.chunk_count, flags)
     if SPECULATES:
-        allowed = tl.where(
-            (flags & MOVING_BANS) != 0,
-            own_scratch + SCRATCH_ARRAYS + slots.chunk_count * PENDING_ALLOWED,
-            allowed,
-        )
-    return Row(logits, bitmask, own_pending, slot, own_scratch, allowed, slots.chunk_count, flags)
+        row = with_own_bans(row, (flags & MOVING_BANS) != 0)
+    return row
+
+
+@triton.jit
+def open_row_without_request(
+    program: Program, logits: Strided, bitmask: Strided, scratch: Scratch, slots: Slots
+) -> Row:
+    """No flag but BITMASK is set, so the pointers that stand in for a request's are never read."""
+    nothing_pending = Strided(slots.start, program.row * 0, program.pending_count)
+    own_scratch, flags = (
+        scratch.start + program.number * scratch.size,
+        tl.where(bitmask.length >= 0, BITMASK, 0),
+    )
+    return Row(
+        logits, bitmask, nothing_pending, slots.start, own_scratch, slots.start, slots.chunk_count, flags
+    )
+
+
+@triton.jit
+def with_own_bans(row: Row, has_own_bans: tl.tensor) -> Row:
+    """The same row, which reads OWN_ALLOWED if `has_own_bans`."""
+    allowed = tl.where(has_own_bans, scratch_array(row, OWN_ALLOWED), row.allowed)
+    return Row(
+        row.logits, row.bitmask, row.pending, row.slot, row.scratch, allowed, row.chunk_count, row.flags
+    )
 
 
 @triton.jit

@@ -19,20 +19,20 @@ from .adjust import (
     read_chunks,
     scan_adjusts_marked,
 )
-from .arguments import Bitmask, Logits, Pending, Scratch, Slots
-from .history import length_with_pending
-from .keys import from_order, to_order
+from .arguments import Bitmask, Logits, Pending, Rows, Scratch, Slots
+from .batch import Program, locate, named_slot
+from .history import length_with_pending, write_own_bans
+from .keys import to_order
 from .layout import (
     BANS,
     BITMASK,
     BLOCK_BEST,
     BLOCK_CHUNKS,
-    BLOCK_NAN,
     CHUNK,
     CHUNK_BEST,
     CHUNK_LIST,
     CHUNK_SCORE_BOUND,
-    MAX_BLOCKS,
+    MOVING_BANS,
     POSITIONS_DRAWN,
     RAW_BLOCK_BEST,
     RAW_CHUNK_BEST,
@@ -42,56 +42,31 @@ from .layout import (
     SCAN_WEIGHTS,
 )
 from .noise import noise_stream, rough_costs, score_bound
-from .numerics import INF, INTERPRETED, as_float, count_bits, without_nans
+from .numerics import INF, INTERPRETED, as_float, as_mask, count_bits, without_nans
+from .reduce import (
+    bests_of_chunks,
+    half_gaps_in_chunks,
+    magnitudes_of_chunks,
+    per_chunk,
+    store_block_best,
+    store_block_weight,
+    weights_of_chunks,
+)
 from .row import (
     Row,
     bitmask_of,
     lanes_in_pieces,
     load_bitmask,
     load_logits,
-    locate,
     logits_of,
     open_row,
     scratch_array,
-    slot_number_of,
 )
-from .speculation import apply_pending_bans
-from .weights import half_gap, log_weight, rescale_chunk_weight, weights_in_chunk
 
 # A block is *crowded* if one of its chunks has more marked tokens than this. It is then quicker to adjust all
 # its tokens, CROWDED_CHUNKS chunks at a time.
 MAX_MARKED = tl.constexpr(6)
 CROWDED_CHUNKS = tl.constexpr(16)
-
-
-@triton.jit
-def _per_chunk(values: tl.tensor, REDUCE: tl.constexpr) -> tl.tensor:
-    """Reduce `[chunks, PIECES, PIECE]` or `[chunks, n]` to `[chunks]`."""
-    if len(values.shape) == 3:
-        values = REDUCE(values, 2)
-    return REDUCE(values, 1)
-
-
-@triton.jit
-def _chunk_bests(values: tl.tensor) -> tl.tensor:
-    """On a GPU the maximum passes over NaNs, so only a chunk with nothing else needs mending."""
-    if INTERPRETED:
-        values = without_nans(values)
-    return without_nans(_per_chunk(values, tl.max))
-
-
-@triton.jit
-def _half_gaps(values: tl.tensor, bests: tl.tensor) -> tl.tensor:
-    """Each token's `half_gap` to its chunk's best. An infinite best would give NaNs, so 0 stands in."""
-    reference = tl.where(tl.abs(bests) == INF, 0.0, bests)[:, None]
-    if len(values.shape) == 3:
-        reference = reference[:, :, None]
-    return half_gap(values, reference)
-
-
-@triton.jit
-def _chunk_weights(half_gaps: tl.tensor, scale: tl.tensor) -> tl.tensor:
-    return _per_chunk(weights_in_chunk(without_nans(half_gaps), scale), tl.sum)
 
 
 @triton.jit
@@ -101,14 +76,14 @@ def _weights_and_costs(
     """Each chunk's weight and its lowest rough cost, as far as the row needs them."""
     weights, costs = tl.zeros(bests.shape, tl.int32), tl.full(bests.shape, INF, tl.float32)
     if (row.flags & (SCAN_WEIGHTS | SCAN_SCORES)) != 0:
-        gaps = _half_gaps(values, bests)
+        gaps = half_gaps_in_chunks(values, bests)
         if (row.flags & SCAN_WEIGHTS) != 0:
-            weights = _chunk_weights(gaps, scale)
+            weights = weights_of_chunks(gaps, scale)
         if (row.flags & SCAN_SCORES) != 0:
             token_costs = rough_costs(gaps, scale, stream, tokens)
             if INTERPRETED:
                 token_costs = -without_nans(-token_costs)
-            costs = _per_chunk(token_costs, tl.min)
+            costs = per_chunk(token_costs, tl.min)
     return weights, costs
 
 
@@ -122,41 +97,22 @@ def _store_chunks(row: Row, chunks: tl.tensor, bests: tl.tensor, costs: tl.tenso
 
 
 @triton.jit
-def _store_block_weight(
-    best_pointer: tl.tensor, best_order: tl.tensor, bests: tl.tensor, weights: tl.tensor, scale: tl.tensor
-) -> None:
-    """Add up the chunks' weights, relative to the block's best logit, which lies at `best_pointer`."""
-    block_best = from_order(best_order)
-    log_weights = tl.where(tl.abs(block_best) == INF, -INF, log_weight(bests, block_best, scale))
-    tl.store(
-        best_pointer + MAX_BLOCKS,
-        tl.sum(rescale_chunk_weight(weights, log_weights)).to(tl.float32).to(tl.int32, bitcast=True),
-    )
-
-
-@triton.jit
-def _magnitudes(values: tl.tensor) -> tl.tensor:
-    """Each chunk's sum of magnitudes. It is NaN only if a logit is, and costs less than testing each."""
-    return _per_chunk(tl.abs(values), tl.sum)
-
-
-@triton.jit
 def _summarise_raw(row: Row, chunks: tl.tensor, values: tl.tensor) -> None:
     """Raw logprobs have a temperature of 1, which is a scale of 2."""
     if (row.flags & SCAN_RAW) != 0:
-        bests = _chunk_bests(values)
+        bests = bests_of_chunks(values)
         tl.store(scratch_array(row, RAW_CHUNK_BEST) + chunks, bests.to(tl.int32, bitcast=True))
         best_order, best_pointer = tl.max(to_order(bests)), row.scratch + RAW_BLOCK_BEST + tl.program_id(1)
         tl.store(best_pointer, best_order)
-        weights = _chunk_weights(_half_gaps(values, bests), 2.0)
-        _store_block_weight(best_pointer, best_order, bests, weights, 2.0)
+        weights = weights_of_chunks(half_gaps_in_chunks(values, bests), 2.0)
+        store_block_weight(best_pointer, best_order, bests, weights, 2.0)
 
 
 @triton.jit
-def _summarise_crowded(
+def summarise_in_parts(
     row: Row, first_chunk: tl.tensor, scale: tl.tensor, stream: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Store the summaries of a crowded block's chunks, and return their best logits and their weights.
+    """Adjust all of a block's tokens, store its chunks' summaries, and return their bests and weights.
 
     It goes in parts, or this rare branch would decide how many registers every program needs. The parts'
     weights wait in CHUNK_LIST, which only `finish` uses otherwise.
@@ -165,7 +121,7 @@ def _summarise_crowded(
     while start < first_chunk + BLOCK_CHUNKS:
         part = start + tl.arange(0, CROWDED_CHUNKS)
         adjusted, tokens = read_chunks(row, part[:, None], part[:, None] >= 0)
-        bests = _chunk_bests(adjusted)
+        bests = bests_of_chunks(adjusted)
         weights, costs = _weights_and_costs(row, adjusted, tokens, bests, scale, stream)
         _store_chunks(row, part, bests, costs)
         tl.store(stored_weights + part, weights)
@@ -176,23 +132,19 @@ def _summarise_crowded(
 
 
 @triton.jit
-def _store_block(
-    row: Row, bests: tl.tensor, weights: tl.tensor, magnitudes: tl.tensor, scale: tl.tensor
+def store_block(
+    row: Row, block: tl.tensor, bests: tl.tensor, weights: tl.tensor, magnitudes: tl.tensor, scale: tl.tensor
 ) -> None:
-    # Joined, the two maxima take one reduction across the threads.
-    best_order, has_nan = tl.split(
-        tl.max(tl.join(to_order(bests), (magnitudes != magnitudes).to(tl.int32)), 0)
-    )
-    best_pointer = row.scratch + BLOCK_BEST + tl.program_id(1)
-    tl.store(best_pointer, best_order)
-    tl.store(row.scratch + BLOCK_NAN + tl.program_id(1), has_nan)
+    best_order = store_block_best(row, block, bests, magnitudes)
     if (row.flags & SCAN_WEIGHTS) != 0:
-        _store_block_weight(best_pointer, best_order, bests, weights, scale)
+        store_block_weight(row.scratch + BLOCK_BEST + block, best_order, bests, weights, scale)
 
 
 @triton.jit
 def _summarise(
     row: Row,
+    rows: Rows,
+    program: Program,
     first_chunk: tl.tensor,
     loaded: tl.tensor,  # the block's logits in their own type, [BLOCK_CHUNKS, PIECES, PIECE]
     raw: tl.tensor,  # the raw logits likewise, or None if `loaded` are the raw ones
@@ -206,7 +158,7 @@ def _summarise(
     chunks = first_chunk + tl.arange(0, BLOCK_CHUNKS)
     scale, stream = as_float(tl.load(row.slot + SCALE)), tl.full((), 0, tl.uint32)
     if (row.flags & SCAN_SCORES) != 0:
-        stream = noise_stream(row.slot, length_with_pending(row))
+        stream = noise_stream(row.slot, length_with_pending(row), rows, program)
     allowed = combine_bans(row, bitmask_words, chunks, chunks >= 0)
     seen, biased, most_marked = tl.zeros_like(chunks), tl.zeros_like(chunks), tl.zeros_like(first_chunk)
     if scan_adjusts_marked(row):
@@ -220,19 +172,19 @@ def _summarise(
         taken += MARKED_PER_ROUND
 
     values = loaded.to(tl.float32)
-    magnitudes = _magnitudes(values)
+    magnitudes = magnitudes_of_chunks(values)
     if raw is None:
         _summarise_raw(row, chunks, values)
     else:
-        magnitudes += _magnitudes(raw.to(tl.float32))
+        magnitudes += magnitudes_of_chunks(raw.to(tl.float32))
         _summarise_raw(row, chunks, raw.to(tl.float32))
     if is_crowded:
-        bests, weights = _summarise_crowded(row, first_chunk, scale, stream)
+        bests, weights = summarise_in_parts(row, first_chunk, scale, stream)
     else:
         if ((row.flags & (BANS | BITMASK)) | most_marked) != 0:
             is_plain = ((allowed & ~marked)[:, None, None] & (1 << lanes_in_pieces())) != 0
             values = tl.where(is_plain, values, -INF)
-        bests = tl.maximum(bests, _chunk_bests(values))
+        bests = tl.maximum(bests, bests_of_chunks(values))
         tokens = chunks[:, None, None] * CHUNK + lanes_in_pieces()
         weights, costs = _weights_and_costs(row, values, tokens, bests, scale, stream)
         while ((row.flags & (SCAN_WEIGHTS | SCAN_SCORES)) != 0) & (taken > 0):
@@ -241,7 +193,7 @@ def _summarise(
             weights, costs = weights + more_weights, tl.minimum(costs, more_costs)
             taken -= MARKED_PER_ROUND
         _store_chunks(row, chunks, bests, costs)
-    _store_block(row, bests, weights, magnitudes, scale)
+    store_block(row, tl.program_id(1), bests, weights, magnitudes, scale)
 
 
 @triton.jit
@@ -251,6 +203,7 @@ def scan(
     bitmask: Bitmask,
     pending: Pending,
     scratch: Scratch,
+    rows: Rows,
     slots: Slots,
     ALIGNED: tl.constexpr,  # See `logits_of`.
     SPECULATES: tl.constexpr,  # If not, a row has one position, and nothing is pending.
@@ -267,9 +220,10 @@ def scan(
     chunks = first_chunk + tl.arange(0, BLOCK_CHUNKS)
     tokens = chunks[:, None, None] * CHUNK + lanes_in_pieces()
     own_bitmask = bitmask_of(bitmask, program)
-    loaded = load_logits(own_logits, tokens, True)
-    bitmask_words = load_bitmask(own_bitmask, chunks, chunks >= 0)
-    slot_number = slot_number_of(slots, program.row)
+    has_logits = as_mask(program.position < program.positions)
+    loaded = load_logits(own_logits, tokens, has_logits)
+    bitmask_words = load_bitmask(own_bitmask, chunks, (chunks >= 0) & has_logits)
+    slot_number = named_slot(rows, slots, program)
     # The logits should travel while the slot is looked up. Without a barrier, the assembler loads them later.
     tl.debug_barrier()
     if slot_number >= 0:
@@ -279,9 +233,10 @@ def scan(
         )
         if SPECULATES:
             tl.store(row.scratch + POSITIONS_DRAWN, 0, mask=first_chunk == 0)
-            apply_pending_bans(row, first_chunk)
+            if (row.flags & MOVING_BANS) != 0:
+                write_own_bans(row, first_chunk, first_chunk + BLOCK_CHUNKS, ALLOWS_STOP_IDS=False)
         if ADJUSTS:
-            _summarise(row, first_chunk, loaded, None, bitmask_words)
+            _summarise(row, rows, program, first_chunk, loaded, None, bitmask_words)
         else:
-            own_raw = logits_of(raw, program, slots.vocab_size, ALIGNED)
-            _summarise(row, first_chunk, loaded, load_logits(own_raw, tokens, True), bitmask_words)
+            loaded_raw = load_logits(logits_of(raw, program, slots.vocab_size, ALIGNED), tokens, True)
+            _summarise(row, rows, program, first_chunk, loaded, loaded_raw, bitmask_words)

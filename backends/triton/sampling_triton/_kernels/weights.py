@@ -33,13 +33,19 @@ def fixed_weight(log_weights: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def weights_in_chunk(half_gaps: tl.tensor, scale: tl.tensor) -> tl.tensor:
-    """Tokens' weights relative to their chunk's best, in units of 1 / CHUNK_WEIGHT_ONE.
+def in_chunk_units(fractions: tl.tensor) -> tl.tensor:
+    """Numbers from 0 to 1, as int32 in units of 1 / CHUNK_WEIGHT_ONE.
 
     Floats from 1 to 2 are spaced by just that unit. So the bits of 1 + w, less the bits of 1, are w in fixed
     point, rounded to nearest, and no slow conversion is needed.
     """
-    return (tl.exp2(half_gaps * (scale * LOG2_E)) + 1.0).to(tl.int32, bitcast=True) - 0x3F800000
+    return (fractions + 1.0).to(tl.int32, bitcast=True) - 0x3F800000
+
+
+@triton.jit
+def weights_in_chunk(half_gaps: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """Tokens' weights relative to their chunk's best."""
+    return in_chunk_units(tl.exp2(half_gaps * (scale * LOG2_E)))
 
 
 @triton.jit

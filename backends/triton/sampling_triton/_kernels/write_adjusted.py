@@ -1,16 +1,21 @@
-"""The kernel of `apply_penalties`, which writes the adjusted logits out."""
+"""The kernels of `apply_penalties`, which write the adjusted logits out."""
 
 import triton
 import triton.language as tl
 
-from .adjust import read_chunks
-from .arguments import Bitmask, Logits, Pending, Scratch, Slots
+from .adjust import read_chunks, read_tokens
+from .arguments import Bitmask, Logits, Pending, Rows, Scratch, Slots
+from .batch import program_of_row, slot_of
+from .history import load_stop_ids, output_length
 from .layout import CHUNK
+from .lift import allow_stop_ids, bans_stop_ids
 from .numerics import INF
-from .row import Program, bitmask_of, logits_of, open_row, slot_number_of
+from .row import bitmask_of, load_logits, logits_of, open_row, with_own_bans
 
 PROGRAM_CHUNKS = tl.constexpr(32)
 PROGRAM_TOKENS = tl.constexpr(PROGRAM_CHUNKS.value * CHUNK.value)
+# A row is searched for a token that is left this many tokens at a time.
+SEARCHED_TOKENS = tl.constexpr(8192)
 
 
 @triton.jit
@@ -18,19 +23,19 @@ def write_adjusted(
     adjusted: Logits,  # float32, with a column stride of 1
     logits: Logits,
     bitmask: Bitmask,
-    pending: Pending,  # Nothing is pending, and no scratch space is used, but every `Row` has both.
+    pending: Pending,  # Nothing is pending, but every `Row` has this.
     scratch: Scratch,
+    rows: Rows,
     slots: Slots,
     ALIGNED: tl.constexpr,
 ) -> None:
     """The grid has one axis, with a program for every PROGRAM_TOKENS tokens of every row."""
     programs_per_row = (slots.vocab_size + PROGRAM_TOKENS - 1) // PROGRAM_TOKENS
-    row_number = (tl.program_id(0) // programs_per_row).to(tl.int64)
-    program = Program(row_number, row_number, 0, 0)
+    program = program_of_row(tl.program_id(0) // programs_per_row)
     chunks = (tl.program_id(0) % programs_per_row * PROGRAM_CHUNKS + tl.arange(0, PROGRAM_CHUNKS))[:, None]
     tokens = chunks * CHUNK + tl.arange(0, CHUNK)[None, :]
     values = tl.full((PROGRAM_CHUNKS, CHUNK), -INF, tl.float32)
-    slot_number = slot_number_of(slots, row_number)
+    slot_number = slot_of(rows, slots, program)
     if slot_number >= 0:
         own_logits = logits_of(logits, program, slots.vocab_size, ALIGNED)
         own_bitmask = bitmask_of(bitmask, program)
@@ -38,3 +43,33 @@ def write_adjusted(
         values, tokens = read_chunks(row, chunks, chunks < slots.chunk_count)
     target = logits_of(adjusted, program, slots.vocab_size, ALIGNED)
     tl.store(target.start + tokens, values, mask=tokens < target.length)
+
+
+@triton.jit
+def write_stop_ids(
+    adjusted: Logits,  # The arguments are those of `write_adjusted`, which has run.
+    logits: Logits,
+    bitmask: Bitmask,
+    pending: Pending,
+    scratch: Scratch,
+    rows: Rows,
+    slots: Slots,
+    ALIGNED: tl.constexpr,
+) -> None:
+    """Give the stop ids back to each row that has nothing else left (2.9). The grid is (rows,)."""
+    program = program_of_row(tl.program_id(0))
+    slot_number = slot_of(rows, slots, program)
+    if slot_number >= 0:
+        own_logits = logits_of(logits, program, slots.vocab_size, ALIGNED)
+        own_bitmask = bitmask_of(bitmask, program)
+        row = open_row(program, own_logits, own_bitmask, pending, scratch, slots, slot_number, True, False)
+        target = logits_of(adjusted, program, slots.vocab_size, ALIGNED)
+        lifts, start = bans_stop_ids(row, output_length(row.slot)), 0
+        while lifts & (start < slots.vocab_size):
+            lifts = tl.max(load_logits(target, start + tl.arange(0, SEARCHED_TOKENS), True)) == -INF
+            start += SEARCHED_TOKENS
+        if lifts:
+            lifted = with_own_bans(row, lifts)
+            allow_stop_ids(lifted)
+            ids = load_stop_ids(row.slot)
+            tl.store(target.start + ids, read_tokens(lifted, ids >> 5, ids & 31, ids >= 0), mask=ids >= 0)

@@ -1,0 +1,107 @@
+"""How a program finds its row, its slot and its position.
+
+The host has not read the caller's `rows` and `offsets`, so no address is made from them before it is checked.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from .arguments import Pending, Rows, Slots
+from .layout import ADMITTED, FLAGS
+from .numerics import as_mask
+
+# A launch that starts while an earlier one still runs could find a stale value in its multiprocessor's L1
+# cache. What an earlier launch may have written is therefore loaded with this modifier.
+PAST_L1 = tl.constexpr(".cg")
+# This many earlier rows are searched for a row's slot at a time.
+ROWS_SEARCHED = tl.constexpr(256)
+
+
+class Program(NamedTuple):
+    """What one program of a launch works on."""
+
+    number: tl.tensor  # row * positions + position
+    row: tl.tensor
+    source_row: (
+        tl.tensor
+    )  # where the row starts in the logits. Only `verify_packed` makes it other than `row`.
+    position: tl.tensor
+    positions: tl.tensor  # how many the row has. A program at a later one has no logits.
+    pending_count: tl.tensor  # how many of the row's pending tokens come before this position
+
+
+@triton.jit
+def load_integers(start: tl.tensor, places: tl.tensor, words: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Elements of a `Words` tensor as int32. They are negative where `mask` is off, or if they do not fit."""
+    pointers = start.to(tl.pointer_type(tl.int32)) + places * words
+    low = tl.load(pointers, mask=mask, other=-1)
+    high = tl.load(pointers + 1, mask=mask & as_mask(words == 2), other=0)
+    return tl.where(high == 0, low, -1)
+
+
+@triton.jit
+def program_of_row(row: tl.tensor) -> Program:
+    """For a call in which a row has one position, and nothing is pending."""
+    row, zero = row.to(tl.int64), tl.zeros((), tl.int32)
+    return Program(row, row, row, zero, zero + 1, zero)
+
+
+@triton.jit
+def locate(pending: Pending, SPECULATES: tl.constexpr) -> Program:
+    """Find this program's work from the first axis of the grid."""
+    number = tl.program_id(0)
+    if SPECULATES:
+        row, position = (number // pending.positions).to(tl.int64), number % pending.positions
+        source_row, positions = row, pending.positions
+        if pending.offset_words != 0:
+            stride, words, wanted = pending.offset_stride, pending.offset_words, as_mask(row >= 0)
+            first = load_integers(pending.offsets, row * stride, words, wanted)
+            end = load_integers(pending.offsets, (row + 1) * stride, words, wanted)
+            has_logits = (first >= 0) & (first < end) & (end <= pending.packed_rows)
+            source_row = tl.where(has_logits, first, 0).to(tl.int64)
+            positions = tl.where(has_logits, tl.minimum(end - first, positions), 0)
+        pending_count = pending.token_count - (pending.positions - 1 - position)
+        program = Program(number.to(tl.int64), row, source_row, position, positions, pending_count)
+    else:
+        program = program_of_row(number)
+    return program
+
+
+@triton.jit
+def named_slot(rows: Rows, slots: Slots, program: Program) -> tl.tensor:
+    """The slot that the row names. It is negative if there is no such slot, or the program has no logits.
+
+    The row may still be idle. The scan does not ask, since it only reads the slot.
+    """
+    is_there = as_mask(program.row < rows.row_count) & as_mask(program.position < program.positions)
+    number = load_integers(rows.slot_numbers, program.row * rows.slot_stride, rows.slot_words, is_there)
+    return tl.where(number < slots.slot_count, number, -1).to(tl.int64)
+
+
+@triton.jit
+def slot_of(rows: Rows, slots: Slots, program: Program) -> tl.tensor:
+    """`named_slot`, but negative too if the slot holds no request or an earlier row names it (4.5)."""
+    number = named_slot(rows, slots, program)
+    if (rows.is_unchecked != 0) & (number >= 0):
+        flags = tl.load(slots.start + number * slots.slot_size + FLAGS)
+        repeats, start = tl.zeros((ROWS_SEARCHED,), tl.int32), 0
+        while program.row > start:
+            earlier = (start + tl.arange(0, ROWS_SEARCHED)).to(tl.int64)
+            named = load_integers(
+                rows.slot_numbers, earlier * rows.slot_stride, rows.slot_words, earlier < program.row
+            )
+            repeats |= (named == number).to(tl.int32)
+            start += ROWS_SEARCHED
+        number = tl.where(((flags & ADMITTED) != 0) & (tl.max(repeats) == 0), number, -1)
+    return number
+
+
+@triton.jit
+def noise_position(rows: Rows, program: Program, own_position: tl.tensor) -> tl.tensor:
+    """The position of 4.4: the low word of the caller's, or else the request's own."""
+    place = program.source_row * rows.noise_row_stride + program.position * rows.noise_position_stride
+    is_given = as_mask(rows.noise_words != 0)
+    words = rows.noise_positions.to(tl.pointer_type(tl.int32))
+    return tl.where(is_given, tl.load(words + place * rows.noise_words, mask=is_given, other=0), own_position)
