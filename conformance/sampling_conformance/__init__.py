@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from .runner.suite_run import SuiteRun
     from .spec.judge import Judge
     from .spec.mismatch import Mismatch
-    from .spec.shadow import ShadowedSampler
+    from .spec.shadow import ShadowedSampler, ShadowedSlotSampler
     from .spec.twin import Row
 else:
     _MODULES = {
@@ -17,6 +17,7 @@ else:
         "Mismatch": ".spec.mismatch",
         "Row": ".spec.twin",
         "ShadowedSampler": ".spec.shadow",
+        "ShadowedSlotSampler": ".spec.shadow",
         "SuiteRun": ".runner.suite_run",
     }
 
@@ -30,4 +31,4 @@ else:
         return sorted({*globals(), *__all__})
 
 
-__all__ = ["BackendTests", "Judge", "Mismatch", "Row", "ShadowedSampler", "SuiteRun"]
+__all__ = ["BackendTests", "Judge", "Mismatch", "Row", "ShadowedSampler", "ShadowedSlotSampler", "SuiteRun"]

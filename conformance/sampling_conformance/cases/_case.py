@@ -6,10 +6,10 @@ from typing import Any, Literal
 
 from sampling_core import Capabilities, DeviceInfo
 
-from ..spec.shadow import ShadowedSampler
+from ..spec.shadow import ShadowedSampler, ShadowedSlotSampler
+from ..spec.shadowed_calls import Shadow, ShadowedCalls
 
 Profile = Literal["quick", "full"]
-
 
 # Version 1 of the interface gave each of these a flag of its own. Later features are listed by name.
 _FLAGGED_FEATURES = ("capture", "bitmask", "bad_words", "logprobs")
@@ -45,7 +45,7 @@ class Trial:
     capabilities: Capabilities
     profile: Profile
     seed: int
-    samplers: list[ShadowedSampler] = field(default_factory=list)
+    samplers: list[ShadowedCalls[Any]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     """Lines for the report, such as p-values, or a program that shows a failure."""
     checks: int = 0
@@ -53,9 +53,14 @@ class Trial:
 
     def open(self, vocab_size: int, max_requests: int = 8, **options: Any) -> ShadowedSampler:
         """A sampler whose every output is compared with the specification."""
-        shadow = ShadowedSampler(
-            self.backend, vocab_size=vocab_size, max_requests=max_requests, device=self.device, **options
-        )
+        return self.open_as(ShadowedSampler, vocab_size=vocab_size, max_requests=max_requests, **options)
+
+    def open_slots(self, vocab_size: int, max_requests: int = 8, **options: Any) -> ShadowedSlotSampler:
+        """The same for a `SlotSampler`."""
+        return self.open_as(ShadowedSlotSampler, vocab_size=vocab_size, max_requests=max_requests, **options)
+
+    def open_as(self, kind: type[Shadow], **options: Any) -> Shadow:
+        shadow = kind(self.backend, device=self.device, **options)
         self.samplers.append(shadow)
         return shadow
 

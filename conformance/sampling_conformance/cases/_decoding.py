@@ -1,14 +1,14 @@
 """Whole requests for the cases that follow them through several steps."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, cast
 
 import numpy as np
 import torch
 
 from sampling_core import Request, SamplingParams
 
-from ..spec.shadow import ShadowedSampler
+from ..spec.shadow import ShadowedSampler, ShadowedSlotSampler
 from ._inputs import INF, Float32s
 
 PENALTIES: dict[str, Any] = {"repetition_penalty": 1.3, "frequency_penalty": 0.4, "presence_penalty": 0.3}
@@ -26,6 +26,13 @@ def decode(
     shadow.prepare_step(requests)
     streams: list[list[int]] = torch.stack([shadow.step(logits).tokens for _ in range(steps)], 1).tolist()
     return streams
+
+
+def admit(shadow: ShadowedSlotSampler, requests: Iterable[Request]) -> None:
+    """Admit each request to the slot that is its id, and send them all."""
+    for request in requests:
+        shadow.admit(cast(int, request.id), request.params, request.prompt, request.output)
+    shadow.prepare_step()
 
 
 def assorted_requests(logits: Float32s, seed: int, **common: Any) -> list[Request]:

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from ..spec.shadowed_calls import ShadowedCalls
+from ..spec.twin import bits_of
 from ._case import Trial
 
 Values = Sequence[float] | NDArray[np.floating[Any]]
@@ -71,3 +73,25 @@ def bitmask_of(allowed: Iterable[Iterable[int]], words: int) -> torch.Tensor:
 
 def ids_of(tokens: Sequence[int] | Sequence[Sequence[int]]) -> torch.Tensor:
     return torch.tensor(tokens, dtype=torch.int32)
+
+
+def tokens_in(mask: torch.Tensor) -> list[list[int]]:
+    """The inverse of `bitmask_of`."""
+    return [np.flatnonzero(bits_of(words)).tolist() for words in mask.numpy()]
+
+
+def view_of(
+    shadow: ShadowedCalls[Any], whole: torch.Tensor, *part: slice
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """`whole`, and `whole[part]`: a view on the device if the backend takes torch tensors, else a copy."""
+    moved = shadow.sampler.from_torch(whole)
+    if isinstance(moved, torch.Tensor):
+        return moved, moved[part]
+    return whole, whole[part].clone(memory_format=torch.contiguous_format)
+
+
+def strided(shadow: ShadowedCalls[Any], tensor: torch.Tensor, filler: float = 0) -> torch.Tensor:
+    """`tensor` as a view that begins at an odd offset, with `filler` between and around its elements."""
+    whole = tensor.new_full((*tensor.shape[:-1], 2 * tensor.shape[-1] + 1), filler)
+    whole[..., 1::2] = tensor
+    return view_of(shadow, whole, *[slice(None)] * (tensor.ndim - 1), slice(1, None, 2))[1]

@@ -1,24 +1,19 @@
 """Section 5's "no row disturbs another", for memory: nothing is read or written past a tensor's end."""
 
-from collections.abc import Callable
-from typing import Any, TypeVar
-
 import torch
 
 from sampling_core import Request, SamplingParams
 from sampling_core.backend import backend_of
 
-from ..spec.shadow import ShadowedSampler
 from ._case import Needs, Trial, offers
 from ._declare import CaseList
 from ._examples import greedy
 from ._expect import require_tokens
 from ._fences import Fences
+from ._graphs import recorded
 from ._inputs import as_logits, bell_curve, ids_of
 
 CASES = CaseList()
-
-R = TypeVar("R")
 
 
 @CASES.add("5", needs=Needs(vocab_size=33, rows=3))
@@ -59,8 +54,8 @@ def token_ids_may_have_fewer_rows_than_the_logits(trial: Trial) -> None:
         return
 
     fences = Fences()
-    propose = _recorded(shadow, fences, lambda: backend.propose(on_device, ids, None))
-    append = _recorded(shadow, fences, lambda: backend.accumulate_counts(ids))
+    propose = recorded(shadow, fences, lambda: backend.propose(on_device, ids, None))
+    append = recorded(shadow, fences, lambda: backend.accumulate_counts(ids))
     shadow.prepare_step(requests)
     proposed = propose()
     fences.require_intact("a recorded propose")
@@ -68,24 +63,3 @@ def token_ids_may_have_fewer_rows_than_the_logits(trial: Trial) -> None:
     append()
     shadow.requests[0].output.append(0)
     require_tokens("7.2", shadow.step(logits), [1, 0, 0, 0])
-
-
-def _recorded(shadow: ShadowedSampler, fences: Fences, call: Callable[[], R]) -> Callable[[], R]:
-    """A replay of `call`. On a GPU that is a real graph's. Elsewhere it is the call itself, made again."""
-
-    def fenced() -> R:
-        with fences:
-            return call()
-
-    device: Any = shadow.sampler.device
-    if getattr(device, "type", None) != "cuda":
-        return fenced
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.device(device), torch.cuda.graph(graph):
-        result = fenced()
-
-    def replay() -> R:
-        graph.replay()
-        return result
-
-    return replay

@@ -8,7 +8,8 @@ import torch
 from sampling_core import Request
 
 from ..spec.result_checks import HostResult
-from ..spec.shadow import ShadowedReplay, ShadowedSampler
+from ..spec.shadow import ShadowedSampler
+from ..spec.shadowed_calls import ShadowedReplay
 from ._case import Needs, Trial
 from ._declare import CaseList
 from ._decoding import assorted_requests

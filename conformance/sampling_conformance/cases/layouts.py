@@ -5,13 +5,23 @@ import torch
 from sampling_core import Request, SamplingParams, Status
 
 from ..spec.mismatch import require_equal
-from ..spec.shadow import ShadowedSampler
 from ._case import Needs, Trial
 from ._declare import CaseList
 from ._decoding import assorted_requests
 from ._examples import Example, ExampleBatch, greedy
 from ._expect import require_same_bits, require_tokens
-from ._inputs import INF, LOGIT_DTYPES, NAN, as_logits, bell_curve, bitmask_of, guards, ids_of, padded
+from ._inputs import (
+    INF,
+    LOGIT_DTYPES,
+    NAN,
+    as_logits,
+    bell_curve,
+    bitmask_of,
+    guards,
+    ids_of,
+    padded,
+    view_of,
+)
 
 CASES = CaseList()
 
@@ -37,14 +47,6 @@ for _dtype in LOGIT_DTYPES:
     _declare(_dtype)
 
 
-def _view(shadow: ShadowedSampler, whole: torch.Tensor, *part: slice) -> tuple[torch.Tensor, torch.Tensor]:
-    """`whole`, and `whole[part]`: a view on the device if the backend takes torch tensors, else a copy."""
-    moved = shadow.sampler.from_torch(whole)
-    if isinstance(moved, torch.Tensor):
-        return moved, moved[part]
-    return whole, whole[part].clone(memory_format=torch.contiguous_format)
-
-
 @CASES.add("2.1", "4.5", needs=Needs(vocab_size=1001, rows=2))
 def padding_and_strides_change_nothing(trial: Trial) -> None:
     shadow, values = trial.open(1001, 2), bell_curve(trial.seed, 2, 1001)
@@ -56,7 +58,7 @@ def padding_and_strides_change_nothing(trial: Trial) -> None:
     # The last position of [rows, positions, width], as engines pass it.
     positions = guards(dense, 3 * 1024)
     positions[:, 2048 : 2048 + 1001] = dense
-    _, last_position = _view(shadow, positions, slice(None), slice(2048, 2048 + 1008))
+    _, last_position = view_of(shadow, positions, slice(None), slice(2048, 2048 + 1008))
     shadow.apply_penalties(last_position)
     require_same_bits("2.1", "logits with a row stride", shadow.propose(last_position), expected)
 
@@ -68,15 +70,15 @@ def out_takes_the_tokens_and_nothing_else(trial: Trial) -> None:
     shadow.prepare_step([Request(0, params), None, Request(2, params)])
     dense = as_logits(trial, [range(33), range(33), range(33, 0, -1)])
 
-    buffer, out = _view(shadow, torch.full((8,), _GUARD, dtype=torch.int64), slice(2, 5))
+    buffer, out = view_of(shadow, torch.full((8,), _GUARD, dtype=torch.int64), slice(2, 5))
     require_tokens("7.3", shadow.step(dense, out=out), [32, 0, 0])
     require_equal("7.3", "guards around out", buffer.cpu()[[0, 1, 5, 6, 7]].tolist(), [_GUARD] * 5)
 
     # Here the logits and `out` begin at odd offsets, and take every second element.
     scattered = guards(dense, 69)
     scattered[:, 1:67:2] = dense
-    _, logits = _view(shadow, scattered, slice(None), slice(1, 67, 2))
-    buffer, out = _view(shadow, torch.full((7,), _GUARD, dtype=torch.int32), slice(1, 7, 2))
+    _, logits = view_of(shadow, scattered, slice(None), slice(1, 67, 2))
+    buffer, out = view_of(shadow, torch.full((7,), _GUARD, dtype=torch.int32), slice(1, 7, 2))
     require_tokens("7.3", shadow.step(logits, out=out), [31, 0, 1])
     require_equal("7.3", "guards between the places of out", buffer[::2].tolist(), [_GUARD] * 4)
 
@@ -87,7 +89,7 @@ def a_bitmask_may_be_a_view(trial: Trial) -> None:
     shadow.prepare_step([Request(0, greedy()), Request(1, greedy())])
     words = torch.full((2, 7), -1, dtype=torch.int32)
     words[:, 1:5:2] = bitmask_of([[3], [2, 40]], words=2)
-    _, bitmask = _view(shadow, words, slice(None), slice(1, 5, 2))
+    _, bitmask = view_of(shadow, words, slice(None), slice(1, 5, 2))
     require_tokens("2.6", shadow.step(as_logits(trial, [range(67)] * 2), bitmask), [3, 40])
 
 
@@ -95,6 +97,6 @@ def a_bitmask_may_be_a_view(trial: Trial) -> None:
 def forced_tokens_may_be_a_view(trial: Trial) -> None:
     shadow = trial.open(4, 2, exact=True)
     shadow.prepare_step(Request(row, greedy(presence_penalty=-1)) for row in range(2))
-    _, forced = _view(shadow, ids_of([[0, 2, 0, 3, 0], [0, 1, 0, -1, 0]]), slice(None), slice(1, 5, 2))
+    _, forced = view_of(shadow, ids_of([[0, 2, 0, 3, 0], [0, 1, 0, -1, 0]]), slice(None), slice(1, 5, 2))
     shadow.accumulate_counts(forced)
     require_tokens("7.2", shadow.step(as_logits(trial, [[0.5, 0, 0, 0.25]] * 2)), [3, 1])

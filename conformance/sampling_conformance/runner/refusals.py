@@ -9,6 +9,7 @@ import torch
 from sampling_core import Request, Sampler, SamplingParams, Unsupported
 
 from ..cases._case import Needs, Trial, offers
+from ..cases._inputs import as_logits, ids_of
 from ..spec.mismatch import Mismatch
 
 _VOCAB_SIZE = 2
@@ -19,6 +20,14 @@ _USES: dict[str, Callable[[Trial], object]] = {
     "bitmask": lambda trial: _call(trial, Sampler.step, masked=True),
     "bad_words": lambda trial: _admit(trial, bad_words=[[1]]),
     "logprobs": lambda trial: _admit(trial, logprobs=0),
+    "device_rows": lambda trial: _call_slots(trial, "step", rows=ids_of([0])),
+    "positions": lambda trial: _call_slots(trial, "step", rows=[0], positions=ids_of([0])),
+    "min_tokens_yields": lambda trial: trial.open(_VOCAB_SIZE, min_tokens_yields=True),
+    "verify_packed": lambda trial: _call_slots(
+        trial, "verify_packed", rows=[0], inputs=ids_of([0]), offsets=ids_of([0, 1]), max_length=1
+    ),
+    "kept": lambda trial: _call(trial, Sampler.kept),
+    "score": lambda trial: _call_slots(trial, "score", tokens=ids_of([0])),
 }
 
 
@@ -60,6 +69,14 @@ def _admit(trial: Trial, rows: int = 1, **params: Any) -> Sampler:
     sampler = trial.open(_VOCAB_SIZE, max_requests=rows).sampler
     sampler.prepare_step([Request(row, SamplingParams(**params), [0]) for row in range(rows)])
     return sampler
+
+
+def _call_slots(trial: Trial, method: str, **arguments: Any) -> None:
+    """Call one of `SlotSampler`'s methods on one row of logits."""
+    shadow = trial.open_slots(_VOCAB_SIZE, 1)
+    shadow.admit(0, SamplingParams())
+    shadow.prepare_step()
+    getattr(shadow, method)(as_logits(trial, [[0] * _VOCAB_SIZE]), **arguments)
 
 
 def _call(

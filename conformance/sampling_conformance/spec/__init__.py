@@ -4,5 +4,5 @@
 - `near_ties` works out what rounding may change in that row.
 - `judge` accepts a backend's outputs for the row, or raises `Mismatch`.
 - `live_requests` keeps the host's copy of a sampler's requests, and `result_checks` judges a whole batch.
-- `shadow` puts these around a real sampler.
+- `shadowed_calls` puts these around each call of a real sampler, and `shadow` adds its way to admit requests.
 """

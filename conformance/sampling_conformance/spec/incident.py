@@ -40,9 +40,13 @@ class Incident:
         """Python that admits the request with its history, and makes the call on this row alone.
 
         `device` is a Python expression. Long lists are saved in `data_file`. If there are some and it is
-        None, there is no script.
+        None, there is no script. Nor is there one for what a `Sampler` cannot be given: placeholders, or a
+        position of the caller's.
         """
         row, long_values = self.row, {}
+        ids = np.concatenate([row.prompt, row.output])
+        if row.given_position is not None or ((ids < 0) | (ids >= len(row.logits))).any():
+            return None
 
         def source(name: str, value: Any) -> str:
             if np.isscalar(value) or len(value) <= _LONGEST_LIST_IN_SCRIPT:
@@ -90,17 +94,26 @@ class Incident:
 
 def describe(request_id: object, seed: int, row: Row) -> dict[str, str]:
     """The lines of a `Mismatch` that show the request and its inputs, with long lists cut short."""
+    params = ", ".join(f"{name}={_brief(value)}" for name, value in given_fields(row.params).items())
+    return {
+        "request": f"{request_id!r}, seed {seed}, SamplingParams({params})",
+        "prompt": f"{len(row.prompt)} tokens: {_brief(np.asarray(row.prompt).tolist())}",
+        "output": f"{len(row.output)} tokens: {_brief(list(row.output))}",
+        **({} if row.given_position is None else {"position": str(row.given_position)}),
+        **describe_inputs(row),
+    }
+
+
+def describe_inputs(row: Row) -> dict[str, str]:
+    arrays = {"logits": row.logits, "adjusted": row.given_adjusted, "bitmask": row.bitmask}
+    return {name: _brief(array.tolist()) for name, array in arrays.items() if array is not None}
+
+
+def _brief(value: object) -> str:
     brief = reprlib.Repr()
     brief.maxlist = brief.maxtuple = 64
     brief.maxother = 400
-    params = ", ".join(f"{name}={brief.repr(value)}" for name, value in given_fields(row.params).items())
-    arrays = {"logits": row.logits, "adjusted": row.given_adjusted, "bitmask": row.bitmask}
-    return {
-        "request": f"{request_id!r}, seed {seed}, SamplingParams({params})",
-        "prompt": f"{len(row.prompt)} tokens: {brief.repr(np.asarray(row.prompt).tolist())}",
-        "output": f"{len(row.output)} tokens: {brief.repr(list(row.output))}",
-        **{name: brief.repr(array.tolist()) for name, array in arrays.items() if array is not None},
-    }
+    return brief.repr(value)
 
 
 def given_fields(params: SamplingParams) -> dict[str, Any]:

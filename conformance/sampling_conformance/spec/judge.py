@@ -95,6 +95,44 @@ class Judge:
             self._check_near_tied_order(actual, expected, token)
             self._check_near_tied_values(actual, expected, token, seed, position)
 
+    def check_kept(self, tokens: Ids, exact: bool = False) -> None:
+        """Clause 6.6. `tokens` ascend. With `exact`, no near-tie excuses a difference."""
+        expected = self.row.kept
+        if np.array_equal(tokens, expected) or (not exact and self._may_be_kept(tokens)):
+            return
+        extra, missing = (
+            np.setdiff1d(*pair)[:20].tolist() for pair in ((tokens, expected), (expected, tokens))
+        )
+        actual = f"{len(tokens)} tokens, with {extra} and without {missing}"
+        raise Mismatch("6.6", "kept set", actual, f"{len(expected)} tokens")
+
+    def check_scored(self, token: int, logprob: float, rank: int) -> None:
+        """Clause 6.5 for one of the given ids. The row is a `scored_row`, as it is for the next method."""
+        reported = self.row.reported
+        if not 0 <= token < len(reported.logits) or reported.logprobs[token] == -np.inf:
+            require_equal("6.5", f"logprob and rank of id {token}", (logprob, rank), (-np.inf, 0))
+            return
+        require_equal("6.5", f"rank of token {token}", rank, reported.rank(token))
+        if not self._close_to_float64([token], [logprob]).all():
+            raise Mismatch("6.5", f"logprob of token {token}", logprob, reported.logprobs[token])
+
+    def check_score_summary(self, top: int, ids: list[int], logprobs: list[float], entropy: float) -> None:
+        """The rest of clause 6.5: the list of the `top` best, without its unused places, and the entropy."""
+        reported = self.row.reported
+        require_equal("6.5", "top-n ids", ids, reported.top(top).tolist())
+        if not self._close_to_float64(ids, logprobs).all():
+            raise Mismatch("6.5", "top-n logprobs", logprobs, reported.logprobs[ids].tolist())
+        slack = self._logprob_slack(reported.logits.argmax(keepdims=True))[0]
+        if not abs(entropy - reported.entropy) <= slack:
+            raise Mismatch("6.5", "entropy", entropy, f"{reported.entropy} +- {slack:.3g}")
+
+    def _may_be_kept(self, tokens: Ids) -> bool:
+        """Whether `tokens` are the head of a possible ranking, and of a size that the filters can give."""
+        ties, alive = self.near_ties, np.flatnonzero(self.row.adjusted > -np.inf)
+        if len(tokens) not in ties.kept_sizes or not np.isin(tokens, alive).all():
+            return False
+        return ties.may_pass_min_p(tokens) and not ties.after(np.setdiff1d(alive, tokens))[tokens].any()
+
     def _accepted(self, seed: int, position: int | None) -> Iterator[int]:
         """Yields `accepted_tokens` one by one, so that a message can stop after a few."""
         ties, row = self.near_ties, self.row
@@ -134,7 +172,7 @@ class Judge:
         """The sizes of the possible kept sets that hold `token` and no token that surely beats it."""
         ties = self.near_ties
         sizes = ties.kept_sizes
-        if not ties.may_pass_min_p(token):
+        if not ties.may_pass_min_p(np.array([token])):
             return sizes[:0]
         rivals = self._score_leads(token, noises, ties.low - ties.high[token]) > NEAR_TIE
         # A kept set is a prefix of the ranking, so leaving a rival out leaves out all that rank after it.
@@ -149,7 +187,7 @@ class Judge:
         require_equal("6.3", "rank", actual.rank, expected.rank)
         require_equal("6.3", "top-n ids", actual.top_ids, expected.top_ids)
         clause = "6.4" if self.row.reported.best == np.inf else "6.1"
-        close = self._close_to_float64(actual, token)
+        close = self._close_to_float64([token, *actual.top_ids], [actual.logprob, *actual.top_logprobs])
         if not close[0]:
             raise Mismatch(clause, f"logprob of token {token}", actual.logprob, expected.logprob)
         if not close.all():
@@ -157,13 +195,14 @@ class Judge:
 
     def _is_float64_result(self, actual: Logprobs, expected: Logprobs, token: int) -> bool:
         same_order = (actual.rank, actual.top_ids) == (expected.rank, expected.top_ids)
-        return same_order and bool(self._close_to_float64(actual, token).all())
+        tokens, logprobs = [token, *actual.top_ids], [actual.logprob, *actual.top_logprobs]
+        return same_order and bool(self._close_to_float64(tokens, logprobs).all())
 
-    def _close_to_float64(self, actual: Logprobs, token: int) -> Mask:
-        """Whether the logprob is within 10.1's error: first the chosen token's, then each listed one's."""
-        tokens = np.array([token, *actual.top_ids])
+    def _close_to_float64(self, ids: list[int], logprobs: list[float]) -> Mask:
+        """Whether each token's logprob is within 10.1's error."""
+        tokens = np.array(ids, dtype=np.int64)
         expected, slack = self.row.reported.logprobs[tokens], self._logprob_slack(tokens)
-        return _within(np.array([actual.logprob, *actual.top_logprobs]), expected - slack, expected + slack)
+        return _within(np.array(logprobs), expected - slack, expected + slack)
 
     def _logprob_slack(self, tokens: Ids) -> Floats:  # 10.1
         reported = self.row.reported

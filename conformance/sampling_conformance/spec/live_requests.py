@@ -1,6 +1,6 @@
 """The host's own copy of a sampler's requests, from which the twin's rows are made."""
 
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from sampling_core import Request, Sampler, SamplingParams
+from sampling_core import Request, SamplingParams
 
 from .incident import GivenRow
 from .mismatch import require_equal
@@ -29,16 +29,30 @@ class LiveRequest:
 class LiveRequests:
     """Follows admissions, releases and appended tokens, and never reads the backend's state."""
 
-    def __init__(self, sampler: Sampler, options: dict[str, Any]) -> None:
-        """`options` are the arguments with which `sampler` was made."""
+    def __init__(self, seed_of: Callable[[Any], int], options: dict[str, Any]) -> None:
+        """`seed_of` and `options` are the sampler's own. A `SlotSampler`'s ids are its slots."""
         self.by_id: dict[Hashable, LiveRequest] = {}
         self._batch: list[LiveRequest | None] = []
-        self._sampler, self._options = sampler, options
+        self.positions: torch.Tensor | None = None
+        """Those of the present call, if it was given any."""
+        self._seed_of, self._options = seed_of, options
         self._vocab_size: int = options["vocab_size"]
 
     def prepare_step(self, requests: Iterable[Request | None]) -> None:
         """Call this once the sampler has accepted the same requests."""
         self._batch = [None if request is None else self._admit_or_update(request) for request in requests]
+
+    def admit(self, request: Request) -> None:
+        """Call this once a `SlotSampler` has admitted the request, to the slot that is its id."""
+        self.by_id.pop(request.id, None)
+        self._admit_or_update(request)
+
+    def select(self, rows: Any = None, positions: torch.Tensor | None = None) -> None:  # 4.4, 4.5
+        """Take what a call says of its rows. Without `rows`, the batch stays that of `prepare_step`."""
+        self.positions = None if positions is None else positions.cpu()
+        if rows is not None:
+            unused = dict(self.by_id)
+            self._batch = [unused.pop(slot, None) for slot in _token_array(rows).tolist()]
 
     def release(self, request_id: Hashable) -> None:
         released = self.by_id.pop(request_id)
@@ -59,18 +73,25 @@ class LiveRequests:
         return self._batch[index] if index < len(self._batch) else None
 
     def row(
-        self, request: LiveRequest, logits: torch.Tensor, bitmask: torch.Tensor | None, pending: list[int]
+        self,
+        request: LiveRequest,
+        logits: torch.Tensor,
+        bitmask: torch.Tensor | None,
+        where: int | tuple[int, int],
+        pending: list[int],
     ) -> GivenRow:
-        """The twin's view of one row of logits, as if `pending` had been appended to the output."""
+        """The twin's view of the row `logits[where]`, as if `pending` had been appended to the output."""
         return GivenRow(
-            self.without_padding(logits),
+            self.without_padding(logits[where]),
             request.params,
             request.prompt,
             request.output + pending,
             self._options["conventions"],
-            None if bitmask is None else bitmask.cpu().numpy(),
+            None if bitmask is None else bitmask[where].cpu().numpy(),
             self._options["logprobs_mode"],
-            tensor=logits,
+            given_position=None if self.positions is None else int(self.positions[where]),
+            min_tokens_yields=self._options.get("min_tokens_yields", False),
+            tensor=logits[where],
         )
 
     def rows(
@@ -86,7 +107,7 @@ class LiveRequests:
                 yield None
             else:
                 extra = [] if pending is None else self._in_vocabulary(pending[index : index + 1])
-                yield self.row(request, logits[index], None if bitmask is None else bitmask[index], extra)
+                yield self.row(request, logits, bitmask, index, extra)
 
     def without_padding(self, logits: torch.Tensor) -> NDArray[np.float32]:  # 2.1
         return logits[: self._vocab_size].detach().cpu().float().numpy()
@@ -101,7 +122,7 @@ class LiveRequests:
 
     def _checked_seed(self, request: Request) -> int:
         """The seed that the sampler uses. It must be the one asked for, unless that had to be salted."""
-        seed, asked = self._sampler.seed_of(request.id), request.params.seed
+        seed, asked = self._seed_of(request.id), request.params.seed
         if asked is not None and asked != -1:
             salting = self._options.get("salt_duplicate_seeds")
             if not (salting and any(live.seed == asked % 2**64 for live in self.by_id.values())):

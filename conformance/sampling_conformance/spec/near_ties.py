@@ -114,9 +114,9 @@ class NearTies:
         edges = np.bincount(fewest, minlength=alive + 2) - np.bincount(widest + 1, minlength=alive + 2)
         return np.flatnonzero(np.cumsum(edges))
 
-    def may_pass_min_p(self, token: int) -> bool:
+    def may_pass_min_p(self, tokens: Ids) -> bool:
         min_p = self.row.filters.min_p
-        return not min_p or bool(self.log_weights(np.array([token]))[1][0] >= np.log(min_p) - NEAR_TIE)
+        return not min_p or bool((self.log_weights(tokens)[1] >= np.log(min_p) - NEAR_TIE).all())
 
     def log_weights(self, tokens: Ids) -> tuple[Floats, Floats]:
         """The least and the most that these tokens' log-weights can be."""

@@ -1,26 +1,38 @@
 """Checks the whole result of a call: its shapes, its idle rows, and each other row by a `Judge`."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
-from typing import Any
+import dataclasses
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from sampling_core import Status, StepResult
+from sampling_core import ScoreResult, Status, StepResult
 
-from .incident import GivenRow, Incident, describe
+from .incident import GivenRow, Incident, describe, describe_inputs
 from .judge import Judge
 from .live_requests import LiveRequests
 from .mismatch import Mismatch, require_equal
-from .twin import Logprobs, Row
+from .twin import Logprobs, Row, bits_of
 
 HostResult = StepResult[torch.Tensor]
+HostScores = ScoreResult[torch.Tensor]
 _NO_LOGPROBS = Logprobs(-np.inf, 0, [], [])
 
 
+class Run(NamedTuple):
+    """What one request brings to a verification."""
+
+    rows: Sequence[int | tuple[int, int]]
+    """Where the logits of each place are. A request with none is idle."""
+    drafts: list[int]
+    """One for each place but the last."""
+
+
 class ResultChecks:
-    """The half of `ShadowedSampler` that compares results and counts them. It makes no call on a sampler."""
+    """The half of a shadowed sampler that compares results and counts them. It makes no call on a sampler."""
 
     def __init__(self, backend: str, options: dict[str, Any], live: LiveRequests, exact: bool) -> None:
         self.exact = exact
@@ -56,52 +68,96 @@ class ResultChecks:
                 else:
                     self._check_draw(host, (index,), row, request.seed)
 
-    def _check_verified(
-        self, host: HostResult, logits: torch.Tensor, drafts: torch.Tensor, bitmask: torch.Tensor | None
+    def _check_runs(
+        self,
+        call: str,
+        host: HostResult,
+        places: int,
+        runs: Sequence[Run],
+        logits: torch.Tensor,
+        bitmask: torch.Tensor | None,
     ) -> None:
-        """The result of `verify` (section 8)."""
+        """The result of `verify` or `verify_packed` (section 8), which has a run for each request."""
         self.steps += 1
-        self._check_shapes(host, tuple(logits.shape[:2]))
+        self._check_shapes(host, (len(runs), places))
         if host.lengths is None or host.lengths.shape != host.status.shape:
             raise Mismatch("8", "lengths", host.lengths, "one for each row")
-        for index, length in enumerate(host.lengths.tolist()):
-            masks = None if bitmask is None else bitmask[index]
-            status, emitted = self._check_emitted(host, index, logits[index], drafts[index].tolist(), masks)
-            with self._comparing_row("verify", index, None):
+        for index, (run, length) in enumerate(zip(runs, host.lengths.tolist(), strict=True)):
+            status, emitted = self._check_emitted(call, host, index, run, logits, bitmask)
+            with self._comparing_row(call, index, None):
                 require_equal("8", "length", length, emitted)
                 require_equal("8", "status", _status_name(host, index), status.name)
-                for place in range(emitted, logits.shape[1]):
+                for place in range(emitted, places):
                     require_equal("8", f"token at unused place {place}", int(host.tokens[index, place]), -1)
                     unused = _logprobs(host, (index, place))
                     require_equal("8", f"logprobs at unused place {place}", unused, _NO_LOGPROBS)
+                if call == "verify_packed":
+                    reached = None if host.reached is None else host.reached[index].tolist()
+                    expected = [*run.rows[:emitted], *[-1] * (places - emitted)]
+                    require_equal("8.1", "rows reached", reached, expected)
 
     def _check_emitted(
         self,
+        call: str,
         host: HostResult,
         index: int,
+        run: Run,
         logits: torch.Tensor,
-        drafts: list[int],
-        masks: torch.Tensor | None,
+        bitmask: torch.Tensor | None,
     ) -> tuple[Status, int]:
-        """Check the tokens that `verify` emits for one request. Gives its right status and length."""
-        request = self._live.in_row(index)
-        if request is None:
+        """Check the tokens that one request emits. Gives its right status and length."""
+        request, drafts = self._live.in_row(index), run.drafts
+        if request is None or not run.rows:
             return Status.IDLE, 0
         status = Status.OK
-        for place in range(len(logits)):
-            mask = None if masks is None else masks[place]
-            row = self._live.row(request, logits[place], mask, drafts[:place])
+        for place, where in enumerate(run.rows):
+            row = self._live.row(request, logits, bitmask, where, drafts[:place])
             if row.status == Status.EMPTY:
                 return Status.EMPTY, place
             status = Status.NAN if row.status == Status.NAN else status
-            with self._comparing_row(f"verify at place {place}, with drafts {drafts}", index, row):
+            with self._comparing_row(f"{call} at place {place}, with drafts {drafts}", index, row):
                 token = int(host.tokens[index, place])
                 if token == -1:
                     raise Mismatch("8", "end of the run", token, row.token(request.seed))
                 self._check_draw(host, (index, place), row, request.seed)
             if place < len(drafts) and token != drafts[place]:
                 return status, place + 1
-        return status, len(logits)
+        return status, len(run.rows)
+
+    def _check_kept(self, mask: torch.Tensor, count: int, rows: Iterable[GivenRow | None]) -> None:
+        """The result of `kept` on `count` rows."""
+        expected = (count, math.ceil(self._options["vocab_size"] / 32)), torch.int32
+        require_equal("6.6", "kept tensor", (tuple(mask.shape), mask.dtype), expected)
+        for index, row in enumerate(rows):
+            with self._comparing_row("kept", index, row):
+                tokens = np.flatnonzero(bits_of(mask[index].numpy()))
+                if row is None:
+                    require_equal("6.6", "number of tokens that an IDLE row keeps", len(tokens), 0)
+                else:
+                    Judge(row).check_kept(tokens, self.exact)
+
+    def _check_scores(self, host: HostScores, tokens: torch.Tensor, top: int, rows: Iterable[Row]) -> None:
+        """The result of `score`, whose rows belong to no request."""
+        given, count = tuple(tokens.shape), len(tokens)
+        shapes = [given, given, (count, top), (count, top), (count,), (count,)]
+        for field, shape in zip(dataclasses.fields(host), shapes, strict=True):
+            require_equal("6.5", f"shape of {field.name}", tuple(getattr(host, field.name).shape), shape)
+        for index, row in enumerate(rows):
+            self.rows_compared += 1
+            judge = Judge(row)
+            scored = (each[index].reshape(-1).tolist() for each in (tokens, host.logprobs, host.ranks))
+            try:
+                require_equal("6.5", "status", _status_name(host, index), row.status.name)
+                for token, logprob, rank in zip(*scored, strict=True):
+                    judge.check_scored(token, logprob, rank)
+                judge.check_score_summary(top, *_top_list(host, (index,)), float(host.entropy[index]))
+            except Mismatch as mismatch:
+                mismatch.context["in"] = f"row {index} of score on {self._backend_name}"
+                mismatch.context |= {
+                    "inputs": f"temperature {row.params.temperature}",
+                    **describe_inputs(row),
+                }
+                raise
 
     def _check_draw(self, host: HostResult, where: tuple[int, ...], row: Row, seed: int) -> None:
         judge, token = Judge(row), int(host.tokens[where])
@@ -136,13 +192,17 @@ class ResultChecks:
             raise
 
 
-def _status_name(host: HostResult, index: int) -> str:
+def _status_name(host: HostResult | HostScores, index: int) -> str:
     value = int(host.status[index])
     return Status(value).name if value in list(Status) else str(value)
 
 
 def _logprobs(host: HostResult, where: tuple[int, ...]) -> Logprobs:
+    return Logprobs(float(host.logprobs[where]), int(host.ranks[where]), *_top_list(host, where))
+
+
+def _top_list(host: HostResult | HostScores, where: tuple[int, ...]) -> tuple[list[int], list[float]]:
     ids, values = host.top_ids[where].tolist(), host.top_logprobs[where].tolist()
     while ids and (ids[-1], values[-1]) == (-1, -np.inf):  # These mark an unused place (6.3).
         del ids[-1], values[-1]
-    return Logprobs(float(host.logprobs[where]), int(host.ranks[where]), ids, values)
+    return ids, values

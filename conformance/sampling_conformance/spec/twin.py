@@ -100,6 +100,11 @@ class Distribution:
         value = self.logits[token]
         return 1 + int((self.logits > value).sum() + (self.logits[:token] == value).sum())
 
+    @property
+    def entropy(self) -> float:  # 6.5
+        logprobs = self.logprobs[self.logprobs > -np.inf]
+        return float(-(np.exp(logprobs) * logprobs).sum())
+
     def top(self, count: int) -> Ids:  # 6.3
         return first_ranked(self.logits, np.flatnonzero(self.logprobs > -np.inf), count)
 
@@ -118,6 +123,9 @@ class Row:
     logprobs_mode: str = "raw"
     given_adjusted: NDArray[np.floating[Any]] | None = None
     """What `sample` was given. It stands for section 2's result, and has no error."""
+    given_position: int | None = None
+    """The caller's own, which stands for that of 4.4."""
+    min_tokens_yields: bool = False
 
     @cached_property
     def raw(self) -> Floats:  # 2.2
@@ -128,10 +136,10 @@ class Row:
         params, preset, size = self.params, PRESETS[self.preset], len(self.logits)
         repetition = float(float32(params.repetition_penalty))
         frequency, presence = float32([params.frequency_penalty, params.presence_penalty])
-        counts = np.bincount(_ids(self.output), minlength=size)
+        counts = np.bincount(_tokens_among(self.output, size), minlength=size)
         seen = counts > 0
         if preset.repetition_sees_prompt:
-            seen[_ids(self.prompt)] = True
+            seen[_tokens_among(self.prompt, size)] = True
         biased, values = self._biases
         biases = np.zeros(size)
         biases[biased] = np.where(values > -np.inf, values, 0.0)
@@ -166,15 +174,17 @@ class Row:
         biased, values = self._biases
         banned[biased[values == -np.inf]] = True
         if self.bitmask is not None:
-            bits = np.unpackbits(self.bitmask.astype("<i4").view(np.uint8), bitorder="little")[:size]
-            banned[: len(bits)] |= bits == 0
+            bits = bits_of(self.bitmask)[:size]
+            banned[: len(bits)] |= ~bits
             banned[len(bits) :] = True
-        if len(self.output) < params.min_tokens:
-            banned[_ids(params.stop_token_ids or ())] = True
         for *rest, last in params.bad_words or ():
             if not rest or list(self.output[-len(rest) :]) == rest:
                 banned[last] = True
-        return banned
+        with_stops = banned.copy()
+        if len(self.output) < params.min_tokens:
+            with_stops[_ids(params.stop_token_ids or ())] = True
+        is_lifted = self.min_tokens_yields and not (self.raw[~with_stops] > -np.inf).any()  # 2.9
+        return banned if is_lifted else with_stops
 
     @cached_property
     def adjusted(self) -> Floats:  # 2
@@ -227,7 +237,8 @@ class Row:
 
     @property
     def position(self) -> int:  # 4.4
-        return (len(self.prompt) + len(self.output) - 1) % 2**32
+        own = len(self.prompt) + len(self.output) - 1
+        return (own if self.given_position is None else self.given_position) % 2**32
 
     def token(self, seed: int, position: int | None = None) -> int:
         """The token that `seed` draws, by default at the request's own position."""
@@ -283,6 +294,19 @@ class Row:
         return (self.adjusted[tokens] - self.best) / self.filters.temperature
 
 
+def scored_row(
+    logits: NDArray[np.floating[Any]], temperature: float, bitmask: NDArray[np.int32] | None
+) -> Row:  # 6.5
+    """The row whose `reported` and `status` are what `score` gives: a request with a temperature alone."""
+    params = SamplingParams(temperature=temperature if 0 <= temperature < np.inf else 1.0)
+    return Row(logits, params, bitmask=bitmask, logprobs_mode="processed")
+
+
+def bits_of(bitmask: NDArray[np.int32]) -> Mask:  # 2.6
+    """One flag for each bit of a row's words, in the order of the tokens."""
+    return np.unpackbits(bitmask.astype("<i4").view(np.uint8), bitorder="little").astype(np.bool_)
+
+
 def first_ranked(logits: Floats, tokens: Ids, count: int) -> Ids:
     """The first `count` of `tokens`, highest logit first. Equal logits keep the order that they came in."""
     if 0 < count < len(tokens):
@@ -312,6 +336,12 @@ def _without_nan(logits: NDArray[np.floating[Any]]) -> Floats:  # 2.2
 
 def _ids(tokens: Sequence[int] | Ids) -> Ids:
     return np.asarray(tokens, dtype=np.int64)
+
+
+def _tokens_among(history: Sequence[int] | Ids, vocab_size: int) -> Ids:  # 7.5
+    """A history without its placeholders."""
+    ids = _ids(history)
+    return ids[(ids >= 0) & (ids < vocab_size)]
 
 
 def _wrapped(numbers: Iterable[int], modulus: int) -> NDArray[np.uint64]:

@@ -13,7 +13,8 @@ from sampling_core import Request, SamplingError, SamplingParams
 
 from ...spec.incident import given_fields
 from ...spec.mismatch import Mismatch
-from ...spec.shadow import ShadowedReplay, ShadowedSampler
+from ...spec.shadow import ShadowedSampler
+from ...spec.shadowed_calls import ShadowedReplay
 
 _PREAMBLE = """\
 from math import inf, nan
