@@ -1,4 +1,4 @@
-"""Keeps the checkout's virtual environment installed. It runs before anything is, on the standard library."""
+"""Keeps the checkout's virtual environments installed. It runs before that, on the standard library."""
 
 import hashlib
 import os
@@ -37,11 +37,32 @@ def install_beside(folder, requirements):
     _run([*pip, *requirements], "mend that, and run this again")
 
 
-def _ensure_installed(extra):
+def own_environment(folder, recipe, install):
+    """Keep an environment for a tier whose packages clash with the main one's, and return its Python.
+
+    `install(pip)` fills it, at first and whenever the project or the file `recipe` has changed.
+    """
+    python, stamp = folder / PYTHON.relative_to(VENV), folder / STAMPS.name / "recipe"
+    wanted = _fingerprint(Path(recipe))
+    _ensure_created(folder)
+    if not stamp.exists() or stamp.read_text() != wanted:
+        print(f"Installing into {folder}; this is a large download.", file=sys.stderr)
+        stamp.unlink(missing_ok=True)
+        pip = [python, "-m", "pip", "install", "--quiet", "--no-warn-conflicts"]
+        install(lambda *arguments: _run([*pip, *arguments], "mend that, and run this again"))
+        stamp.write_text(wanted)
+    return python
+
+
+def _fingerprint(*files):
     # An editable install points at the checkout, so one that has moved needs installing again too.
-    wanted = hashlib.sha256(os.fsencode(ROOT) + (ROOT / "pyproject.toml").read_bytes()).hexdigest()
-    if not (PYTHON.exists() and (STAMPS / "venv").exists()):
-        _create()
+    contents = [file.read_bytes() for file in (ROOT / "pyproject.toml", *files)]
+    return hashlib.sha256(b"".join([os.fsencode(ROOT), *contents])).hexdigest()
+
+
+def _ensure_installed(extra):
+    wanted = _fingerprint()
+    _ensure_created(VENV)
     # The dev extra includes the others.
     if wanted in (_stamp(extra), _stamp("dev")):
         return
@@ -53,17 +74,20 @@ def _ensure_installed(extra):
     (STAMPS / extra).write_text(wanted)
 
 
-def _create():
-    print(f"Creating {VENV}", file=sys.stderr)
-    shutil.rmtree(STAMPS, ignore_errors=True)
-    for link in PYTHON.parent.glob("python*"):
+def _ensure_created(folder):
+    python, stamps = folder / PYTHON.relative_to(VENV), folder / STAMPS.name
+    if python.exists() and (stamps / "venv").exists():
+        return
+    print(f"Creating {folder}", file=sys.stderr)
+    shutil.rmtree(stamps, ignore_errors=True)
+    for link in python.parent.glob("python*"):
         if not link.exists():  # Its Python is gone, and venv does not replace a dangling link.
             link.unlink()
     # A second Python over the first one's files would leave an environment that is neither's.
-    python = PYTHON if PYTHON.exists() else sys.executable
-    _run([python, "-m", "venv", VENV], "on Debian and Ubuntu, install python3-venv")
-    STAMPS.mkdir()
-    (STAMPS / "venv").touch()
+    creator = python if python.exists() else sys.executable
+    _run([creator, "-m", "venv", folder], "on Debian and Ubuntu, install python3-venv")
+    stamps.mkdir()
+    (stamps / "venv").touch()
 
 
 def _stamp(extra):

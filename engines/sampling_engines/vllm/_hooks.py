@@ -1,0 +1,48 @@
+"""The places where the plugin enters vLLM, which has no hook for a sampler of another's making."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from vllm.sampling_params import SamplingParams
+from vllm.v1.worker.worker_base import WorkerWrapperBase
+
+from sampling_core import BackendUnavailable, registered_backends
+
+from ._params import refuse_past_worker_limits
+
+
+@functools.cache
+def install_hooks(backend: str) -> None:
+    """This runs in the API process too, so it leaves the worker's modules and the device alone."""
+    if backend not in (known := ["auto", *registered_backends()]):
+        raise BackendUnavailable(f"SAMPLING_CORE_BACKEND is {backend!r}, but it takes {', '.join(known)}")
+    # This is the API process's last change to a request's lists of ids, and an error here is an HTTP 400.
+    _run_after(SamplingParams, "update_from_generation_config", refuse_past_worker_limits)
+    # Every kind of worker passes through this wrapper, so none can go on without us in silence.
+    _run_after(WorkerWrapperBase, "init_device", lambda wrapper, *_: _follow(wrapper.worker, backend))
+
+
+def _follow(worker: Any, backend: str) -> None:
+    from ._attach import attach, check_runner
+
+    def take_over(*_: object) -> None:
+        if sampler := attach(worker.model_runner, backend):
+            _run_after(worker, "compile_or_warm_up_model", sampler.end_start_up)
+
+    check_runner(getattr(worker, "model_runner", None))
+    # What is allocated within `load_model` counts as weights, and vLLM's deepest sleep discards those.
+    _run_after(worker, "load_model", take_over)
+
+
+def _run_after(owner: Any, name: str, hook: Callable[..., object]) -> None:
+    """Make a method call `hook` with its own positional arguments, once it has done its work."""
+    method = getattr(owner, name)
+
+    @functools.wraps(method)
+    def followed(*arguments: Any, **options: Any) -> Any:
+        result = method(*arguments, **options)
+        hook(*arguments)
+        return result
+
+    setattr(owner, name, followed)

@@ -1,0 +1,72 @@
+"""Translates a request's parameters, and keeps from the worker those that it could not hold."""
+
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+from vllm.exceptions import VLLMValidationError
+
+from sampling_core import SamplingParams
+
+
+def translate(params: Any, seed: int) -> SamplingParams:
+    """`params` are vLLM's. The seed is the one that its worker chose, which is the same on every rank."""
+    stop_ids = params.all_stop_token_ids if params.min_tokens else None
+    return SamplingParams(
+        temperature=params.temperature,
+        top_k=params.top_k,
+        top_p=params.top_p,
+        min_p=params.min_p,
+        repetition_penalty=params.repetition_penalty,
+        frequency_penalty=params.frequency_penalty,
+        presence_penalty=params.presence_penalty,
+        logit_bias=params.logit_bias or None,
+        allowed_token_ids=params.allowed_token_ids or None,
+        bad_words=params.bad_words_token_ids or None,
+        min_tokens=params.min_tokens if stop_ids else 0,
+        stop_token_ids=list(stop_ids) if stop_ids else None,
+        # Named ids take the place of the top-n list, and are scored apart from the step.
+        logprobs=0 if params.logprob_token_ids else params.logprobs,
+        seed=seed % 2**64,
+    )
+
+
+def with_signed_seed(params: Any) -> Any:
+    """vLLM stores seeds as int64, yet adds to them for `n`. The noise reads only their low 64 bits."""
+    if params.seed is None or -(2**63) <= params.seed < 2**63:
+        return params
+    params = copy.copy(params)
+    params.seed = (params.seed + 2**63) % 2**64 - 2**63
+    return params
+
+
+def refuse_past_worker_limits(params: Any, *_: object) -> None:
+    """vLLM checks these sizes only in the worker, where an error ends the engine."""
+    for field, size, limit in _oversized(params):
+        raise VLLMValidationError(f"{field} has {size} ids, and the limit is {limit}", parameter=field)
+
+
+def without_oversized_lists(params: Any) -> tuple[Any, list[str]]:
+    """The worker's last resort, for a front end that let such a request through. Names what it left out."""
+    fields = [field for field, _, _ in _oversized(params)]
+    params = copy.copy(params) if fields else params
+    for field in fields:
+        if field == "stop_token_ids":
+            params.min_tokens = 0  # The scheduler still stops at them; only their ban is lost.
+        else:
+            setattr(params, field, None)
+    return params, fields
+
+
+def _oversized(params: Any) -> Iterator[tuple[str, int, int]]:
+    # A worker on the CPU patches vLLM before it imports this module, so it must not be loaded any sooner.
+    from vllm.v1.worker.gpu.sample import logit_bias
+
+    stop_ids = params.all_stop_token_ids if params.min_tokens else None
+    for field, ids, limit in (
+        ("allowed_token_ids", params.allowed_token_ids, logit_bias.MAX_NUM_ALLOWED_TOKEN_IDS),
+        ("logit_bias", params.logit_bias, logit_bias.MAX_NUM_LOGIT_BIAS_TOKENS),
+        ("stop_token_ids", stop_ids, logit_bias.MAX_NUM_STOP_TOKEN_IDS),
+    ):
+        if ids and len(ids) > limit:
+            yield field, len(ids), limit

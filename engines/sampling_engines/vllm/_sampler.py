@@ -1,0 +1,170 @@
+"""What vLLM's model runner calls in place of its sampler and its rejection sampler.
+
+A turn's time is nearly all the host's, where one torch operation costs a tenth of the whole step. So an
+ordinary turn makes one call of the library, and everything else waits behind a test of `needs`.
+"""
+
+import functools
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from vllm.utils.torch_utils import async_tensor_h2d
+from vllm.v1.worker.gpu.metrics.logits import get_num_nans
+from vllm.v1.worker.gpu.sample.output import SamplerOutput
+
+from sampling_core import SlotSampler, Status, StepResult, Unsupported
+
+from . import _handover, _logprobs
+from ._mask import kept_as_logits, mask_for_vllm
+from ._requests import HANDED_OVER, LOGPROBS, MAY_BE_EMPTY, NAMED_IDS, Requests
+from ._stand_in import StandIn
+from ._turn import Drafts, Turn, drafts_of
+
+
+class CoreSampler(StandIn):
+    def __init__(self, core: SlotSampler, stock: Any, stock_verifier: Any, max_logprobs: int) -> None:
+        super().__init__(stock)
+        self._core, self._stock_verifier, self._max_logprobs = core, stock_verifier, max_logprobs
+        self._requests = Requests(core, stock, speculates=stock_verifier is not None)
+        self._processed = stock.logprobs_mode == "processed_logprobs"
+        self._starting_up, self._compiled = True, False
+        # vLLM only reads these, so turns that are in flight together can share them.
+        ones = torch.ones(stock.req_states.max_num_reqs, dtype=torch.int32, device=core.device)
+        zeros = torch.zeros_like(ones)
+        self._one_token_each = functools.cache(lambda requests: (ones[:requests], zeros[:requests]))
+
+    def end_start_up(self) -> None:
+        self._starting_up = False
+
+    def add_request(self, slot: int, params: Any) -> None:
+        self._requests.add(slot, params)
+
+    def apply_staged_writes(self) -> None:
+        self._requests.admit_added(self._starting_up)
+
+    def __call__(self, logits: Tensor, batch: Any) -> Any:
+        return self.sample_batch(logits, batch, None, self.stock)
+
+    def sample_batch(
+        self, logits: Tensor, batch: Any, drafts: Drafts | None, by_stock: _handover.Call
+    ) -> Any:
+        """`by_stock` is what vLLM would have called."""
+        if self._starting_up:
+            self._warm_up(logits, batch, by_stock)
+        slots, rows = batch.idx_mapping_np, batch.idx_mapping
+        needs, handed_over, drawing = self._requests.needs_of(slots), None, None
+        if batch.has_structured_output_reqs:
+            needs |= MAY_BE_EMPTY
+        if batch.has_prefill:  # Only a prompt's last chunk draws a token.
+            drawing = (
+                batch.num_computed_prefill_tokens_np + batch.num_scheduled_tokens >= batch.prefill_len_np
+            )
+        if needs & HANDED_OVER:
+            handed_over = self._requests.needs[slots] == HANDED_OVER
+            if handed_over.all():
+                return by_stock(logits, batch)
+            drawing = ~handed_over if drawing is None else drawing & ~handed_over
+        if drawing is not None and not drawing.all():
+            rows = async_tensor_h2d(np.where(drawing, slots, -1), rows.device, rows.dtype)
+
+        output = self._draw(Turn(logits, slots, rows, drafts), needs)
+        if rows is not batch.idx_mapping:
+            is_drawing = rows >= 0
+            output.num_sampled = output.num_sampled * is_drawing
+            output.num_rejected = output.num_rejected * is_drawing
+        if handed_over is not None:
+            _handover.sample_into(output, logits, batch, np.flatnonzero(handed_over), by_stock)
+        return output
+
+    def _draw(self, turn: Turn, needs: int) -> Any:
+        core, stock = self._core, self.stock
+        # These two must see the history as it is before the step appends to it.
+        named = self._score_named_ids(turn) if needs & NAMED_IDS else None
+        kept = kept_as_logits(core, turn) if stock.return_sampling_mask else None
+
+        if turn.drafts is None:
+            result = core.step(turn.logits, turn.rows)
+            tokens = result.tokens.unsqueeze(1)
+            sampled, rejected = self._one_token_each(len(turn.slots))
+        else:
+            result = core.verify_packed(turn.logits, turn.rows, *turn.drafts)
+            assert result.lengths is not None
+            tokens, sampled = result.tokens.clamp_min_(0), result.lengths.clamp_min(1)
+            rejected = turn.drafts.offsets.diff().sub_(sampled)
+        if needs & MAY_BE_EMPTY or stock.compute_nans:
+            self._append_zero_where_empty(result, turn.rows)
+
+        output = SamplerOutput(tokens, None, None, sampled, rejected)
+        if needs & LOGPROBS:
+            length = int(self._requests.top_lengths[turn.slots].max())
+            few_tokens_left = self._processed or bool(needs & MAY_BE_EMPTY)
+            output.logprobs_tensors = _logprobs.for_vllm(result, length, few_tokens_left, named)
+        if kept is not None:
+            most = int(stock.sampling_states.top_k.np[turn.slots].max())
+            output.sampling_mask_tensors = mask_for_vllm(kept, sampled, most)
+        if stock.compute_nans:
+            output.num_nans = get_num_nans(turn.logits)
+        return output
+
+    def _append_zero_where_empty(self, result: StepResult[Tensor], rows: Tensor) -> None:
+        """vLLM must have a token from every request, and takes 0 from a row with none left, as it always has.
+
+        A run of drafts that meets such a row after its start just ends, and the next turn starts there.
+        """
+        is_empty = result.status == Status.EMPTY
+        if result.lengths is not None:
+            is_empty &= result.lengths == 0
+        self._core.accumulate_counts(is_empty.long().sub_(1), rows)
+
+    def _score_named_ids(self, turn: Turn) -> _logprobs.Named:
+        ids = self._requests.named_ids[turn.slots]
+        ids = np.ascontiguousarray(ids[:, : max(1, (ids >= 0).sum(1).max())])
+        temperatures = self.stock.sampling_states.temperature.np[turn.slots] if self._processed else None
+        return _logprobs.score_named_ids(self._core, turn, ids, temperatures)
+
+    def _warm_up(self, logits: Tensor, batch: Any, by_stock: _handover.Call) -> None:
+        """vLLM's trial turns measure memory and compile kernels, which a handed-over request needs too."""
+        by_stock(logits, batch)
+        if self._compiled:
+            return
+        self._compiled = True
+        if logits.shape[1] != self.stock.req_states.vocab_size:
+            raise Unsupported(
+                f"sampling-core cannot serve this model, whose logits have {logits.shape[1]} columns for a "
+                f"vocabulary of {self.stock.req_states.vocab_size}. Unset SAMPLING_CORE_BACKEND."
+            )
+        # The trials leave out some of our calls. Idle rows compile those, and change no history.
+        logits, slots = logits[: batch.num_reqs], batch.idx_mapping_np
+        turn = Turn(logits, slots, torch.full_like(batch.idx_mapping, -1), None)
+        needs = LOGPROBS | MAY_BE_EMPTY
+        if not (self._processed and self._stock_verifier):
+            needs |= NAMED_IDS
+        self._draw(turn, needs)
+        if self._stock_verifier:
+            offsets = torch.arange(len(slots) + 1, dtype=torch.int32, device=logits.device)
+            drafts = Drafts(batch.input_ids.new_zeros(len(slots)), offsets, self.stock.num_speculative_tokens)
+            self._draw(turn._replace(drafts=drafts), needs)
+        for length in (0, self._max_logprobs):
+            _logprobs.of_prompt(self._core, logits, torch.zeros_like(batch.idx_mapping), length)
+
+
+class CoreRejectionSampler(StandIn):
+    def __init__(self, sampler: CoreSampler, stock: Any) -> None:
+        super().__init__(stock)
+        self._sampler = sampler
+
+    # vLLM switches this off while it warms up, and its own rejection sampler must follow.
+    @property
+    def enable_adaptive_verification(self) -> bool:
+        return bool(self.stock.enable_adaptive_verification)
+
+    @enable_adaptive_verification.setter
+    def enable_adaptive_verification(self, enabled: bool) -> None:
+        self.stock.enable_adaptive_verification = enabled
+
+    def __call__(self, logits: Tensor, batch: Any, draft_logits: Any = None) -> Any:
+        drafts = drafts_of(batch, self.stock.sampler, logits.shape[0])
+        by_stock = functools.partial(self.stock, draft_logits=draft_logits)
+        return self._sampler.sample_batch(logits, batch, drafts, by_stock)

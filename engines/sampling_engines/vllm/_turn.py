@@ -1,0 +1,44 @@
+"""One call of vLLM's sampler, in the library's terms."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+from vllm.v1.worker.gpu.spec_decode.rejection_sampler import gather_draft_sampled
+
+
+class Drafts(NamedTuple):
+    """The arguments of `verify_packed` that say where each request's run lies in the logits."""
+
+    inputs: Tensor
+    offsets: Tensor
+    max_length: int
+
+
+class Turn(NamedTuple):
+    logits: Tensor
+    slots: NDArray[np.intp]
+    """Each request's slot, on the host."""
+    rows: Tensor
+    """The same on the device, with -1 for a request that the library must leave alone."""
+    drafts: Drafts | None
+    """None if every request has one row of logits."""
+
+
+def drafts_of(batch: Any, stock: Any, total: int) -> Drafts:
+    """`total` is the number of rows of logits."""
+    if batch.has_prefill or batch.num_tokens != total:
+        # This also blanks the placeholder drafts of a request that is still within its prompt.
+        inputs, _ = gather_draft_sampled(
+            batch.input_ids,
+            batch.positions,
+            batch.logits_indices,
+            batch.expanded_idx_mapping,
+            batch.expanded_local_pos,
+            stock.req_states.prefill_len.gpu,
+        )
+    else:
+        # Every token that the model was fed has a row of logits, so there is nothing to gather.
+        inputs = batch.input_ids[:total]
+    return Drafts(inputs, batch.cu_num_logits, stock.num_speculative_tokens)
