@@ -1,45 +1,71 @@
-"""Times what a step of the triton backend costs the host: the calls themselves, with the GPU idle."""
+"""Times what the triton backend's calls cost the host, with the GPU idle."""
 
 import itertools
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 
 import torch
 
-from sampling_core import Sampler
-from sampling_tools.bench.workloads import MODES, make_batch
+from sampling_core import Sampler, SamplingParams, SlotSampler
+from sampling_tools.bench.workloads import MODES, Batch, make_batch
 
-ROWS, VOCAB_SIZE = 256, 128_256
+ROWS, VOCAB_SIZE, REPEATS = 256, 128_256, 200
 
 
-def microseconds(call: Callable[[], object]) -> float:
+def report(name: str, call: Callable[[], object]) -> None:
     seconds = []
-    for _ in range(200):
+    for _ in range(REPEATS):
         torch.cuda.synchronize()
         start = time.perf_counter()
         call()
         seconds.append(time.perf_counter() - start)
-    return 1e6 * statistics.median(seconds)
+    print(f"{name:<72}{1e6 * statistics.median(seconds):8.1f} µs")
 
 
-def main() -> None:
-    batch = make_batch(MODES["full"], ROWS, VOCAB_SIZE, torch.device("cuda"))
+def time_steps(batch: Batch) -> None:
     start = time.perf_counter()
     with Sampler("triton", vocab_size=VOCAB_SIZE, max_requests=ROWS) as sampler:
         sampler.prepare_step(batch.requests)
         sampler.step(batch.logits).cpu()
-        print(f"{'the first prepare_step and step':<36}{time.perf_counter() - start:8.1f} s")
+        print(f"{'the first prepare_step and step':<72}{time.perf_counter() - start:8.1f} s")
         orders = itertools.cycle([batch.requests[::-1], batch.requests])
-        calls = {
-            "an eager step": lambda: sampler.step(batch.logits),
-            "a replay": sampler.capture(batch.logits),
-            "prepare_step, unchanged": lambda: sampler.prepare_step(batch.requests),
-            "prepare_step, reordered": lambda: sampler.prepare_step(next(orders)),
-        }
-        for name, call in calls.items():
-            print(f"{name:<36}{microseconds(call):8.1f} µs")
+        report("an eager step", lambda: sampler.step(batch.logits))
+        report("a replay", sampler.capture(batch.logits))
+        report("prepare_step, unchanged", lambda: sampler.prepare_step(batch.requests))
+        report("prepare_step, reordered", lambda: sampler.prepare_step(next(orders)))
+
+
+def time_admissions(batch: Batch) -> None:
+    """Every request has its own seed. Its other parameters have been seen before, or never."""
+    params, seeds = batch.requests[0].params, range(8 * REPEATS)
+    kinds = {
+        "known": lambda seed: replace(params, seed=seed),
+        "new": lambda seed: replace(params, seed=seed, temperature=0.5 + torch.rand(()).item()),
+    }
+    table = torch.randint(VOCAB_SIZE, (100_000,), dtype=torch.int32, device="cuda")
+    prompts = {
+        "800 tokens in a list": table[:800].tolist(),
+        "800 tokens on the GPU": table[:800],
+        "100,000 tokens on the GPU": table,
+    }
+    with SlotSampler("triton", vocab_size=VOCAB_SIZE, max_requests=ROWS) as sampler:
+
+        def admit(count: int, waiting: list[SamplingParams], prompt: Sequence[int] | torch.Tensor) -> None:
+            for slot in range(count):
+                sampler.admit(slot, waiting.pop(), prompt)
+            sampler.prepare_step()
+
+        for kind, name, count in itertools.product(kinds, prompts, (1, 8)):
+            call = partial(admit, count, list(map(kinds[kind], seeds)), prompts[name])
+            report(f"admitting {count}, with {kind} parameters and {name}", call)
+        rows = torch.arange(ROWS, device="cuda")
+        report("an eager step with rows on the GPU", lambda: sampler.step(batch.logits, rows))
 
 
 if __name__ == "__main__":
-    main()
+    full = make_batch(MODES["full"], ROWS, VOCAB_SIZE, torch.device("cuda"))
+    time_steps(full)
+    time_admissions(full)

@@ -91,13 +91,14 @@ class Launcher:
 
     def write_plan(self, plan: SentPlan) -> None:
         arguments = plan.upload, self._slots
+        kernels = self._write_words, self._count_tokens, self._start_moving_bans
         with self._on_device():
-            for kernel, entries in (self._write_words, plan.writes), (self._count_tokens, plan.histories):
-                if entries:
-                    shares = math.ceil(max([entry.length for entry in entries]) / _UPLOAD_SHARE)
-                    kernel.launch((), (len(entries), min(shares, _MAX_UPLOAD_SHARES), 1), arguments)
-            if plan.with_moving_bans:
-                self._start_moving_bans.launch((), (len(plan.with_moving_bans), 1, 1), arguments)
+            for kernel, table in zip(
+                kernels, (plan.writes, plan.histories, plan.with_moving_bans), strict=True
+            ):
+                if table.lengths:
+                    shares = min(math.ceil(max(table.lengths) / _UPLOAD_SHARE), _MAX_UPLOAD_SHARES)
+                    kernel.launch((), (len(table.lengths), shares, 1), arguments)
 
     def write_adjusted(self, draw: Draw, adjusted: Tensor) -> None:
         groups, row_count = self._groups, adjusted.shape[0]

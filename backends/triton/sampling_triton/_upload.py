@@ -5,7 +5,7 @@ A server waits for this at every admission, so tokens are sent as they are and c
 
 import math
 import struct
-from itertools import chain
+import weakref
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,34 +17,40 @@ from sampling_core.backend import BackendConfig, Settings, StepPlan, TokenHistor
 from ._kernels import layout
 from ._kernels.arguments import Upload
 from ._kernels.numerics import FLOAT_MAX
-from ._kernels.upload import Tokens, Write
 from ._state import State
 
 # The slot's header in the order of layout.py: from FLAGS on, and from SEED_LOW on.
 _SETTINGS_HEADER = struct.Struct("<if i 5f 4i f")
 _HISTORY_HEADER = struct.Struct("<Q 2i")
-# Every upload begins with these words, which a write can repeat.
-_FILLERS = struct.pack("<2i", 0, -1)
-_ZEROS, _ONES = 0, 1
+
+_Pieces = list[tuple[int, bytes]]
+"""Places in a slot, each with the words that start there."""
 
 
 class SentPlan(NamedTuple):
     upload: Upload
-    writes: list[Write]
-    histories: list[Tokens]
-    with_moving_bans: list[int]
+    writes: "Table"
+    histories: "Table"
+    with_moving_bans: "Table"
+
+
+class Table:
+    """One of an upload's tables, as the fields of all its entries in a row."""
+
+    def __init__(self) -> None:
+        self.fields: list[int] = []
+        self.lengths: list[int] = []
+        """How many words or tokens each entry is about."""
 
 
 class Uploader:
     def __init__(self, config: BackendConfig, state: State) -> None:
         self._config, self._geometry, self._device = config, state.geometry, state.device
-        conventions = config.conventions
-        self._shared_flags = (
-            layout.ADMITTED.value
-            | layout.REPETITION_AFTER_COUNTS.value * conventions.repetition_after_counts
-            | layout.BIAS_AFTER_PENALTIES.value * conventions.bias_after_penalties
-            | layout.MIN_P_AFTER_TOP_P.value * conventions.min_p_after_top_p
-        )
+        self._seen_start = self._array_start(layout.SEEN)
+        # SEEN and COUNTS are neighbours.
+        self._counted_words = self._array_start(layout.BIAS_VALUES) - self._seen_start
+        # Most requests share their settings with others, so each is turned into words only once.
+        self._pieces: weakref.WeakKeyDictionary[Settings, _Pieces] = weakref.WeakKeyDictionary()
         self._planned_rows = 0
 
     def send(self, plan: StepPlan) -> SentPlan:
@@ -65,52 +71,61 @@ class Uploader:
         return int(layout.ARRAYS.value + self._geometry.chunk_count * array.value)
 
     def _pack_history(self, packer: "_Packer", slot: int, history: TokenHistory) -> None:
-        start = slot * self._geometry.slot_size
-        prompt_length, output_length = history.prompt.shape[0], history.output.shape[0]
-        header = _HISTORY_HEADER.pack(history.seed, prompt_length, output_length)
-        packer.write(start + layout.SEED_LOW.value, header)
-        # SEEN and COUNTS are neighbours.
-        counted_words = self._geometry.chunk_count * (1 + layout.CHUNK.value)
-        packer.fill(start + self._array_start(layout.SEEN), counted_words, _ZEROS)
+        start, (seed, prompt, output) = slot * self._geometry.slot_size, history
+        prompt_length, output_length = prompt.shape[0], output.shape[0]
+        packer.write(start + layout.SEED_LOW.value, _HISTORY_HEADER.pack(seed, prompt_length, output_length))
+        packer.clear(start + self._seen_start, self._counted_words)
         if prompt_length and self._config.conventions.repetition_sees_prompt:
-            packer.count(slot, history.prompt, prompt_length, is_output=False)
+            packer.count(slot, prompt, prompt_length, is_output=False)
         if output_length:
-            packer.count(slot, history.output, output_length, is_output=True)
+            packer.count(slot, output, output_length, is_output=True)
 
     def _pack_settings(self, packer: "_Packer", slot: int, settings: Settings) -> None:
+        if (pieces := self._pieces.get(settings)) is None:
+            pieces = self._pieces[settings] = self._pieces_of(settings)
+        for place, words in pieces:
+            packer.write(slot * self._geometry.slot_size + place, words)
+        if settings.has_moving_bans:
+            packer.start_moving_bans(slot)
+
+    def _pieces_of(self, settings: Settings) -> _Pieces:
         """Tables that the flags leave unread are not written."""
-        start, chunk_count = slot * self._geometry.slot_size, self._geometry.chunk_count
-        flags = self._flags(settings)
-        packer.write(start + layout.FLAGS.value, _header(settings, flags))
-        if settings.allowed is not None:
-            packer.write(start + self._array_start(layout.ALLOWED), settings.allowed.tobytes())
-        if flags & layout.MOVING_BANS.value:
-            if settings.allowed is None:
-                packer.fill(start + self._array_start(layout.ALLOWED), chunk_count, _ONES)
-            length = self._config.max_bad_word_length
-            padded = [(-1,) * (length - len(word)) + word for word in settings.bad_words]
-            packer.write(start + layout.STOP_IDS.value, settings.stop_ids.tobytes())
-            packer.write(start + layout.BAD_WORDS.value, np.array(padded, np.int32).tobytes())
-            packer.with_moving_bans.append(slot)
-        if flags & layout.BIASES.value:
-            ids = settings.bias_ids
-            has_bias = np.zeros(chunk_count, np.int32)
+        chunk_count, pieces = (
+            self._geometry.chunk_count,
+            [(layout.FLAGS.value, _header(settings, self._flags(settings)))],
+        )
+        if settings.has_bans:
+            allowed = np.full(chunk_count, -1, np.int32) if settings.allowed is None else settings.allowed
+            pieces.append((self._array_start(layout.ALLOWED), allowed.tobytes()))
+        if len(settings.stop_ids):
+            pieces.append((layout.STOP_IDS.value, settings.stop_ids.tobytes()))
+        if settings.bad_words:
+            padded = [
+                (-1,) * (self._config.max_bad_word_length - len(word)) + word for word in settings.bad_words
+            ]
+            pieces.append((layout.BAD_WORDS.value, np.array(padded, np.int32).tobytes()))
+        if settings.has_biases:
+            ids, has_bias = settings.bias_ids, np.zeros(chunk_count, np.int32)
             np.bitwise_or.at(has_bias, ids >> 5, 1 << (ids & 31))
             biased_in_chunk = np.bincount(ids >> 5, minlength=chunk_count)
             biased_before = (biased_in_chunk.cumsum() - biased_in_chunk).astype(np.int32)
-            packer.write(start + self._array_start(layout.HAS_BIAS), has_bias.tobytes())
-            packer.write(start + self._array_start(layout.BIAS_START), biased_before.tobytes())
-            packer.write(start + self._array_start(layout.BIAS_VALUES), settings.bias_values.tobytes())
+            pieces.append((self._array_start(layout.HAS_BIAS), has_bias.tobytes()))
+            pieces.append((self._array_start(layout.BIAS_START), biased_before.tobytes()))
+            pieces.append((self._array_start(layout.BIAS_VALUES), settings.bias_values.tobytes()))
+        return pieces
 
     def _flags(self, settings: Settings) -> int:
-        config = self._config
+        config, conventions = self._config, self._config.conventions
         penalties, biases, may_raise = settings.has_penalties, settings.has_biases, settings.may_raise_logits
         draws_among_candidates = settings.keeps_at_most(layout.MAX_GATHERED_K.value)
         # Processed logprobs weigh chunks against their best logits, for which upper bounds will not do.
         reports_processed = settings.logprobs is not None and config.processed_logprobs
         only_lowers_logits = (penalties or biases) and not may_raise
         return int(
-            self._shared_flags
+            layout.ADMITTED.value
+            | layout.REPETITION_AFTER_COUNTS.value * conventions.repetition_after_counts
+            | layout.BIAS_AFTER_PENALTIES.value * conventions.bias_after_penalties
+            | layout.MIN_P_AFTER_TOP_P.value * conventions.min_p_after_top_p
             | layout.PENALTIES.value * penalties
             | layout.COUNT_PENALTIES.value * settings.has_count_penalties
             | layout.BIASES.value * biases
@@ -146,39 +161,43 @@ def _header(settings: Settings, flags: int) -> bytes:
 
 
 class _Packer:
-    """Collects the words and the tables of one upload."""
+    """Collects the words and the tables of one upload. `_kernels/upload.py` names the entries' fields."""
 
     def __init__(self) -> None:
-        self._bytes = bytearray(_FILLERS)
-        self._writes: list[Write] = []
-        self._histories: list[Tokens] = []
-        self.with_moving_bans: list[int] = []
+        self._bytes = bytearray(4)  # The first word is the zero that `clear` repeats.
+        self._writes, self._histories, self._with_moving_bans = Table(), Table(), Table()
 
     def write(self, target: int, words: bytes) -> None:
-        if words:
-            self._writes.append(Write(target, len(words) // 4, self._add(words), 1))
+        length = len(words) // 4
+        self._writes.fields += target, length, self._add(words), 1
+        self._writes.lengths.append(length)
 
-    def fill(self, target: int, length: int, filler: int) -> None:
-        self._writes.append(Write(target, length, filler, 0))
+    def clear(self, target: int, length: int) -> None:
+        self._writes.fields += target, length, 0, 0
+        self._writes.lengths.append(length)
 
     def count(self, slot: int, ids: Any, length: int, is_output: bool) -> None:
         if isinstance(ids, np.ndarray):
-            entry = Tokens(slot, is_output, length, 0, self._add(ids.tobytes()), 1, 1)
+            source = 0, self._add(ids.tobytes()), 1, 1
         else:
-            entry = Tokens(slot, is_output, length, ids.data_ptr(), 0, ids.stride(0), ids.itemsize // 4)
-        self._histories.append(entry)
+            source = ids.data_ptr(), 0, ids.stride()[0], ids.itemsize // 4
+        self._histories.fields += slot, is_output, length, *source
+        self._histories.lengths.append(length)
+
+    def start_moving_bans(self, slot: int) -> None:
+        self._with_moving_bans.fields.append(slot)
+        self._with_moving_bans.lengths.append(1)
 
     def send(self, device: torch.device) -> SentPlan:
         self._bytes += bytes(len(self._bytes) % 8)  # The tables' int64s must be aligned.
-        tables = [*chain(*self._writes)], [*chain(*self._histories)], self.with_moving_bans
-        starts = [self._add(struct.pack(f"<{len(fields)}q", *fields)) for fields in tables]
+        tables = self._writes, self._histories, self._with_moving_bans
+        starts = [self._add(struct.pack(f"{len(table.fields)}q", *table.fields)) for table in tables]
         # torch keeps a pinned buffer out of use until the stream has copied it.
         staged = torch.empty(
             len(self._bytes) // 4, dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda"
         )
         staged.numpy()[:] = np.frombuffer(self._bytes, np.int32)
-        upload = Upload(staged.to(device, non_blocking=True), *starts)
-        return SentPlan(upload, self._writes, self._histories, self.with_moving_bans)
+        return SentPlan(Upload(staged.to(device, non_blocking=True), *starts), *tables)
 
     def _add(self, words: bytes) -> int:
         """Returns where the words start."""

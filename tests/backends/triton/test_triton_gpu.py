@@ -8,7 +8,7 @@ from churn import Churn, synthetic_logits
 
 from sampling_conformance import ShadowedSampler
 from sampling_conformance.cases._fences import Fences
-from sampling_core import CapacityError, Request, Sampler, SamplingParams, Status, StepOrderError
+from sampling_core import CapacityError, Request, Sampler, SamplingParams, SlotSampler, Status, StepOrderError
 
 pytestmark = pytest.mark.gpu
 
@@ -166,3 +166,33 @@ def test_a_recorded_propose_with_one_row_of_pending_serves_64_requests():
         graph.replay()
         fences.require_intact("the replay")
         assert result.tokens.tolist() == [1] + [0] * 63
+
+
+def test_the_engine_calls_wait_for_nothing_and_replay_with_what_their_tensors_then_hold():
+    logits = torch.zeros(4, VOCAB_SIZE, device="cuda", dtype=torch.bfloat16)
+    logits[:, :3] = torch.tensor([3, 2.5, 1])
+    rows, offsets = torch.full((2,), -1, device="cuda"), torch.zeros(3, dtype=torch.int32, device="cuda")
+    inputs, table = torch.zeros(4, dtype=torch.int32, device="cuda"), torch.arange(8, device="cuda")
+    with SlotSampler("triton", vocab_size=VOCAB_SIZE, max_requests=4, min_tokens_yields=True) as sampler:
+
+        def turn():
+            kept, scores = sampler.kept(logits, rows), sampler.score(logits, inputs, top=2)
+            return kept, scores, sampler.verify_packed(logits, rows, inputs, offsets, max_length=3)
+
+        turn()
+        graph = torch.cuda.CUDAGraph()
+        with Fences() as fences, torch.cuda.graph(graph):
+            kept, scores, verified = turn()
+        for tensor, values in (rows, [3, 1]), (offsets, [0, 3, 4]), (inputs, [2, 0, 1, 1]):
+            tensor.copy_(torch.tensor(values))
+        with no_host_sync():
+            sampler.admit(3, SamplingParams(temperature=0, frequency_penalty=1))
+            sampler.admit(1, SamplingParams(temperature=0, repetition_penalty=9), prompt=table[:2])
+            sampler.prepare_step()
+            graph.replay()
+            turn()
+        fences.require_intact("the replay")
+        assert kept[:, 0].tolist() == [1 << 0, 1 << 2, 0, 0]
+        assert (scores.ranks.tolist(), scores.top_ids.tolist()) == ([3, 1, 2, 2], [[0, 1]] * 4)
+        assert verified.tokens.tolist() == [[0, 1, 0], [2, -1, -1]]
+        assert verified.reached.tolist() == [[0, 1, 2], [3, -1, -1]]

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from sampling_conformance import ShadowedSampler
-from sampling_core import Request, Sampler, SamplingParams
+from sampling_core import Request, SamplingParams
+from sampling_core._configure import configure
 from sampling_triton._state import Geometry
 
 VOCAB_SIZE = 9000
@@ -136,6 +137,5 @@ def test_appending_more_than_the_ring_holds_keeps_the_newest_tokens():
 
 
 def test_a_slot_takes_at_most_0_7_mib():
-    with Sampler("triton", vocab_size=131_072, max_requests=1) as sampler:
-        geometry = Geometry.of(sampler._config)
+    geometry = Geometry.of(configure(vocab_size=131_072))
     assert (geometry.slot_size + geometry.scratch_size) * 4 <= 0.7 * 2**20

@@ -14,7 +14,7 @@ from .batch import load_integers
 from .history import update_moving_bans
 from .layout import ARRAYS, COUNTS, OUTPUT_LENGTH, SEEN, TAIL, TAIL_LENGTH
 
-WORDS_PER_ROUND = tl.constexpr(4096)
+WORDS_PER_ROUND = tl.constexpr(2048)
 TOKENS_PER_ROUND = tl.constexpr(1024)
 
 
