@@ -37,7 +37,8 @@ class Capabilities:
     """What the backend offers beyond version 1 of the interface. Names that the sampler lacks are harmless.
 
     "caller_graphs": `step`, `propose` and `verify` can be recorded in the caller's own graph or trace.
-    "device_rows" and "positions": every call follows that part of `Backend.row_selection`.
+    "device_rows" and "positions": every call follows that part of `Backend.row_selection`. With the first, a
+    plan may also change slots that it has no row for.
     "device_counts": plans bring `token_histories` in place of `histories`.
     "min_tokens_yields": clause 2.9 is followed if the config asks for it.
     "verify_packed", "kept" and "score": the method of that name works.
@@ -60,7 +61,7 @@ NO_SELECTION = RowSelection()
 class Backend(ABC, Generic[T]):
     """Keeps requests' state on a device and computes steps there, on tensors of type `T`.
 
-    Only a `Sampler` calls a backend, and it has checked order, shapes and types by then. Logits are
+    Only a sampler calls a backend, and it has checked order, shapes and types by then. Logits are
     `[rows, width >= vocab_size]` and are never written; rows past `StepPlan.slots` are idle. A bitmask is
     int32 `[rows, words]`, of any width. A method that raises must leave the state as it was, unless it has
     called `begin_change`. Until the first plan the batch has no rows, and a step or a capture may come then.

@@ -3,12 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ._errors import CapacityError, invalid
+from ._errors import CapacityError, InvalidParams, invalid
 from ._params import SamplingParams, require_params
 from ._plan import CONVENTIONS, BackendConfig
 from ._requests import checks
 from ._requests.checks import TokenIds
 from ._requests.encode import encode_settings, engine_history
+
+_NOT_IN_CONFIG = ("backend", "salt_duplicate_seeds", "process_group")
 
 
 def configure(
@@ -52,9 +54,12 @@ def check_request(
 ) -> None:
     """Raise what `SlotSampler.admit` would, without a device: for the process that takes the requests.
 
-    `sizes` are the sampler's own, such as `max_logprobs` and `max_biased_ids`. What one backend lacks is not
-    known here.
+    `sizes` are the sampler's own arguments, of which `max_logprobs` and `max_biased_ids` matter. What one
+    backend lacks is not known here.
     """
+    sizes = {name: value for name, value in sizes.items() if name not in _NOT_IN_CONFIG}
+    if unknown := sizes.keys() - configure.__annotations__.keys():
+        raise InvalidParams(f"check_request takes a sampler's arguments, and {min(unknown)!r} is none")
     config = configure(vocab_size=vocab_size, **sizes)
     engine_history(prompt, output, config.vocab_size, None)
     encode_settings(require_params(params), config)

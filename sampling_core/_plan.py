@@ -180,7 +180,8 @@ class TokenHistory(NamedTuple):
 class StepPlan:
     """The rows of the following steps, and what changed since the last plan.
 
-    A slot that is named nowhere keeps its state, whether or not a row uses it.
+    A slot that is named nowhere keeps its state, whether or not a row uses it. A slot that changes has a
+    row in the same plan, unless the backend has the feature "device_rows".
     """
 
     slots: tuple[int, ...]

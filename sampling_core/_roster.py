@@ -11,10 +11,11 @@ from ._params import Request
 from ._plan import BackendConfig
 from ._requests.checks import token_count
 from ._requests.encode import checked_history
-from ._slots import REUSED, LiveRequest, Slots
+from ._slots import LiveRequest, Slots
 
 _LISTS = (tuple, list)
 _ARRAYS = (np.ndarray, torch.Tensor)
+_REUSED = "if this is a new request, release the old one first or give it another id"
 
 
 class Roster:
@@ -79,7 +80,7 @@ class Roster:
             if not is_same:
                 _check_same_prompt(request, live)
             if request.params is not live.params:
-                self._slots.stage_update(live, request.params)
+                self._slots.stage_update(live, request.params, _REUSED)
         except SamplingError as error:
             raise type(error)(f"request {request.id!r}: {error}") from None
         return live.slot
@@ -103,5 +104,5 @@ def _check_same_prompt(request: Request, live: LiveRequest) -> None:
     length = token_count("prompt", request.prompt)
     if length and length != live.prompt_length:
         raise InvalidParams(
-            f"it is live with a prompt of {live.prompt_length} tokens, not {length}; {REUSED}"
+            f"it is live with a prompt of {live.prompt_length} tokens, not {length}; {_REUSED}"
         )

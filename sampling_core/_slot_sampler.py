@@ -123,7 +123,7 @@ class SlotSampler:
         self._open.require_whole()
         request = self._request_in(slot)
         try:
-            self._slots.stage_update(request, params)
+            self._slots.stage_update(request, params, "if this is a new request, admit it")
         except SamplingError as error:
             raise type(error)(f"slot {slot}: {error}") from None
 
@@ -359,8 +359,8 @@ class SlotSampler:
         if not isinstance(rows, (list, tuple, range, np.ndarray)):
             self._offer.require_feature("device_rows", "rows as a tensor (give a list)")
             return Batch(self._check.device_rows(rows), on_device=rows)
-        self._check.row_count(len(rows))
         try:
+            self._check.row_count(len(rows))
             listed = list(map(operator.index, rows))
         except TypeError:
             raise invalid("rows", rows, "a slot's number, or -1, for each row") from None
@@ -375,13 +375,9 @@ class SlotSampler:
 
     def _may_want_logprobs(self, batch: Batch) -> bool:
         live = self._slots.live
-        slots = (
-            live
-            if batch.on_device is not None
-            else self._slots.rows
-            if batch.listed is None
-            else batch.listed
-        )
+        listed = self._slots.rows if batch.listed is None else batch.listed
+        # Nobody has read rows that are on the device, so any request may be among them.
+        slots = listed if batch.on_device is None else live
         return any(slot in live and live[slot].params.logprobs is not None for slot in slots)
 
     def _select(self, batch: Batch, positions: Any = None, leading: tuple[int, ...] = ()) -> None:

@@ -13,8 +13,6 @@ from ._params import SamplingParams, fixed_seed, require_params
 from ._plan import BackendConfig, Settings, StepPlan, TokenHistory
 from ._requests.encode import count_on_host, encode_settings
 
-REUSED = "if this is a new request, release the old one first or give it another id"
-
 
 @dataclass(slots=True)
 class LiveRequest:
@@ -49,6 +47,7 @@ class Slots:
         """`new_seed` is for unseeded requests. It is told how many requests were admitted before."""
         self._backend, self._offer, self._config = backend, offer, config
         self._counts_on_device = "device_counts" in offer.capabilities.features
+        self._writes_any_slot = "device_rows" in offer.capabilities.features
         self._salt_seeds, self._new_seed = salt_seeds, new_seed
         self._admitted = 0
         self._held_seeds: Counter[int] = Counter()
@@ -83,7 +82,8 @@ class Slots:
         self._staged_admissions += 1
         return request
 
-    def stage_update(self, request: LiveRequest, params: SamplingParams) -> None:
+    def stage_update(self, request: LiveRequest, params: SamplingParams, advice: str) -> None:
+        """`advice` is for a caller who gives another seed, and so probably means another request."""
         earlier = self.staged.get(request.slot)
         # vars compares faster than a dataclass's ==.
         if earlier is None and isinstance(params, SamplingParams) and vars(params) == vars(request.params):
@@ -92,7 +92,7 @@ class Slots:
             return
         settings = self._encode(params)
         if fixed_seed(params) not in (None, request.seed, request.asked_seed):
-            raise InvalidParams(f"it is live with seed {request.seed}, not {params.seed}; {REUSED}")
+            raise InvalidParams(f"it is live with seed {request.seed}, not {params.seed}; {advice}")
         self.staged[request.slot] = _Change(request, params, settings, earlier.history if earlier else None)
 
     def send(self, rows: list[int]) -> bool:
@@ -102,15 +102,9 @@ class Slots:
         """
         if not self.staged and rows == self.rows:
             return False
-        settings = {slot: change.settings for slot, change in self.staged.items()}
-        admitted = {slot: change.history for slot, change in self.staged.items() if change.history}
-        if self._counts_on_device:
-            plan = StepPlan(slots=tuple(rows), settings=settings, token_histories=admitted)
-        else:
-            counted = {slot: count_on_host(history, self._config) for slot, history in admitted.items()}
-            plan = StepPlan(slots=tuple(rows), settings=settings, histories=counted)
-        self._backend.prepare_step(plan)
-        self._backend.begin_change()
+        # A `Sampler` gives a row to every slot that it changes, so only a `SlotSampler` needs the detour.
+        takes_detour = not self._writes_any_slot and rows is self.rows
+        self._send_plan(rows, self._send_rowless_changes() if takes_detour else self.staged)
         if rows is not self.rows:
             self.rows, self._row_of_slot = rows, {slot: row for row, slot in enumerate(rows) if slot >= 0}
         for slot, change in self.staged.items():
@@ -147,6 +141,29 @@ class Slots:
             rows.append(slot if slot in self.live and slot not in taken else -1)
             taken.add(slot)
         return rows
+
+    def _send_plan(self, rows: list[int], changes: dict[int, _Change]) -> None:
+        settings = {slot: change.settings for slot, change in changes.items()}
+        admitted = {slot: change.history for slot, change in changes.items() if change.history}
+        if self._counts_on_device:
+            plan = StepPlan(slots=tuple(rows), settings=settings, token_histories=admitted)
+        else:
+            counted = {slot: count_on_host(history, self._config) for slot, history in admitted.items()}
+            plan = StepPlan(slots=tuple(rows), settings=settings, histories=counted)
+        self._backend.prepare_step(plan)
+        self._backend.begin_change()
+
+    def _send_rowless_changes(self) -> dict[int, _Change]:
+        """Send the changes of slots that have no row, in batches of their own. Returns the other changes.
+
+        In version 1 of the interface a plan changes only slots that it has rows for, and backends rely on it.
+        """
+        rowless = [slot for slot in self.staged if slot not in self._row_of_slot]
+        most_rows = self._offer.capabilities.max_rows or self._config.max_rows
+        for start in range(0, len(rowless), most_rows):
+            slots = rowless[start : start + most_rows]
+            self._send_plan(slots, {slot: self.staged[slot] for slot in slots})
+        return {slot: change for slot, change in self.staged.items() if slot in self._row_of_slot}
 
     def _encode(self, params: SamplingParams) -> Settings:
         if id(params) not in self._encoded:
