@@ -1,4 +1,4 @@
-"""Fuzzing: single steps over hostile logits and parameters, and a state machine over a sampler's life."""
+"""Fuzzing: single steps over hostile logits and parameters, and a state machine over each sampler's life."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -8,11 +8,13 @@ from typing import Any
 import torch
 from hypothesis import strategies as st
 
+from ..spec.shadow import ShadowedSampler, ShadowedSlotSampler
 from ._case import Case, Needs, Profile, Trial
 from ._fuzzing.machine import FakeEngine
 from ._fuzzing.requests import MAX_LOGPROBS, Scope, between, chance, favourites, requests
 from ._fuzzing.run import SeededExamples, reproducing
 from ._fuzzing.script import Player
+from ._fuzzing.slot_machine import FakeSlotEngine
 from ._fuzzing.tensors import logits, occasional_bitmasks
 
 _STEP_CLAUSES = (
@@ -20,6 +22,7 @@ _STEP_CLAUSES = (
     *("5", "6.3", "6.4", "7.3", "9", "10.1", "10.2"),
 )
 _ENGINE_CLAUSES = ("1", "4.4", "4.5", "5", "7.1", "7.2", "7.3", "7.4", "8")
+_SLOT_CLAUSES = (*_ENGINE_CLAUSES, "7.5")
 _ROUNDS_PER_RUN = 5
 
 
@@ -64,7 +67,7 @@ class SamplerSetup:
 
 def fuzz_steps(setup: SamplerSetup, count: int, trial: Trial) -> None:
     scope, examples = setup.scope(trial), SeededExamples(f"steps {setup.name} {trial.seed}")
-    with reproducing(trial, setup.options(scope)) as player:
+    with reproducing(trial, ShadowedSampler, setup.options(scope)) as player:
         for _ in range(count):
             examples.run(partial(_single_step, player, scope))
 
@@ -81,13 +84,24 @@ def _single_step(player: Player, scope: Scope, draw: st.DrawFn) -> None:
 
 def fuzz_engine(setup: SamplerSetup, rounds: int, trial: Trial) -> None:
     scope, examples = setup.scope(trial), SeededExamples(f"engine {setup.name} {trial.seed}")
-    with reproducing(trial, setup.options(scope)) as player:
+    with reproducing(trial, ShadowedSampler, setup.options(scope)) as player:
         engine = FakeEngine(player, scope, setup.conventions)
         for index in range(rounds):
             if index % _ROUNDS_PER_RUN == 0:
                 examples.run(engine.start)
             examples.run(engine.run_round)
         examples.run(engine.step)  # This shows any damage that the last rules did.
+
+
+def fuzz_slots(setup: SamplerSetup, rounds: int, trial: Trial) -> None:
+    scope, examples = setup.scope(trial), SeededExamples(f"slots {setup.name} {trial.seed}")
+    # Clause 2.9 is off in the other families.
+    options = setup.options(scope) | {"min_tokens_yields": scope.offers("min_tokens_yields")}
+    with reproducing(trial, ShadowedSlotSampler, options) as player:
+        engine = FakeSlotEngine(player, scope, setup.conventions)
+        for _ in range(rounds):
+            examples.run(engine.run_round)
+        examples.run(engine.show_every_slot)
 
 
 # A backend may compile a kernel for each type, logprobs mode and alignment, so all setups share these four.
@@ -108,7 +122,7 @@ def _odd_in_tiles(conventions: str, vocab_size: int, **options: int) -> SamplerS
 
 
 # Each setup comes with its number of steps, or of the state machine's rounds. The quick profile comes to
-# about 150 calls and 500 rows.
+# about 180 calls and 600 rows.
 _STEPS: dict[Profile, list[tuple[SamplerSetup, int]]] = {
     "quick": [
         (_odd("vllm", 67), 12),
@@ -143,12 +157,26 @@ _ENGINES: dict[Profile, list[tuple[SamplerSetup, int]]] = {
         (_odd_in_tiles("tokenspeed", 33), 25),
     ],
 }
+_SLOTS: dict[Profile, list[tuple[SamplerSetup, int]]] = {
+    "quick": [(_odd("vllm", 37, max_requests=3), 2)],
+    "full": [
+        (_odd("vllm", 7), 40),
+        (_aligned("vllm", 4128), 25),
+        (_odd("vllm", 9001), 20),
+        (_odd_in_tiles("vllm", 70_001), 5),
+        (_odd_in_tiles("vllm", 100, max_requests=12), 15),
+        (_unpadded("transformers", 64), 25),
+        (_odd("tt-metal", 515), 25),
+        (_odd_in_tiles("tokenspeed", 33), 25),
+    ],
+}
 
 
 def _cases() -> Iterator[Case]:
     families = (
         ("steps", fuzz_steps, _STEPS, _STEP_CLAUSES),
         ("engine", fuzz_engine, _ENGINES, _ENGINE_CLAUSES),
+        ("slots", fuzz_slots, _SLOTS, _SLOT_CLAUSES),
     )
     for family, run, table, clauses in families:
         for profile, setups in table.items():

@@ -62,7 +62,7 @@ def each_row_has_its_own_bitmask_and_status(trial: Trial) -> None:
 @CASES.add("5", "8.1", needs=Needs(features=_PACKED, vocab_size=3, rows=6))
 def any_offsets_are_harmless(trial: Trial) -> None:
     # These requests begin before the logits, are sound, descend, overlap the second, and end past the logits.
-    hostile = [[-1, 0, 2, 1, 3, 4]]
+    hostile = [[-1, 1, 3, 0, 2, 4]]
     if trial.profile == "full":
         hostile += [[3, 2, 1, 0, -1, -2], [0, 3, 0, 3, 0, 3], [2**32, 2**32 + 2, 0, 2**32 + 1, 2, 3], [3] * 6]
         hostile += [[-(2**63), 2**63 - 1, 0, 2**31, -(2**31), 1], [2**63 - 2, 2**63 - 1, 1, 2, 3, 3]]
@@ -77,7 +77,7 @@ def any_offsets_are_harmless(trial: Trial) -> None:
             result = shadow.verify_packed(logits, inputs, strided(shadow, torch.tensor(offsets)), 2)
         fences.require_intact("verify_packed")
         if offsets is hostile[0]:
-            _require_reached(result, [[-1, -1], [0, 1], [-1, -1], [1, 2], [-1, -1]])
+            _require_reached(result, [[-1, -1], [1, 2], [-1, -1], [0, 1], [-1, -1]])
         shadow.apply_penalties(real[:1].repeat(5, 1))
 
 

@@ -1,6 +1,7 @@
 """The kernels' own C++, built for the host under sanitizers, against the specification."""
 
 import pytest
+from tt_lacks import needs_what_tt_lacks
 
 from sampling_conformance.cases import all_cases
 from sampling_conformance.runner.case_run import run_case
@@ -15,14 +16,15 @@ FUZZ = [
     ("fuzz/steps-tt-metal-raw-4099", 3),
     ("fuzz/engine-tokenspeed-raw-33", 3),
     ("fuzz/engine-tt-metal-processed-515", 2),
+    ("fuzz/slots-tokenspeed-raw-33", 2),
 ]
 
 
 @pytest.mark.parametrize("shards", [1, 2, 3])
 @pytest.mark.parametrize("name", QUICK)
-def test_a_quick_case_passes(host_mesh, name, shards):
+def test_a_quick_case_passes_or_is_refused_by_name(host_mesh, name, shards):
     result = run_case(CASES[name], "tt_host", "quick", shards - 1, host_mesh(shards))
-    assert result.outcome == "passed", failure_text(result)
+    assert result.outcome == ("unsupported" if needs_what_tt_lacks(name) else "passed"), failure_text(result)
 
 
 @pytest.mark.parametrize(("name", "shards"), FUZZ)

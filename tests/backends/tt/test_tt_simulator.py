@@ -5,6 +5,7 @@ import os
 
 import pytest
 from tt_children import require, run_checks, run_python
+from tt_lacks import needs_what_tt_lacks
 
 require("simulator", "TT_METAL_SIMULATOR")
 
@@ -36,7 +37,10 @@ def conformance(environment, folder, *arguments):
 
 def test_quick_conformance(tmp_path):
     outcomes = conformance(SLOW_DISPATCH, tmp_path)
-    assert {outcome for name, outcome in outcomes.items() if not name.startswith("capture.")} == {"passed"}
+    assert outcomes
+    for name, outcome in outcomes.items():
+        if not name.startswith("capture."):
+            assert outcome == ("unsupported" if needs_what_tt_lacks(name) else "passed"), name
 
 
 @pytest.mark.skipif(IS_MESH, reason="capture on a mesh needs the fabric, which the simulator lacks")

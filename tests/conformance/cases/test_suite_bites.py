@@ -7,6 +7,8 @@ import pytest
 import torch
 from broken_backends import BROKEN
 from broken_base import SoundBackend
+from broken_engine_backends import BROKEN_FOR_ENGINES
+from broken_engine_base import SoundEngineBackend
 
 from sampling_conformance.cases import all_cases
 from sampling_conformance.cases._fuzzing import run as fuzz_run
@@ -19,6 +21,7 @@ from sampling_core import BackendEntry, Capabilities, DeviceInfo, SamplingParams
 QUICK = [case for case in all_cases() if case.profile == "quick"]
 FUZZING = [case for case in QUICK if case.name.startswith("fuzz/")]
 FIXED = [case for case in QUICK if case not in FUZZING]
+SLOT_FUZZING = [case for case in all_cases() if case.name.startswith("fuzz/slots")]
 
 # These need a large vocabulary, a hash that is one in millions, or a near-tie that only a fixed case may
 # refuse to excuse.
@@ -38,9 +41,10 @@ class Minimal(SoundBackend):
 
 @pytest.fixture(autouse=True)
 def registered(monkeypatch):
-    for name, backend in (BROKEN | {"sound": SoundBackend, "minimal": Minimal}).items():
+    sound = {"sound": SoundBackend, "engines": SoundEngineBackend, "minimal": Minimal}
+    for name, backend in (BROKEN | BROKEN_FOR_ENGINES | sound).items():
         entry = BackendEntry(
-            name=name, interface_version=1, probe=lambda device: DeviceInfo("cpu"), load=lambda b=backend: b
+            name=name, interface_version=2, probe=lambda device: DeviceInfo("cpu"), load=lambda b=backend: b
         )
         monkeypatch.setitem(
             _registry._registrations(), name, [_registry._Registration(name, __name__, entry)]
@@ -65,7 +69,11 @@ def test_there_are_enough_broken_backends():
     assert len(BROKEN.keys() - BEYOND_FUZZING) >= 10
 
 
-@pytest.mark.parametrize(("backend", "cases"), [("sound", QUICK), ("minimal", FUZZING)], ids=["all", "few"])
+@pytest.mark.parametrize(
+    ("backend", "cases"),
+    [("sound", QUICK), ("engines", FIXED + SLOT_FUZZING[:1]), ("minimal", FUZZING)],
+    ids=["first", "all", "few"],
+)
 def test_a_sound_backend_passes_whichever_features_it_offers(backend, cases):
     results = [run_case(case, backend, "quick", 0) for case in cases]
     assert {result.name: result.message for result in results if result.outcome == "failed"} == {}
@@ -80,6 +88,44 @@ def test_fuzzing_alone_catches(backend):
 @pytest.mark.parametrize("backend", BEYOND_FUZZING)
 def test_a_fixed_case_catches(backend):
     assert_caught(FIXED, backend)
+
+
+@pytest.mark.parametrize("backend", BROKEN_FOR_ENGINES)
+def test_a_fault_in_an_engine_call_is_caught_by_a_quick_case_that_needs_its_feature(backend):
+    feature = BROKEN_FOR_ENGINES[backend].feature
+    # No case needs "device_counts", since other backends have the same histories counted on the host.
+    assert_caught(
+        [
+            case
+            for case in FIXED
+            if feature in case.needs.features
+            or (feature == "device_counts" and case.name.startswith("token_tables."))
+        ],
+        backend,
+    )
+
+
+@pytest.mark.parametrize("backend", BROKEN_FOR_ENGINES)
+def test_fuzzing_alone_catches_a_fault_in_an_engine_call(backend):
+    assert_caught(SLOT_FUZZING, backend)
+
+
+def test_every_engine_feature_has_a_broken_backend_and_is_refused_by_name_where_it_is_lacking():
+    features = set(SoundEngineBackend.capabilities.features)
+    assert {backend.feature for backend in BROKEN_FOR_ENGINES.values()} == features
+    for feature in features - {"device_counts"}:
+        case = next(case for case in FIXED if case.needs.features == (feature,))
+        result = run_case(case, "sound", "quick", 0)
+        assert result.outcome == "unsupported" and f"lacks the feature {feature!r}" in result.message
+
+
+def test_a_fault_among_slots_is_shrunk_to_a_program_that_shows_it(monkeypatch):
+    monkeypatch.setattr(fuzz_run, "SHRINK_SECONDS", math.inf)
+    source = first_failure(SLOT_FUZZING, "RepeatedSlotsAllDraw").notes[0].partition("\n")[2]
+    assert len(source.partition("shadow = ShadowedSlotSampler(")[2].splitlines()) in range(4, 9), source
+    with pytest.raises(Mismatch):
+        exec(source, {})
+    exec(source.replace("RepeatedSlotsAllDraw", "engines"), {})
 
 
 @pytest.mark.parametrize("backend", ["SlotKeepsItsAllowList", "GraphIgnoresNewPenalties"])

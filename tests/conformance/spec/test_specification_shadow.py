@@ -74,7 +74,7 @@ def test_verify_follows_each_run_to_its_end():
 
 def test_a_replay_is_judged_on_its_refilled_buffer(monkeypatch):
     shadow = shadowed([Request("a", SamplingParams(temperature=0))], vocab_size=2)
-    monkeypatch.setattr(shadow.sampler, "capture", lambda *buffers: lambda: shadow.sampler.step(*buffers))
+    monkeypatch.setattr(shadow.sampler, "capture", lambda **given: lambda: shadow.sampler.step(**given))
     replay = shadow.capture(torch.tensor([[1.0, 0.0]]))
     replay()
     replay(torch.tensor([[0.0, 1.0]]))

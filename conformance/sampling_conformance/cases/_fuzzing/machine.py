@@ -1,9 +1,10 @@
-"""A state machine that does to a sampler what a serving engine does, in any order."""
+"""A state machine that does to a `Sampler` what a serving engine does, in any order."""
 
 import itertools
 import math
 from collections.abc import Callable, Hashable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,15 +13,15 @@ from hypothesis import strategies as st
 from sampling_core import BackendConfig, Request, SamplingParams
 
 from ...spec.twin import Row
-from .requests import Scope, between, chance, favourites, parameters, requests, token
+from .requests import Scope, between, chance, favourites, parameters, requests
 from .script import Call, Player
-from .tensors import appended_ids, bitmasks, logits, occasional_bitmasks
+from .tensors import appended_ids, bitmasks, likely_drafts, logits, occasional_bitmasks
 
 Rule = Callable[[st.DrawFn], None]
 
 
 class FakeEngine:
-    """Each rule is one thing that an engine does. A new call of the sampler gets a rule in `run_round`.
+    """Each rule is one thing that an engine does. It keeps to version 1 of the interface.
 
     The calls go through a shadowed sampler, which checks every output. No rule reads the backend's state, so
     damage to it shows in the steps that follow.
@@ -132,8 +133,17 @@ class FakeEngine:
     def verify(self, draw: st.DrawFn) -> None:
         shape = len(self._rows), between(draw, 2, 4)
         scores, masks = draw(logits(self._scope, *shape)), draw(occasional_bitmasks(self._scope, *shape))
+        twin = partial(Row, preset=self._conventions)
         drafts = [
-            self._drafts(draw, request_id, scores[row], None if masks is None else masks[row])
+            draw(
+                likely_drafts(
+                    self._scope,
+                    twin,
+                    self._player.shadow.requests.get(request_id),
+                    scores[row],
+                    None if masks is None else masks[row],
+                )
+            )
             for row, request_id in enumerate(self._rows)
         ]
         self._player.call("verify", logits=scores, drafts=torch.tensor(drafts), bitmask=masks)
@@ -173,23 +183,6 @@ class FakeEngine:
             "logits": draw(logits(self._scope, rows)),
             "bitmask": draw(occasional_bitmasks(self._scope, rows)),
         }
-
-    def _drafts(
-        self, draw: st.DrawFn, request_id: Hashable | None, scores: torch.Tensor, masks: torch.Tensor | None
-    ) -> list[int]:
-        """Drafts are mostly the specification's own tokens, since random ones would seldom be accepted."""
-        count = len(scores) - 1
-        drafts: list[int] = []
-        while len(drafts) < count and chance(draw, 92):
-            if request_id is None or chance(draw, 12):
-                drafts.append(token(draw, self._scope))
-                continue
-            live, place = self._player.shadow.requests[request_id], len(drafts)
-            real = scores[place, : self._scope.vocab_size].float().numpy()
-            mask = None if masks is None else masks[place].numpy()
-            row = Row(real, live.params, live.prompt, live.output + drafts, self._conventions, mask)
-            drafts.append(row.token(live.seed))
-        return drafts + [-1] * (count - len(drafts))
 
     def _running(self) -> list[Hashable]:
         return [request_id for request_id in self._rows if request_id is not None]

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ...spec.mismatch import Mismatch
-from ...spec.shadow import ShadowedSampler
+from ...spec.shadowed_calls import ShadowedCalls
 from .._case import Trial
 from .script import Call, Player, program
 from .shrink import shrink
@@ -18,6 +18,8 @@ from .shrink import shrink
 SHRINK_SECONDS = 20.0
 _LONGEST_PROGRAM = 20_000
 _BYTES_PER_EXAMPLE = 2**14
+
+Kind = type[ShadowedCalls[Any]]
 
 
 class SeededExamples:
@@ -42,26 +44,28 @@ class SeededExamples:
 
 
 @contextlib.contextmanager
-def reproducing(trial: Trial, options: Mapping[str, Any]) -> Iterator[Player]:
+def reproducing(trial: Trial, kind: Kind, options: Mapping[str, Any]) -> Iterator[Player]:
     """A player on a new sampler. If a call fails, the trial's notes get a program that fails likewise."""
-    player = Player(trial.open(**options))
+    player = Player(trial.open_as(kind, **options))
     try:
         yield player
     except Exception as error:
-        failure = _reproduce(trial, options, player.calls, error)
+        failure = _reproduce(trial, kind, options, player.calls, error)
         if failure is error:
             raise
         raise failure from error
 
 
-def _reproduce(trial: Trial, options: Mapping[str, Any], calls: list[Call], error: Exception) -> Exception:
+def _reproduce(
+    trial: Trial, kind: Kind, options: Mapping[str, Any], calls: list[Call], error: Exception
+) -> Exception:
     """Shrink the calls, add them to the notes as a program, and give the failure that it ends in."""
     failure = error
 
     def still_fails(candidate: list[Call]) -> bool:
         nonlocal failure
-        found = _failure_of_last(trial, options, candidate)
-        if found is None or _kind(found) != _kind(error):
+        found = _failure_of_last(trial, kind, options, candidate)
+        if found is None or _signature(found) != _signature(error):
             return False
         failure = found
         return True
@@ -72,7 +76,9 @@ def _reproduce(trial: Trial, options: Mapping[str, Any], calls: list[Call], erro
     sizes = [call.arguments["logits"].numel() for call in fewest if "logits" in call.arguments]
     named = {"device": str(trial.device)} if isinstance(trial.device, torch.device) else {}
     source = (
-        program(trial.backend, {**options, **named}, fewest) if sum(sizes) < 50 * _LONGEST_PROGRAM else None
+        program(kind.__name__, trial.backend, {**options, **named}, fewest)
+        if sum(sizes) < 50 * _LONGEST_PROGRAM
+        else None
     )
     if source is None or len(source) > _LONGEST_PROGRAM:
         trial.notes.append(f"To reproduce, {again}: its {len(fewest)} calls are too long to print.")
@@ -83,11 +89,13 @@ def _reproduce(trial: Trial, options: Mapping[str, Any], calls: list[Call], erro
     return failure
 
 
-def _failure_of_last(trial: Trial, options: Mapping[str, Any], calls: list[Call]) -> Exception | None:
+def _failure_of_last(
+    trial: Trial, kind: Kind, options: Mapping[str, Any], calls: list[Call]
+) -> Exception | None:
     """What the last call raises on a new sampler. None if it passes, or if an earlier call fails."""
     played = 0
     try:
-        with ShadowedSampler(trial.backend, device=trial.device, **options) as shadow:
+        with kind(trial.backend, device=trial.device, **options) as shadow:
             player = Player(shadow)
             for call in calls:
                 player.play(call)
@@ -97,6 +105,6 @@ def _failure_of_last(trial: Trial, options: Mapping[str, Any], calls: list[Call]
     return None
 
 
-def _kind(error: Exception) -> tuple[type, str]:
+def _signature(error: Exception) -> tuple[type, str]:
     """Tells the original fault from the other errors that cutting calls out can cause."""
     return type(error), error.clause if isinstance(error, Mismatch) else str(error)[:20]

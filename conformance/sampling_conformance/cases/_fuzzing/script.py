@@ -13,13 +13,12 @@ from sampling_core import Request, SamplingError, SamplingParams
 
 from ...spec.incident import given_fields
 from ...spec.mismatch import Mismatch
-from ...spec.shadow import ShadowedSampler
-from ...spec.shadowed_calls import ShadowedReplay
+from ...spec.shadowed_calls import ShadowedCalls, ShadowedReplay
 
 _PREAMBLE = """\
 from math import inf, nan
 import torch
-from sampling_conformance import ShadowedSampler
+from sampling_conformance import {kind}
 from sampling_core import *
 """
 _FILLED = """\
@@ -34,7 +33,7 @@ def filled(shape, dtype, usual, others):
 @dataclass(frozen=True)
 class Call:
     method: str
-    """One of `ShadowedSampler`'s, or "replay"."""
+    """One of the shadowed sampler's, or "replay"."""
     arguments: Mapping[str, Any]
     graph: str = ""
     """The name that "capture" gives to its replay, and by which "replay" finds it."""
@@ -45,7 +44,7 @@ class Call:
 class Player:
     """Makes calls, and keeps all of them: a fault may come from anything that the sampler has seen."""
 
-    def __init__(self, shadow: ShadowedSampler) -> None:
+    def __init__(self, shadow: ShadowedCalls[Any]) -> None:
         self.shadow = shadow
         self.calls: list[Call] = []
         self.graphs: dict[str, ShadowedReplay] = {}
@@ -79,11 +78,11 @@ class Player:
             getattr(self.shadow, call.method)(**arguments)
 
 
-def program(backend: str, options: Mapping[str, Any], calls: Sequence[Call]) -> str:
-    """Python source that opens the sampler and makes these calls."""
-    lines = [f"shadow = ShadowedSampler({backend!r}, {_keywords(options)})", *map(_statement, calls)]
+def program(kind: str, backend: str, options: Mapping[str, Any], calls: Sequence[Call]) -> str:
+    """Python source that opens a shadowed sampler of that `kind` and makes these calls."""
+    lines = [f"shadow = {kind}({backend!r}, {_keywords(options)})", *map(_statement, calls)]
     body = "\n".join(lines)
-    return _PREAMBLE + (_FILLED if "filled(" in body else "") + body
+    return _PREAMBLE.format(kind=kind) + (_FILLED if "filled(" in body else "") + body
 
 
 def _statement(call: Call) -> str:
@@ -124,7 +123,7 @@ def _tokens_source(tokens: list[Any]) -> str:
 def _tensor_source(tensor: torch.Tensor) -> str:
     dense = f"torch.tensor({tensor.tolist()}, dtype={tensor.dtype})"
     if not tensor.numel():
-        return dense
+        return f"torch.zeros({tuple(tensor.shape)}, dtype={tensor.dtype})"
     values = [repr(value) for value in tensor.flatten().tolist()]
     usual = Counter(values).most_common(1)[0][0]
     places = zip(np.ndindex(*tensor.shape), values, strict=True)

@@ -100,7 +100,7 @@ def _fewer_arguments(calls: Calls) -> Iterator[Edit]:
     def without(unwanted: str, name: str, value: Any) -> Any:
         return None if name == unwanted else value
 
-    for optional in ("bitmask", "pending", "out"):
+    for optional in ("bitmask", "pending", "out", "positions"):
         yield partial(_edit_arguments, partial(without, optional))
 
 

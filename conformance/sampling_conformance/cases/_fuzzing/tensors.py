@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from hypothesis import strategies as st
 
-from ...spec.twin import Floats
+from ...spec.live_requests import LiveRequest
+from ...spec.twin import Floats, Row
 from .requests import Scope, between, bulk_random, chance, token, tokens
 
 Random = np.random.Generator
@@ -116,3 +117,28 @@ def appended_ids(draw: st.DrawFn, scope: Scope, rows: int, most: int) -> torch.T
     ids = torch.from_numpy(bulk_random(draw).choice(choices, size=(rows, count)))
     ids = ids.to(draw(st.sampled_from([torch.int32, torch.int64])))
     return ids[:, 0] if count == 1 else ids
+
+
+@st.composite
+def likely_drafts(
+    draw: st.DrawFn,
+    scope: Scope,
+    twin: Callable[..., Row],
+    request: LiveRequest | None,
+    scores: torch.Tensor,
+    masks: torch.Tensor | None,
+    positions: torch.Tensor | None = None,
+) -> list[int]:
+    """One request's drafts. They are mostly the twin's tokens, since random ones would seldom be accepted."""
+    count = len(scores) - 1
+    drafts: list[int] = []
+    while len(drafts) < count and chance(draw, 92):
+        if request is None or chance(draw, 12):
+            drafts.append(token(draw, scope))
+            continue
+        place = len(drafts)
+        real = scores[place, : scope.vocab_size].float().numpy()
+        mask = None if masks is None else masks[place].numpy()
+        row = twin(real, request.params, request.prompt, request.output + drafts, bitmask=mask)
+        drafts.append(row.token(request.seed, None if positions is None else int(positions[place])))
+    return drafts + [-1] * (count - len(drafts))

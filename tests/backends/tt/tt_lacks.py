@@ -1,0 +1,10 @@
+"""The features that tt does not have. The suite must see it refuse each by name, and pass all other cases."""
+
+from sampling_conformance.cases import all_cases
+
+LACKING = {"device_rows", "positions", "min_tokens_yields", "verify_packed", "kept", "score"}
+_NEEDS = {case.name: case.needs for case in all_cases()}
+
+
+def needs_what_tt_lacks(case_name):
+    return not LACKING.isdisjoint(_NEEDS[case_name].features)
