@@ -1,7 +1,11 @@
-"""Stands in for vLLM's compiled extension, on a GPU machine that has only vLLM's Python files.
+"""Stands in for vLLM's compiled extensions, on a GPU machine that has only vLLM's Python files.
 
-Copy it to `vllm/_C_stable_libtorch.py`. Its one operator shows pinned host memory to the GPU.
+Copy it to `vllm/_C_stable_libtorch.py`. Only one operator does any work: it shows pinned host memory to the
+GPU. The rest is what vLLM looks up while it starts, and does not call if it runs on torch's own operators.
 """
+
+import sys
+import types
 
 import torch
 
@@ -12,10 +16,10 @@ class _PinnedMemory:
         self.__cuda_array_interface__ = tensor.numpy().__array_interface__ | {"version": 2}
 
 
-_library = torch.library.Library("_C", "FRAGMENT")
-_library.define("get_cuda_view_from_cpu_tensor(Tensor pinned) -> Tensor")
-_library.impl(
-    "get_cuda_view_from_cpu_tensor",
-    lambda pinned: torch.as_tensor(_PinnedMemory(pinned), device="cuda"),
-    "CPU",
-)
+_operators = torch.ops._C
+_operators.get_cuda_view_from_cpu_tensor = lambda host: torch.as_tensor(_PinnedMemory(host), device="cuda")
+_operators.weak_ref_tensor = lambda tensor: tensor
+_operators.silu_and_mul = None
+for _kind in ("fp8", "block_fp8", "fp4"):
+    setattr(_operators, f"cutlass_scaled_mm_supports_{_kind}", lambda capability: False)
+sys.modules["vllm.vllm_flash_attn._vllm_fa2_C"] = types.ModuleType("_vllm_fa2_C")
