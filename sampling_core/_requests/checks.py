@@ -117,7 +117,7 @@ def token_array(field: str, value: object, vocab_size: int, placeholders: bool =
         value = value.numpy(force=True)
     if isinstance(value, np.ndarray) and value.ndim == 1 and value.dtype.kind in "iu":
         ids = value
-    elif (packed := _packed_integers(value)) is not None:
+    elif (packed := _packed_integers(value, placeholders)) is not None:
         ids = packed
     elif placeholders:
         members = enumerate(items(field, value, "a list of token ids"))
@@ -134,7 +134,7 @@ def token_array(field: str, value: object, vocab_size: int, placeholders: bool =
     raise invalid(field, int(ids[outside.argmax()]), accepted)
 
 
-def _packed_integers(value: object) -> NDArray[np.int32] | None:
+def _packed_integers(value: object, placeholders: bool) -> NDArray[np.int32] | None:
     """A list of plain token ids, many times faster than numpy reads it. None for anything else."""
     if not isinstance(value, (list, tuple)):
         return None
@@ -144,7 +144,7 @@ def _packed_integers(value: object) -> NDArray[np.int32] | None:
         return None
     # `struct` takes a bool for a 0 or a 1, and a negative id is better named with its place.
     for place in (ids <= 1).nonzero()[0].tolist():
-        if type(value[place]) is not int or value[place] < 0:
+        if type(value[place]) is not int or (value[place] < 0 and not placeholders):
             return None
     return ids
 

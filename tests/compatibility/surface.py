@@ -25,7 +25,9 @@ def members(name, value):
     if inspect.isclass(value):
         fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
         yield from ((f"{name}.{field.name}", None) for field in fields)
-        for member in vars(value):
+        # A method may have moved to a base class of ours.
+        bases = [base for base in value.__mro__ if base.__module__.startswith("sampling_")]
+        for member in {member for base in bases for member in vars(base)}:
             if not member.startswith("_"):
                 found = getattr(value, member)
                 yield f"{name}.{member}", parameters(found) if callable(found) else None

@@ -113,5 +113,17 @@ def test_the_example_passes_the_suite(installation, tmp_path):
     assert report["passed"]
     assert backend["backend"] == "numpy"
     assert backend["draws_compared"] > 0
-    others = [case for case in backend["cases"] if case["outcome"] != "passed"]
-    assert [case for case in others if "does not support capture" not in case["message"]] == []
+    outcomes = {case["name"]: case["outcome"] for case in backend["cases"]}
+    assert {outcome for name, outcome in outcomes.items() if name.startswith("slots.")} == {"passed"}
+    # All else that it is spared is what it lacks: capture, and what came after version 1 of the interface.
+    refusals = [case["message"].split("; ") for case in backend["cases"] if case["outcome"] != "passed"]
+    lacking = {refusal.rpartition(" ")[2].strip("'") for each in refusals for refusal in each}
+    assert lacking == {
+        "capture",
+        "device_rows",
+        "positions",
+        "min_tokens_yields",
+        "verify_packed",
+        "kept",
+        "score",
+    }

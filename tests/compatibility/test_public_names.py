@@ -27,3 +27,17 @@ def test_a_package_takes_only_exported_names_from_the_others(package):
             # A sampler's private attributes, such as its backend, are the library's alone.
             if isinstance(node, ast.Attribute) and node.attr.startswith("_") and package != "sampling_core":
                 assert not ast.unparse(node.value).endswith("sampler"), f"{path}:{node.lineno}"
+
+
+@pytest.mark.parametrize(
+    ("module", "names"),
+    [
+        ("sampling_core", {"SlotSampler", "ScoreResult", "check_request"}),
+        ("sampling_core.backend", {"RowSelection", "ScoreResult", "TokenHistory"}),
+        ("sampling_conformance", {"ShadowedSlotSampler"}),
+    ],
+)
+def test_the_names_for_engines_are_exported_and_every_export_exists(module, names):
+    package = importlib.import_module(module)
+    assert names <= set(package.__all__)
+    assert [name for name in package.__all__ if not hasattr(package, name)] == []

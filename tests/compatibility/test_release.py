@@ -17,7 +17,7 @@ import surface
 import torch
 
 import sampling_core
-from sampling_core import Capabilities, Request, Sampler, SamplingParams, Status
+from sampling_core import Capabilities, Request, Sampler, SamplingParams, SlotSampler, Status
 from sampling_tools.generate.order import read_order
 from sampling_tools.generate.request_file import read_entries
 
@@ -52,12 +52,17 @@ def test_released_pickles_load_and_give_the_released_tokens():
     assert dataclasses.replace(saved["params"]) == saved["params"]
     assert saved["params"].logit_bias == {1: 2.0, 2: -torch.inf}
     assert (saved["result"].cpu().tokens.tolist(), saved["status"]) == ([1], Status.NAN)
+    assert saved["result"].reached is None and saved["result"].cpu().reached is None
     assert saved["capabilities"] == Capabilities(capture=True)
     assert isinstance(saved["request"], Request)
     with Sampler("torch_ref", vocab_size=8, max_logprobs=2) as sampler:
         sampler.prepare_step([saved["request"]])
         tokens = [sampler.step(torch.arange(8.0)[None] / 4).tokens.item() for _ in range(12)]
     assert tokens == [1, 6, 5, 5, 1, 4, 6, 0, 4, 5, 6, 1]
+    with SlotSampler("torch_ref", vocab_size=8, max_logprobs=2) as slots:
+        slots.admit(5, saved["request"].params, saved["request"].prompt, saved["request"].output)
+        slots.prepare_step()
+        assert [slots.step(torch.arange(8.0)[None] / 4, [5]).tokens.item() for _ in range(12)] == tokens
 
 
 def test_a_released_request_file_asks_for_the_same():
@@ -92,6 +97,7 @@ def test_the_released_entries_still_lead_to_the_command_and_the_adapter():
     ("program", "absent"),
     [
         ("import sampling_core, sampling_engines", "torch numpy pluggy rich"),
+        ("from sampling_core import check_request", "sampling_torch_ref sampling_triton sampling_tt triton"),
         ("from sampling_core import Sampler", "sampling_tools sampling_engines sampling_conformance rich"),
     ],
 )

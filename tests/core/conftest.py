@@ -8,9 +8,9 @@ from sampling_core import Sampler
 def recorded(tmp_path_factory):
     """Builds a sampler on the recording backend, and returns both."""
 
-    def build(vocab_size=64, max_requests=4, **arguments):
+    def build(vocab_size=64, max_requests=4, kind=Sampler, **arguments):
         log = []
-        sampler = Sampler(
+        sampler = kind(
             "recording",
             vocab_size=vocab_size,
             max_requests=max_requests,

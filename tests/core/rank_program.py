@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from sampling_core import Request, Sampler, SamplingError, SamplingParams
+from sampling_core import Request, Sampler, SamplingError, SamplingParams, SlotSampler
 
 VOCAB = 70
 PARAMS = {
@@ -45,7 +45,27 @@ def drive(sampler, cut, params):
     replay = sampler.capture(buffer)
     buffer.copy_(logits())
     results.append(replay().cpu())
-    return [{name: value for name, value in vars(each).items() if torch.is_tensor(value)} for each in results]
+    return list(map(tensors_of, results))
+
+
+def tensors_of(result):
+    return {name: value for name, value in vars(result).items() if torch.is_tensor(value)}
+
+
+def drive_slots(sampler, cut, params):
+    """The calls that engines make, on a `SlotSampler`."""
+    logits = cut(3 * torch.randn(6, VOCAB, generator=torch.Generator().manual_seed(0)))
+    for slot, each in enumerate(params.values()):
+        sampler.admit(slot, each, torch.tensor([1, -1, VOCAB]))
+    sampler.prepare_step()
+    rows, positions = torch.tensor([3, 1, 0, 2]), torch.arange(6)
+    drafts = sampler.propose(logits, rows, positions=positions).tokens.roll(1)
+    results = [
+        sampler.verify_packed(logits, rows, drafts, torch.tensor([0, 2, 3, 5, 6]), 2, positions=positions),
+        sampler.step(logits, rows),
+        sampler.score(logits, drafts, 0.5, top=3),
+    ]
+    return [*map(tensors_of, results), {"kept": sampler.kept(logits, rows, pending=drafts)}]
 
 
 def agreement(rank, ranks):
@@ -65,6 +85,12 @@ def agreement(rank, ranks):
             results = drive(sampler, cut, PARAMS)
             seeds = {name: sampler.seed_of(name) for name in PARAMS}
         seen[backend, width] = {"results": results, "seeds": seeds, "collectives": len(collectives)}
+        if backend == "torch_ref":
+            with SlotSampler(backend, vocab_size=VOCAB, max_requests=4, **options) as slots:
+                seen[backend, width]["slot_results"] = drive_slots(slots, cut, PARAMS)
+                seen[backend, width]["slot_seeds"] = dict(
+                    zip(PARAMS, map(slots.seed_of, range(4)), strict=True)
+                )
     return seen | {"refusals": refusals(rank)}
 
 

@@ -2,10 +2,10 @@
 
 import contextlib
 import itertools
-import sys
 
 import pytest
 import torch
+from failing_lines import failing_at
 
 from sampling_core import BackendUnavailable, Request, Sampler, SamplingParams, StepOrderError, _ranks
 from sampling_core.backend import backend_of
@@ -39,26 +39,6 @@ def state(sampler):
     first = sampler.apply_penalties(LOGITS).tolist()
     sampler.prepare_step([Request("b", COUNTING), Request("a", COUNTING)])
     return first, sampler.apply_penalties(LOGITS).tolist()
-
-
-@contextlib.contextmanager
-def failing_at(line, error):
-    """Raises `error` at the library's line of that number, counted in the order of their running."""
-    lines = itertools.count()
-
-    def trace(frame, event, argument):
-        if not frame.f_globals["__name__"].startswith("sampling_"):
-            return None
-        if event == "line" and next(lines) == line:
-            raise error
-        return trace
-
-    before = sys.gettrace()
-    sys.settrace(trace)
-    try:
-        yield
-    finally:
-        sys.settrace(before)
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, MemoryError])

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from rank_program import PARAMS, VOCAB, drive
+from rank_program import PARAMS, VOCAB, drive, drive_slots
 
-from sampling_core import InvalidParams, Sampler, Status
+from sampling_core import InvalidParams, Sampler, SlotSampler, Status
 
 ENVIRONMENT = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
 
@@ -25,6 +25,17 @@ def run_ranks(scenario, ranks, folder):
         for child in children:
             child.kill()
     return [None if status else torch.load(folder / f"{rank}.pt") for rank, status in enumerate(statuses)]
+
+
+def assert_slots_agree(runs):
+    seeds = runs[0]["slot_seeds"]
+    params = {name: dataclasses.replace(each, seed=seeds[name]) for name, each in PARAMS.items()}
+    with SlotSampler("torch_ref", vocab_size=VOCAB) as single:
+        expected = drive_slots(single, lambda values: values, params)
+    assert len(set(seeds.values())) == 4 and expected[0]["lengths"][0] == 2
+    for run in runs:
+        assert run["slot_seeds"] == seeds
+        torch.testing.assert_close(run["slot_results"], expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("ranks", [2, 3])
@@ -45,6 +56,8 @@ def test_every_rank_gets_what_a_single_sampler_does(ranks, tmp_path):
         for other in seen[1:]:
             assert other[backend, width]["seeds"] == seeds
             torch.testing.assert_close(other[backend, width]["results"], first["results"], rtol=0, atol=0)
+        if backend == "torch_ref":
+            assert_slots_agree([each[backend, width] for each in seen])
     assert len({run["seeds"]["unseeded"] for run in seen[0].values()}) == len(seen[0])
     expected = [
         "InvalidParams: vocab_size is 70 on rank 0, but 71 on rank 1",

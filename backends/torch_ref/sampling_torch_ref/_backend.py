@@ -135,7 +135,8 @@ class TorchRefBackend(Backend[Tensor]):
     ) -> ScoreResult[Tensor]:
         self._refuse_cuda_capture()
         raw, ids = logits.detach()[:, : self.config.vocab_size], tokens.long()
-        temperatures = torch.as_tensor(temperature, dtype=torch.float32, device=self.device).expand(len(raw))
+        temperatures = torch.as_tensor(temperature, dtype=torch.float32, device=self.device)
+        temperatures = temperatures.detach().expand(len(raw))
         parts = []
         for start in range(0, max(len(raw), 1), self._slice_rows):
             own = slice(start, start + self._slice_rows)

@@ -25,7 +25,7 @@ _KEPT = ("kept",)
 
 @CASES.add("3.1", "3.2", "3.3", "6.6", needs=Needs(features=_KEPT, vocab_size=35, rows=10))
 def every_filter_cuts_the_ranking(trial: Trial) -> None:
-    halving = {34: 3, 31: 2, 0: 1, 32: 0}
+    halving: dict[int, float] = {34: 3, 31: 2, 0: 1, 32: 0}
     examples: list[tuple[dict[int, float], SamplingParams, list[int]]] = [
         (halving | {5: NAN, 6: -1024}, SamplingParams(), [0, 6, 31, 32, 34]),
         (halving | {33: 2, 1: 2}, SamplingParams(top_k=3), [1, 31, 34]),
@@ -39,7 +39,7 @@ def every_filter_cuts_the_ranking(trial: Trial) -> None:
     ]
     # The last row is idle.
     values = np.full((10, 35), -INF)
-    for row, heights in enumerate([*(heights for heights, _, _ in examples), halving]):
+    for row, heights in enumerate([heights for heights, _, _ in examples] + [halving]):
         values[row, list(heights)] = list(heights.values())
     with Fences() as fences:
         shadow = trial.open(35, 9, exact=True)

@@ -1,5 +1,6 @@
 """Clause 2.9: `min_tokens` gives way where nothing else is left."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -102,8 +103,8 @@ def _declare(mode: str, size: int, stop_count: int) -> None:
         values, words = bell_curve(trial.seed, 8, size), -(-size // 32)
         only_stops = np.where(np.isin(np.arange(size), stops), values, -INF)
         # In the last two, one other token is left, first beside a stop id and then away from them.
-        inputs = [(values, stops), (values, stops[1:]), (only_stops, range(size)), (values, [])]
-        inputs += [(values, [*stops, size - 2]), (values, [*stops, size // 8 + 1])]
+        inputs: list[tuple[Any, Iterable[int]]] = [(values, stops), (values, stops[1:]), (values, [])]
+        inputs += [(only_stops, range(size)), (values, [*stops, size - 2]), (values, [*stops, size // 8 + 1])]
         for row_values, allowed in inputs:
             logits, mask = as_logits(trial, row_values), bitmask_of([allowed], words).repeat(8, 1)
             in_parts = shadow.sample(shadow.apply_penalties(logits, mask, rows=rows), logits, rows=rows)

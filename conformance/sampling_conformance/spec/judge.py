@@ -122,7 +122,7 @@ class Judge:
         require_equal("6.5", "top-n ids", ids, reported.top(top).tolist())
         if not self._close_to_float64(ids, logprobs).all():
             raise Mismatch("6.5", "top-n logprobs", logprobs, reported.logprobs[ids].tolist())
-        slack = self._logprob_slack(reported.logits.argmax(keepdims=True))[0]
+        slack = self._logprob_slack(np.array([reported.logits.argmax()]))[0]
         if not abs(entropy - reported.entropy) <= slack:
             raise Mismatch("6.5", "entropy", entropy, f"{reported.entropy} +- {slack:.3g}")
 

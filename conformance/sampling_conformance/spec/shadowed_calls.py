@@ -57,7 +57,7 @@ class ShadowedCalls(ResultChecks, Generic[S]):
             "max_logprobs": max_logprobs,
             **options,
         }
-        self.sampler: S = self._sampler_type(backend, **options)  # type: ignore[assignment]
+        self.sampler: S = self._sampler_type(backend, **options)
         live = LiveRequests(self.sampler.seed_of, options)
         super().__init__(self.sampler.backend_name, options, live, exact)
         # The sampler appends only its own results, so each copy on the host must lead back to its original.

@@ -158,8 +158,13 @@ def test_the_seed_alone_decides_the_fuzzing_and_nothing_is_written(tmp_path, mon
 
 
 def test_the_guards_catch_scratch_space_that_is_sized_for_fewer_rows_than_the_logits(monkeypatch):
-    launcher = pytest.importorskip("sampling_triton._launch").Launcher
-    new_scratch = launcher.new_scratch
-    monkeypatch.setattr(launcher, "new_scratch", lambda self, logits: new_scratch(self, logits[:1]))
+    state = pytest.importorskip("sampling_triton._state").State
+    scratch_for = state.scratch_for
+
+    def for_one_row(self, programs):
+        scratch = scratch_for(self, programs)
+        return scratch._replace(start=scratch.start.new_empty(scratch.size))
+
+    monkeypatch.setattr(state, "scratch_for", for_one_row)
     case = next(case for case in QUICK if case.name == "bounds.token_ids_may_have_fewer_rows_than_the_logits")
     assert "guard bytes overwritten by a recorded propose" in first_failure([case], "triton").message

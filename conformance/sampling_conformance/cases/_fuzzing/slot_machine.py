@@ -4,7 +4,7 @@ import itertools
 import math
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from hypothesis import strategies as st
@@ -130,17 +130,17 @@ class FakeSlotEngine:
         if chance(draw, 25):
             wrong = [-1, 0, total, total + 1, 2**32 + 1, between(draw, 0, total)]
             offsets[between(draw, 0, len(rows))] = draw(st.sampled_from(wrong))
-        chains = {"inputs": _integers(draw, ids), "offsets": _integers(draw, offsets)}
+        chains: dict[str, Any] = {"inputs": _integers(draw, ids), "offsets": _integers(draw, offsets)}
         self._player.call("verify_packed", rows=rows, max_length=between(draw, 1, 5), **chains, **inputs)
 
     def kept(self, draw: st.DrawFn) -> None:
-        inputs = self._inputs(draw) | {"positions": None}
+        inputs: dict[str, Any] = self._inputs(draw) | {"positions": None}
         pending = self._pending(draw, inputs["rows"]) if chance(draw, 30) else None
         self._player.call("kept", pending=pending, **inputs)
 
     def score(self, draw: st.DrawFn) -> None:
         scope, count = self._scope, between(draw, 1, self._scope.max_rows)
-        inputs = self._tensors(draw, count) | {"positions": None}
+        inputs: dict[str, Any] = self._tensors(draw, count) | {"positions": None}
         temperature: Any = draw(st.sampled_from(_TEMPERATURES))
         if chance(draw, 50):
             choices = st.sampled_from([*_TEMPERATURES, -1.0, math.inf, math.nan])
@@ -169,7 +169,7 @@ class FakeSlotEngine:
 
     def _slots(self, draw: st.DrawFn, count: int) -> list[int]:
         """Mostly distinct slots that hold requests."""
-        unused, slots = list(self._live), []
+        unused, slots = cast(list[int], list(self._live)), []
         for _ in range(count):
             if unused and chance(draw, 80):
                 slots.append(unused.pop(between(draw, 0, len(unused) - 1)))

@@ -1,0 +1,264 @@
+"""`SlotSampler` as an engine meets it: bad input, the order of calls, and failures half way."""
+
+import contextlib
+import itertools
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from failing_lines import failing_at
+
+from sampling_core import (
+    CapacityError,
+    InvalidParams,
+    Sampler,
+    SamplingParams,
+    SlotSampler,
+    Status,
+    StepOrderError,
+    Unsupported,
+)
+
+COUNTING = SamplingParams(temperature=0, frequency_penalty=1, seed=7)
+BIASED = SamplingParams(temperature=0, frequency_penalty=1, logit_bias={3: 50})
+LOGITS = torch.tensor([[9.0, 1, 0, 0]] * 2)
+ROWS, ZEROS, OFFSETS = torch.tensor([2, 0]), torch.tensor([0, 0]), torch.tensor([0, 2, 2])
+
+
+def ready(**options):
+    sampler = SlotSampler("torch_ref", vocab_size=4, max_requests=3, **options)
+    sampler.admit(0, COUNTING, output=[1])
+    sampler.admit(2, COUNTING)
+    sampler.prepare_step()
+    return sampler
+
+
+def state(sampler):
+    sampler.prepare_step()
+    return sampler.apply_penalties(LOGITS[[0, 0, 0]], [0, 1, 2]).tolist()
+
+
+def packed(sampler, **changes):
+    arguments = {"rows": ROWS, "inputs": ZEROS, "offsets": OFFSETS, "max_length": 2}
+    return sampler.verify_packed(LOGITS, **arguments | changes)
+
+
+BAD_CALLS = [
+    (lambda s: s.admit(3, COUNTING), InvalidParams, "slot must be an integer from 0 to 2, got 3"),
+    (lambda s: s.admit(-1, COUNTING), InvalidParams, "slot must be an integer from 0 to 2, got -1"),
+    (lambda s: s.admit(True, COUNTING), InvalidParams, "slot must be an integer"),
+    (lambda s: s.admit(0, {"top_k": 2}), InvalidParams, "slot 0: params must be a SamplingParams"),
+    (lambda s: s.admit(0, BIASED, "text"), InvalidParams, "slot 0: prompt must be a list"),
+    (lambda s: s.admit(0, BIASED, None), InvalidParams, "slot 0: prompt must be a list"),
+    (lambda s: s.admit(0, BIASED, [1, 1.5]), InvalidParams, r"prompt\[1\] must be an integer"),
+    (lambda s: s.admit(0, BIASED, [1, None]), InvalidParams, r"prompt\[1\] must be an integer"),
+    (lambda s: s.admit(0, BIASED, [True]), InvalidParams, r"prompt\[0\] must be an integer"),
+    (lambda s: s.admit(0, BIASED, ZEROS[None]), InvalidParams, r"prompt .* one axis, got shape \[1, 2\]"),
+    (lambda s: s.admit(0, BIASED, [], [4]), InvalidParams, "output must be token ids from 0 to 3"),
+    (lambda s: s.admit(0, SamplingParams(logprobs=21)), CapacityError, "slot 0: logprobs .*max_logprobs"),
+    (lambda s: s.update(1, BIASED), InvalidParams, "slot 1 holds no request"),
+    (lambda s: s.update(0, None), InvalidParams, "slot 0: params must be a SamplingParams"),
+    (lambda s: s.update(0, SamplingParams(seed=8)), InvalidParams, "seed 7, not 8; .* new request, admit it"),
+    (lambda s: s.update(0, SamplingParams(logit_bias={4: 1})), InvalidParams, "slot 0: logit_bias"),
+    (lambda s: s.seed_of(1), InvalidParams, "slot 1 holds no request"),
+    (lambda s: s.step(LOGITS, None), InvalidParams, "rows must be a torch.Tensor, got NoneType"),
+    (lambda s: s.step(LOGITS, [0, None]), InvalidParams, "rows must be a slot's number"),
+    (lambda s: s.step(LOGITS, [0.5]), InvalidParams, "rows must be a slot's number"),
+    (lambda s: s.step(LOGITS, np.array(0)), InvalidParams, "rows must be a slot's number"),
+    (lambda s: s.step(LOGITS, np.array([[0, 2]])), InvalidParams, "rows must be a slot's number"),
+    (lambda s: s.step(LOGITS, ROWS.float()), InvalidParams, "rows must hold integers .* got float32"),
+    (lambda s: s.step(LOGITS, ROWS[None]), InvalidParams, "rows must have one slot for each row"),
+    (lambda s: s.step(LOGITS, ROWS.to("meta")), InvalidParams, "rows is on meta"),
+    (lambda s: s.step(LOGITS, [0, 1, 2]), InvalidParams, "logits has 2 rows, but rows has 3"),
+    (lambda s: s.step(LOGITS[:1], ROWS), InvalidParams, "logits has 1 rows, but rows has 2"),
+    (lambda s: s.step(LOGITS, range(10**12)), CapacityError, "room for 1024: raise .* max_requests"),
+    (lambda s: s.step(LOGITS, torch.zeros(1025).int()), CapacityError, "room for 1024"),
+    (lambda s: s.step(LOGITS, ROWS, ZEROS[:1]), InvalidParams, r"positions must be \[2\]"),
+    (lambda s: s.step(LOGITS, ROWS, [0, 0]), InvalidParams, "positions must be a torch.Tensor"),
+    (lambda s: s.step(LOGITS, ROWS, ZEROS.float()), InvalidParams, "positions must hold integers"),
+    (lambda s: s.accumulate_counts(ZEROS[:1], ROWS), InvalidParams, "tokens has 1 rows, but rows has 2"),
+    (lambda s: packed(s, parents=ZEROS), Unsupported, "parents"),
+    (lambda s: packed(s, inputs=ZEROS[:1]), InvalidParams, r"inputs must be \[2\]"),
+    (
+        lambda s: packed(s, offsets=ZEROS),
+        InvalidParams,
+        "offsets must have an entry for each request and one",
+    ),
+    (lambda s: packed(s, offsets=[0, 1, 2]), InvalidParams, "offsets must be a torch.Tensor"),
+    (lambda s: packed(s, max_length=0), InvalidParams, "max_length must be an integer from 1 to 1024"),
+    (lambda s: packed(s, max_length=1025), InvalidParams, "max_length must be an integer from 1 to 1024"),
+    (lambda s: packed(s, bitmask=ZEROS[None].int()), InvalidParams, r"bitmask must be \[2, words\]"),
+    (lambda s: s.kept(LOGITS, ROWS, pending=torch.zeros(2, 113).int()), CapacityError, "limit is 112"),
+    (lambda s: s.score(LOGITS, ZEROS[:1]), InvalidParams, r"tokens must be \[2\] or \[2, m\]"),
+    (lambda s: s.score(LOGITS[:, :3], ZEROS), InvalidParams, "3 columns, but vocab_size is 4"),
+    (lambda s: s.score(LOGITS, ZEROS, -1), InvalidParams, "temperature must be a finite number >= 0"),
+    (lambda s: s.score(LOGITS, ZEROS, [1, 1]), InvalidParams, "temperature must be a finite number"),
+    (lambda s: s.score(LOGITS, ZEROS, torch.ones(3)), InvalidParams, r"a number or float32 \[2\]"),
+    (lambda s: s.score(LOGITS, ZEROS, torch.ones(2).double()), InvalidParams, "got float64"),
+    (lambda s: s.score(LOGITS, ZEROS, top=-1), InvalidParams, "top must be an integer from 0"),
+]
+
+
+@pytest.mark.parametrize(("call", "error", "message"), BAD_CALLS)
+def test_a_bad_call_names_its_cause_and_changes_nothing(call, error, message):
+    sampler = ready()
+    with pytest.raises(error, match=message):
+        call(sampler)
+    # Nothing is staged either, or this call would be refused.
+    assert sampler.propose(LOGITS, ROWS).status.tolist() == [Status.OK] * 2
+    assert state(sampler) == state(ready())
+
+
+def test_a_refused_change_leaves_the_staged_ones_as_they_were():
+    sampler = ready()
+    sampler.admit(1, BIASED)
+    for change in (sampler.admit, sampler.update):
+        with pytest.raises(InvalidParams, match="slot 1: stop_token_ids"):
+            change(1, SamplingParams(stop_token_ids=[4]))
+    assert state(sampler)[1] == [9, 1, 0, 50]
+
+
+@pytest.mark.parametrize("rows", [[2, 0], (2, 0), range(2, -1, -2), np.array([2, 0]), list(ROWS), ROWS.int()])
+def test_rows_may_come_in_any_usual_form(rows):
+    assert ready().apply_penalties(LOGITS, rows).tolist() == [[9, 1, 0, 0], [9, 0, 0, 0]]
+
+
+def test_the_callers_lists_are_copied_when_they_are_given():
+    sampler, output, rows = ready(), np.array([1], np.int32), [1]
+    sampler.admit(np.int64(1), COUNTING, output=output)
+    output[0] = 2
+    sampler.prepare_step()
+    replay = sampler.capture(LOGITS, rows)
+    rows[0] = 0
+    replay()
+    assert state(sampler) == [[9, 0, 0, 0], [8, 0, 0, 0], [9, 1, 0, 0]]
+
+
+CALLS = {
+    "step": lambda sampler: sampler.step(LOGITS, [0, 2], ZEROS),
+    "accumulate_counts": lambda sampler: sampler.accumulate_counts(ZEROS, ROWS),
+    "verify_packed": packed,
+    "kept": lambda sampler: sampler.kept(LOGITS, ROWS, pending=ZEROS),
+}
+
+
+@pytest.mark.parametrize("change", [lambda s: s.admit(1, BIASED), lambda s: s.update(0, BIASED)])
+def test_a_staged_change_must_be_sent_before_any_call_on_rows(change):
+    sampler = ready()
+    replay = sampler.capture(LOGITS, ROWS)
+    change(sampler)
+    for call in [*CALLS.values(), lambda sampler: replay()]:
+        with pytest.raises(StepOrderError, match="call prepare_step after admit or update"):
+            call(sampler)
+    assert sampler.score(LOGITS, ZEROS).ranks.tolist() == [1, 1]
+    sampler.prepare_step()
+    assert replay().status.tolist() == [Status.OK] * 2
+
+
+def test_a_step_needs_no_prepare_step_if_nothing_was_admitted():
+    with SlotSampler("torch_ref", vocab_size=4) as sampler:
+        assert sampler.step(LOGITS, ROWS).status.tolist() == [Status.IDLE] * 2
+    for call in [*CALLS.values(), lambda s: s.admit(0, BIASED), lambda s: s.score(LOGITS, ZEROS)]:
+        with pytest.raises(StepOrderError, match="closed"):
+            call(sampler)
+
+
+def test_an_update_before_prepare_step_keeps_the_admitted_history_and_seed():
+    sampler = ready()
+    sampler.admit(0, SamplingParams(), output=[2])
+    seed = sampler.seed_of(0)
+    sampler.update(0, BIASED)
+    assert (state(sampler)[0], sampler.seed_of(0)) == ([9, 1, -1, 50], seed)
+
+
+def test_an_update_can_be_taken_back_before_it_is_sent():
+    sampler = ready()
+    sampler.update(0, BIASED)
+    sampler.update(0, COUNTING)
+    assert state(sampler) == state(ready())
+
+
+def test_a_salted_seed_is_free_again_once_its_slot_is_admitted_to():
+    sampler = ready(salt_duplicate_seeds=True)
+    salted = sampler.seed_of(2)
+    assert sampler.seed_of(0) == 7 != salted
+    for _ in range(2):
+        sampler.admit(0, COUNTING)
+    sampler.admit(2, BIASED)
+    sampler.prepare_step()
+    sampler.admit(1, COUNTING)
+    assert (sampler.seed_of(0), sampler.seed_of(1)) == (7, salted)
+
+
+def test_a_result_is_appended_once_and_only_for_the_rows_that_it_was_drawn_for():
+    sampler = ready()
+    drawn = sampler.propose(LOGITS, [2, 0])
+    for other_rows in ([0, 2], ROWS):
+        with pytest.raises(StepOrderError, match="not drawn from this sampler's present batch"):
+            sampler.accumulate_counts(drawn, other_rows)
+    sampler.accumulate_counts(drawn, [2, 0])
+    stale = sampler.propose(LOGITS, [2, 0])
+    sampler.admit(2, COUNTING)
+    sampler.prepare_step()
+    for result in (drawn, stale):
+        with pytest.raises(StepOrderError, match="already appended"):
+            sampler.accumulate_counts(result, [2, 0])
+    assert [row[0] for row in state(sampler)[::2]] == [8, 9]
+
+
+def test_a_result_is_not_appended_for_a_longer_tensor_of_rows():
+    sampler = ready()
+    drawn = sampler.propose(LOGITS[:1], ROWS[:1])
+    with pytest.raises(InvalidParams, match="tokens has 1 rows, but rows has 2"):
+        sampler.accumulate_counts(drawn, ROWS)
+
+
+def test_sample_needs_raw_logits_if_any_request_that_the_rows_may_name_asks_for_them():
+    sampler = ready()
+    sampler.admit(1, SamplingParams(logprobs=0))
+    sampler.prepare_step()
+    assert sampler.sample(LOGITS, [2, 0]).tokens.tolist() == [0, 0]
+    for rows in ([1], ROWS):
+        with pytest.raises(InvalidParams, match="sample needs raw=logits"):
+            sampler.sample(LOGITS, rows)
+
+
+def test_the_new_results_can_be_pickled():
+    sampler = ready()
+    scores, runs = pickle.loads(pickle.dumps([sampler.score(LOGITS, ZEROS, top=1), packed(sampler)]))
+    assert (scores.cpu().top_ids.tolist(), runs.cpu().reached.tolist()) == ([[0], [0]], [[0, 1], [-1, -1]])
+
+
+def test_a_sampler_refuses_trees_too_and_scores_before_any_batch():
+    with Sampler("torch_ref", vocab_size=4) as sampler:
+        assert sampler.score(LOGITS, ZEROS + 1).ranks.tolist() == [2, 2]
+        sampler.prepare_step([])
+        with pytest.raises(Unsupported, match="parents"):
+            sampler.verify_packed(LOGITS, ZEROS, OFFSETS, 2, parents=ZEROS)
+
+
+def admit_and_send(sampler):
+    sampler.admit(0, BIASED, [1])
+    sampler.prepare_step()
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, MemoryError])
+@pytest.mark.parametrize("call", [*CALLS.values(), admit_and_send], ids=[*CALLS, "admit"])
+def test_wherever_a_call_fails_the_state_is_whole_or_the_sampler_refuses(call, error):
+    done = ready(salt_duplicate_seeds=True)
+    call(done)
+    # An admission that was staged before the failure is sent by the next `prepare_step`.
+    whole, refusals = [state(ready()), *[state(done)] * (call is admit_and_send)], 0
+    for line in itertools.count(step=1 if call is admit_and_send else 3):
+        sampler = ready(salt_duplicate_seeds=True)
+        with contextlib.suppress(error), failing_at(line, error):
+            call(sampler)
+            break
+        try:
+            assert state(sampler) in whole, line
+        except StepOrderError as refusal:
+            assert f"was cut short by {error.__name__}" in str(refusal)
+            assert sampler.seed_of(2) == done.seed_of(2)
+            refusals += 1
+    assert 0 < refusals < line
