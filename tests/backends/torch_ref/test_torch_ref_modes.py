@@ -6,7 +6,7 @@ import itertools
 import pytest
 import torch
 
-from sampling_core import Request, Sampler, SamplingParams
+from sampling_core import Request, Sampler, SamplingParams, SlotSampler
 
 FIELDS = ("tokens", "status", "logprobs", "ranks", "top_ids", "top_logprobs")
 PARAMS = [
@@ -72,6 +72,36 @@ def test_modes_change_nothing(built, used):
     assert values_of(replayed) == values_of(twin.step(logits, bitmask))
     assert replayed.tokens is out
     assert not replayed.logprobs.requires_grad
+
+
+@pytest.mark.parametrize("mode", list(MODES)[1:])
+def test_modes_change_nothing_in_the_engine_calls(mode):
+    logits, ids = logits_for(len(PARAMS), 200).requires_grad_(), torch.arange(len(PARAMS))
+    offsets, temperatures = (
+        torch.arange(len(PARAMS) + 1),
+        torch.linspace(0.5, 2, len(PARAMS)).requires_grad_(),
+    )
+
+    def serve():
+        sampler = SlotSampler("torch_ref", vocab_size=200, max_requests=len(PARAMS), min_tokens_yields=True)
+        for slot, params in enumerate(PARAMS):
+            sampler.admit(slot, params, [-1, 3], ids[:1])
+        sampler.prepare_step()
+        runs = sampler.verify_packed(logits, ids, ids, offsets, 2, positions=ids)
+        scores = sampler.score(logits, ids, temperatures, top=2)
+        tensors = [
+            runs.reached,
+            sampler.kept(logits, ids),
+            scores.logprobs,
+            scores.top_logprobs,
+            scores.entropy,
+        ]
+        return values_of(runs), [(each.dtype, each.requires_grad, each.tolist()) for each in tensors]
+
+    with MODES[mode]():
+        served = serve()
+    assert served == serve()
+    assert not any(requires_grad for _, requires_grad, _ in served[1])
 
 
 @pytest.mark.parametrize("logprobs_mode", ["raw", "processed"])

@@ -14,6 +14,8 @@ from sampling_torch_ref._backend import TorchRefBackend
 
 ABORTS, HANGS, LEAKS, IS_WRONG = 11, 12, 13, 300
 """The vocabulary sizes at which `unruly` does so."""
+COUNTS = ("device_counts",)
+"""A backend made from torch_ref must keep this feature, since it takes histories in no other form."""
 
 
 def abort():
@@ -23,7 +25,7 @@ def abort():
 
 
 class Unruly(TorchRefBackend):
-    capabilities = Capabilities(bad_words=False)
+    capabilities = Capabilities(bad_words=False, features=COUNTS)
 
     def step(self, logits, bitmask, out):
         size = self.config.vocab_size

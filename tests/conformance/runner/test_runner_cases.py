@@ -5,7 +5,7 @@ from contextlib import closing
 
 import pytest
 import torch
-from runner_subjects import catalogue, one_step
+from runner_subjects import COUNTS, catalogue, one_step
 
 from sampling_conformance import Mismatch
 from sampling_conformance.cases._case import Case, Needs
@@ -77,6 +77,7 @@ def test_an_error_in_closing_fails_the_case(monkeypatch):
 
 
 LEAST = Capabilities(
+    features=COUNTS,
     bitmask=False,
     bad_words=False,
     logprobs=False,
@@ -90,6 +91,8 @@ LACKS = [
     ({"features": ("bitmask",)}, "bitmask"),
     ({"features": ("bad_words",)}, "bad_words"),
     ({"features": ("logprobs",)}, "logprobs"),
+    *(({"features": (name,)}, name) for name in ("device_rows", "positions", "min_tokens_yields")),
+    *(({"features": (name,)}, name) for name in ("verify_packed", "kept", "score")),
     ({"logit_dtype": "float16"}, "float16"),
     ({"conventions": "tt-metal"}, "tt-metal"),
     ({"vocab_size": 41}, "at most 40"),
@@ -131,7 +134,7 @@ def test_a_refusal_must_name_the_feature(monkeypatch):
 
 @pytest.mark.parametrize(("features", "outcome"), [((), "unsupported"), (("typical_p",), "passed")])
 def test_a_case_may_need_a_feature_of_a_later_version(monkeypatch, features, outcome):
-    monkeypatch.setattr(TorchRefBackend, "capabilities", Capabilities(features=features))
+    monkeypatch.setattr(TorchRefBackend, "capabilities", Capabilities(features=features + COUNTS))
     monkeypatch.setitem(refusals._USES, "typical_p", raising(Unsupported("it lacks the feature 'typical_p'")))
     assert outcome_of(one_step("c", 8).run, features=("typical_p",)).outcome == outcome
 

@@ -35,8 +35,8 @@ def random_logits(*shape, seed=0):
 def spoil(monkeypatch, shadow, call, change):
     real = getattr(shadow.sampler, call)
 
-    def spoilt(*arguments):
-        result = real(*arguments)
+    def spoilt(**arguments):
+        result = real(**arguments)
         with torch.inference_mode():
             change(result)
         return result
