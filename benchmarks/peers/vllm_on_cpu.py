@@ -6,6 +6,7 @@ the wheel has no CPU build of, is replaced. `adapt` is also a vLLM plugin, for t
 
 import dataclasses
 import functools
+import types
 from typing import Any
 
 import torch
@@ -26,17 +27,36 @@ def adapt() -> torch.library.Library:
     import vllm.v1.worker.cpu.shm  # noqa: F401  (vLLM's own stand-ins for streams and pinned memory)
     from vllm import _cpu_ops
     from vllm.v1.sample.ops import topk_topp_sampler
+    from vllm.v1.worker.gpu.metrics import logits
 
     _cpu_ops.cpu_attn_get_scheduler_metadata = lambda **_: None
     _cpu_ops.cpu_attn_reshape_and_cache = _write_cache
     _cpu_ops.cpu_attention_with_kv_cache = _attention
     # The top-p kernel takes seconds a row when it is interpreted, and vLLM has a torch version of it.
     topk_topp_sampler.HAS_TRITON = False
+    # The interpreter has no libdevice.
+    logits.libdevice = types.SimpleNamespace(isnan=lambda values: values != values)
     _adapt_interpreter()
+    _keep_scheduling()
     library = torch.library.Library("_C", "FRAGMENT")
     library.define("init_cpu_memory_env(int[] nodes) -> ()")
     library.impl("init_cpu_memory_env", lambda nodes: None, "CompositeExplicitAutograd")
     return library
+
+
+def _keep_scheduling() -> None:
+    """The CPU platform turns asynchronous scheduling off, and gives even one worker a process of its own."""
+    from vllm.platforms.cpu import CpuPlatform
+
+    update = CpuPlatform.check_and_update_config
+
+    def update_the_rest(config: Any) -> None:
+        scheduler, parallel = config.scheduler_config, config.parallel_config
+        kept = scheduler.async_scheduling, parallel.distributed_executor_backend
+        update(config)
+        scheduler.async_scheduling, parallel.distributed_executor_backend = kept
+
+    CpuPlatform.check_and_update_config = staticmethod(update_the_rest)
 
 
 def _adapt_interpreter() -> None:
