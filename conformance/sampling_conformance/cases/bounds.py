@@ -2,7 +2,7 @@
 
 import torch
 
-from sampling_core import Request, SamplingParams
+from sampling_core import Request, SamplingParams, StepResult
 from sampling_core.backend import backend_of
 
 from ._case import Needs, Trial, offers
@@ -57,7 +57,9 @@ def token_ids_may_have_fewer_rows_than_the_logits(trial: Trial) -> None:
     propose = recorded(shadow, fences, lambda: backend.propose(on_device, ids, None))
     append = recorded(shadow, fences, lambda: backend.accumulate_counts(ids))
     shadow.prepare_step(requests)
-    proposed = propose()
+    # The sampler was passed by, so this result does not know how to copy the backend's own tensors.
+    tensors = {name: value for name, value in vars(propose()).items() if name[0] != "_" and value is not None}
+    proposed = StepResult(**{name: sampler.to_torch(tensor) for name, tensor in tensors.items()})
     fences.require_intact("a recorded propose")
     require_tokens("7.1", shadow.check_proposal(proposed, logits, ids_of([[0]])), [1, 0, 0, 0])
     append()
