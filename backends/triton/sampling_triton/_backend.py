@@ -17,6 +17,7 @@ from sampling_core.backend import (
 
 from ._device import resolve_device
 from ._launch import Draw, Launcher
+from ._results import Results
 from ._state import State
 from ._upload import Uploader
 
@@ -41,6 +42,8 @@ class TritonBackend(Backend[Tensor]):
             major, minor = torch.cuda.get_device_capability(self.device)
             nvidia_arch = 10 * major + minor
         self._state = State(config, self.device)
+        self._results = Results(self.device, config.max_logprobs)
+        self._slots_with_logprobs: set[int] = set()
         self._uploader = Uploader(config, self._state)
         self._launcher = Launcher(config, self._state, nvidia_arch)
 
@@ -49,6 +52,11 @@ class TritonBackend(Backend[Tensor]):
         sent = self._uploader.send(plan)
         self.begin_change()
         self._launcher.write_plan(sent)
+        for slot, settings in plan.settings.items():
+            if settings.logprobs is None:
+                self._slots_with_logprobs.discard(slot)
+            else:
+                self._slots_with_logprobs.add(slot)
 
     def idle_row(self, row: int, slots: Sequence[int]) -> None:
         self._refuse_while_capturing("release")
@@ -86,8 +94,9 @@ class TritonBackend(Backend[Tensor]):
     def verify_packed(
         self, logits: Tensor, inputs: Tensor, offsets: Tensor, max_length: int, bitmask: Tensor | None
     ) -> StepResult[Tensor]:
-        result = self._new_result((offsets.shape[0] - 1, max_length), None)
-        result.reached = torch.empty_like(result.ranks)
+        shape = offsets.shape[0] - 1, max_length
+        result = self._new_result(shape, None)
+        result.reached = self._results.new_reached(shape)
         draw = Draw(logits, self.row_selection, commit=True, bitmask=bitmask, pending=inputs, offsets=offsets)
         self.begin_change()
         self._launcher.draw(draw, result)
@@ -117,7 +126,7 @@ class TritonBackend(Backend[Tensor]):
         self, logits: Tensor, bitmask: Tensor | None, out: Tensor | None
     ) -> Callable[[], StepResult[Tensor]]:
         self._refuse_while_capturing("capture")
-        result = self._new_result(logits.shape[:-1], out)
+        result = self._results.new(logits.shape[:-1], out, has_logprobs=True)
         draw = Draw(logits, self.row_selection, commit=True, bitmask=bitmask)
 
         def launch() -> None:
@@ -155,21 +164,16 @@ class TritonBackend(Backend[Tensor]):
         self._launcher.draw(draw, result)
         return result
 
-    def _new_result(self, shape: Sequence[int], out: Tensor | None) -> StepResult[Tensor]:
-        """`shape` is `[rows]`, or `[rows, positions]` for a call that verifies."""
-        return StepResult(
-            tokens=self._empty(torch.int64, *shape) if out is None else out,
-            status=self._empty(torch.int32, shape[0]),
-            logprobs=self._empty(torch.float32, *shape),
-            ranks=self._empty(torch.int32, *shape),
-            top_ids=self._empty(torch.int64, *shape, self.config.max_logprobs),
-            top_logprobs=self._empty(torch.float32, *shape, self.config.max_logprobs),
-            lengths=self._empty(torch.int32, shape[0]) if len(shape) == 2 else None,
-        )
+    def _new_result(self, shape: tuple[int, ...], out: Tensor | None) -> StepResult[Tensor]:
+        # A recording must serve later requests too, and they may ask for logprobs.
+        return self._results.new(shape, out, bool(self._slots_with_logprobs) or self._is_capturing())
 
     def _empty(self, dtype: torch.dtype, *shape: int) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)
 
+    def _is_capturing(self) -> bool:
+        return self._on_gpu and torch.cuda.is_current_stream_capturing()
+
     def _refuse_while_capturing(self, call: str) -> None:
-        if self._on_gpu and torch.cuda.is_current_stream_capturing():
+        if self._is_capturing():
             raise StepOrderError(f"{call} cannot be recorded in a graph: call before or between replays")

@@ -11,14 +11,32 @@ from collections.abc import Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
+import torch
 import triton
 from triton.compiler import ASTSource
 from triton.runtime.jit import mangle_type
+
+from ._device import is_interpreted
 
 Arguments = tuple[Any, ...]
 """A kernel's arguments, which are groups from `_kernels/arguments.py` and constants."""
 Path = tuple[int, ...]
 """The number of an argument, and for a member of a group, its number in the group."""
+
+
+class Address(int):
+    """Stands for a tensor that every launch takes, since Triton would ask the driver about it each time."""
+
+    tensor: torch.Tensor
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> Any:
+        """The interpreter needs the tensor itself."""
+        if is_interpreted():
+            return tensor
+        address = cls(tensor.data_ptr())
+        address.tensor = tensor
+        return address
 
 
 class Signature(NamedTuple):
@@ -40,6 +58,8 @@ def signature_of(function: Any, arguments: Arguments) -> Signature:
     def member_type(path: Path, value: Any, annotation: Any) -> str:
         if value is None:
             return constant(path, None)
+        if isinstance(value, Address):
+            value = value.tensor
         kind, *notes = annotation.__metadata__
         if "aligned" in notes and (value.data_ptr() if kind == "pointer" else value) % 16 == 0:
             multiples_of_16.append(path)
@@ -72,13 +92,17 @@ class Kernel:
         # Its key in Triton's disk cache depends on which kernels were keyed before it, so fix that order.
         getattr(function, "cache_key", None)
 
-    def launch(self, variant: Hashable, grid: tuple[int, int, int], arguments: Arguments) -> None:
+    def launch(
+        self, variant: Hashable, grid: tuple[int, int, int], stream: int, arguments: Arguments
+    ) -> None:
         if self._is_interpreted:
             self.function[grid](*arguments)
             return
         if variant not in self._binaries:
             compile_together(variant, [(self, arguments)])
-        self._binaries[variant][grid](*arguments)
+        # This is `binary[grid](*arguments)` without the profiler's hooks, which take a third of its time.
+        binary = self._binaries[variant]
+        binary.run(*grid, stream, binary.function, binary.packed_metadata, None, None, None, *arguments)
 
     def needs_compiling(self, variant: Hashable) -> bool:
         return not self._is_interpreted and variant not in self._binaries

@@ -5,10 +5,12 @@ from collections.abc import Hashable
 
 import torch
 
-from sampling_core.backend import BackendConfig, RowSelection
+from sampling_core.backend import BackendConfig, RowSelection, StepResult
 
+from ._compile import Address
 from ._kernels import layout
-from ._kernels.arguments import Bitmask, Logits, NewTokens, Pending, Rows, Scored
+from ._kernels.arguments import Bitmask, Logits, NewTokens, Outputs, Pending, Rows, Scored
+from ._results import ResultWithoutLogprobs
 from ._state import State
 
 Tensor = torch.Tensor
@@ -23,9 +25,13 @@ class Groups:
         self._vocab_size, self._chunk_count = config.vocab_size, state.geometry.chunk_count
         # A pointer that is never read stands in for a tensor that a call lacks.
         self._unread = unread = state.slots.start
-        self._unread_floats = unread.view(torch.float32)
+        self._unread_floats, unread_ids = (
+            Address.of(state.memory.view(dtype)) for dtype in (torch.float32, torch.int64)
+        )
+        self._no_reports = self._unread_floats, unread, unread_ids, self._unread_floats, 0, 0
+        self._max_logprobs = config.max_logprobs
         self._no_bitmask = Bitmask(unread, row_stride=0, position_stride=0, word_stride=0, word_count=-1)
-        self._planned_slots = state.row_slots, config.max_rows, 1, 1, 0
+        self._planned_slots = Address.of(state.row_slots), config.max_rows, 1, 1, 0
         self._own_positions = unread, 0, 0, 0
         self._planned_rows = Rows(*self._planned_slots, *self._own_positions)
         self._not_packed = unread, 0, 0, 0
@@ -37,9 +43,10 @@ class Groups:
             return self._planned_rows
         chosen, given = self._planned_slots, self._own_positions
         if slots is not None:
-            chosen = slots, slots.shape[0], slots.stride(0), _words_in_element(slots), 1
+            words = _words_in_element(slots)
+            chosen = slots, slots.shape[0], slots.stride()[0] * words, words, 1
         if positions is not None:
-            given = positions, positions.stride(0), positions.stride(-1), _words_in_element(positions)
+            given = positions, *_strides_in_words(positions), 1
         return Rows(*chosen, *given)
 
     def bitmask(self, bitmask: Tensor | None) -> Bitmask:
@@ -62,9 +69,27 @@ class Groups:
             token_count=positions - 1,
             positions=positions,
             offsets=offsets,
-            offset_stride=offsets.stride(0),
+            offset_stride=_strides_in_words(offsets)[0],
             offset_words=_words_in_element(offsets),
             packed_rows=inputs.shape[0],
+        )
+
+    def outputs(self, result: StepResult[Tensor], commit: bool) -> Outputs:
+        tokens, unread = result.tokens, self._unread
+        reports: tuple[object, ...] = self._no_reports
+        if not isinstance(result, ResultWithoutLogprobs):
+            reports = (
+                result.logprobs,
+                result.ranks,
+                result.top_ids,
+                result.top_logprobs,
+                self._max_logprobs,
+                1,
+            )
+        lengths = unread if result.lengths is None else result.lengths
+        reached = unread if result.reached is None else result.reached
+        return Outputs._make(
+            (tokens, tokens.stride()[-1], result.status, lengths, reached, *reports, int(commit))
         )
 
     def new_tokens(self, tokens: Tensor, status: Tensor | None, undo: bool) -> NewTokens:
@@ -84,13 +109,8 @@ class Groups:
             temperatures = temperature, temperature.stride(0), 0
         else:
             temperatures = self._unread_floats, 0, struct.unpack("i", struct.pack("f", temperature))[0]
-        layout_of_tokens = (
-            tokens.stride(0),
-            tokens.stride(-1),
-            _words_in_element(tokens),
-            ranked_before.shape[1],
-        )
-        return Scored(tokens, *layout_of_tokens, *temperatures, ranked_before)
+        strides, token_count = _strides_in_words(tokens), ranked_before.shape[1]
+        return Scored(tokens, *strides, _words_in_element(tokens), token_count, *temperatures, ranked_before)
 
     def are_aligned(self, logits: Logits, other: Logits) -> bool:
         """The kernels' ALIGNED: whether every row of both tensors is made of whole pieces."""
@@ -115,6 +135,12 @@ def _strides(tensor: Tensor) -> tuple[int, int, int]:
     """The strides of rows, positions and columns. In packed logits, the next position is the next row."""
     strides = tensor.stride()
     return strides[0], strides[-2], strides[-1]
+
+
+def _strides_in_words(tensor: Tensor) -> tuple[int, int]:
+    """The strides of the first and the last axis of a `Words` tensor."""
+    strides, words = tensor.stride(), _words_in_element(tensor)
+    return strides[0] * words, strides[-1] * words
 
 
 def _words_in_element(tensor: Tensor) -> int:

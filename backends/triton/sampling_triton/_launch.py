@@ -1,12 +1,12 @@
 """Launches each call's kernels. Nothing here waits for the device."""
 
-import contextlib
 import math
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import triton
 
 from sampling_core.backend import BackendConfig, RowSelection, ScoreResult, StepResult, phase
 
@@ -14,7 +14,7 @@ from ._compile import Arguments, Kernel, compile_together
 from ._groups import NO_LOGITS, Groups, group_logits, variant_of
 from ._kernels import layout
 from ._kernels.append import append
-from ._kernels.arguments import Outputs, Rows, Scores, Scratch
+from ._kernels.arguments import Rows, Scores, Scratch
 from ._kernels.finish import finish
 from ._kernels.keep import keep
 from ._kernels.scan import scan
@@ -38,8 +38,6 @@ _LONE_FINISH_REGISTERS = 255
 # A long entry of an upload is shared out, with about this many words or tokens for each program.
 _UPLOAD_SHARE = 16_384
 _MAX_UPLOAD_SHARES = 64
-
-_ALREADY_ON_DEVICE = contextlib.nullcontext()
 
 
 class Draw(NamedTuple):
@@ -65,7 +63,7 @@ class Launcher:
         self._config, self._state, self._slots = config, state, state.slots
         self._groups = Groups(config, state)
         self._device = device = state.device
-        self._gpu = device.index if device.type == "cuda" else None
+        self._on_device = _OnDevice(device.index) if device.type == "cuda" else _InInterpreter()
         self._blocks = state.geometry.chunk_count // layout.BLOCK_CHUNKS.value
         # From sm_90 on, a launch can start while the one before it still runs.
         self._overlaps = nvidia_arch is not None and nvidia_arch >= 90
@@ -92,13 +90,13 @@ class Launcher:
     def write_plan(self, plan: SentPlan) -> None:
         arguments = plan.upload, self._slots
         kernels = self._write_words, self._count_tokens, self._start_moving_bans
-        with self._on_device():
+        with self._on_device as stream:
             for kernel, table in zip(
                 kernels, (plan.writes, plan.histories, plan.with_moving_bans), strict=True
             ):
                 if table.lengths:
                     shares = min(math.ceil(max(table.lengths) / _UPLOAD_SHARE), _MAX_UPLOAD_SHARES)
-                    kernel.launch((), (len(table.lengths), shares, 1), arguments)
+                    kernel.launch((), (len(table.lengths), shares, 1), stream, arguments)
 
     def write_adjusted(self, draw: Draw, adjusted: Tensor) -> None:
         groups, row_count = self._groups, adjusted.shape[0]
@@ -109,46 +107,47 @@ class Launcher:
         arguments = target, source, bitmask, pending, scratch, rows, self._slots, aligned
         variant = aligned, variant_of(source), variant_of(target)
         programs = row_count * math.ceil(self._config.vocab_size / PROGRAM_TOKENS.value)
-        with self._on_device():
-            self._write_adjusted.launch(variant, (programs, 1, 1), arguments)
+        with self._on_device as stream:
+            self._write_adjusted.launch(variant, (programs, 1, 1), stream, arguments)
             if yields:
-                self._write_stop_ids.launch(variant, (row_count, 1, 1), arguments)
+                self._write_stop_ids.launch(variant, (row_count, 1, 1), stream, arguments)
 
     def append(self, tokens: Tensor, selection: RowSelection, status: Tensor | None, undo: bool) -> None:
         """`tokens` is `[rows, m]`."""
         new_tokens = self._groups.new_tokens(tokens, status, undo)
+        variant = tokens.dtype, torch.int32 if status is None else status.dtype
         arguments = new_tokens, self._groups.rows(selection), self._slots
-        with self._on_device():
-            self._append.launch((tokens.dtype, new_tokens.statuses.dtype), (tokens.shape[0], 1, 1), arguments)
+        with self._on_device as stream:
+            self._append.launch(variant, (tokens.shape[0], 1, 1), stream, arguments)
 
     def draw(self, draw: Draw, result: StepResult[Tensor]) -> None:
         """Launch `scan` and `finish`, which fill `result`."""
-        config, shape = self._config, result.ranks.shape
+        config, shape = self._config, result.tokens.shape
         positions = shape[1] if len(shape) == 2 else 1
         if not (programs := shape[0] * positions):
             return
         variant, to_scan = self._scan_arguments(draw, shape[0], positions)
         variant = variant, result.tokens.dtype
-        outputs = self._group_outputs(result, draw.commit)
+        outputs = self._groups.outputs(result, draw.commit)
         to_finish = outputs, *to_scan, config.processed_logprobs, config.min_tokens_yields
         finisher = self._lone_finish if programs <= self._processors else self._paired_finish
-        with self._on_device():
+        with self._on_device as stream:
             if self._processors and finisher.needs_compiling(variant):
                 # Both forms of `finish` are compiled now, so that no change of rows waits for the compiler.
                 finishers = (self._lone_finish, to_finish), (self._paired_finish, to_finish)
                 compile_together(variant, [(self._scan, to_scan), *finishers])
             with phase("scan"):
-                self._scan.launch(variant, (programs, self._blocks, 1), to_scan)
+                self._scan.launch(variant, (programs, self._blocks, 1), stream, to_scan)
             with phase("finish"):
-                finisher.launch(variant, (programs, 1, 1), to_finish)
+                finisher.launch(variant, (programs, 1, 1), stream, to_finish)
 
     def write_kept(self, draw: Draw, kept: Tensor) -> None:
         if row_count := kept.shape[0]:
             variant, to_scan = self._scan_arguments(draw, row_count, 1)
             to_keep = self._groups.bitmask(kept), *to_scan, self._config.min_tokens_yields
-            with self._on_device():
-                self._scan.launch(variant, (row_count, self._blocks, 1), to_scan)
-                self._keep.launch(variant, (row_count, 1, 1), to_keep)
+            with self._on_device as stream:
+                self._scan.launch(variant, (row_count, self._blocks, 1), stream, to_scan)
+                self._keep.launch(variant, (row_count, 1, 1), stream, to_keep)
 
     def score(
         self,
@@ -177,9 +176,9 @@ class Launcher:
             statuses=result.status,
         )
         variant = aligned, variant_of(source)
-        with self._on_device():
-            self._scan_scored.launch(variant, (row_count, self._blocks, 1), to_scan)
-            self._finish_scored.launch(variant, (row_count, 1, 1), (scores, *to_scan))
+        with self._on_device as stream:
+            self._scan_scored.launch(variant, (row_count, self._blocks, 1), stream, to_scan)
+            self._finish_scored.launch(variant, (row_count, 1, 1), stream, (scores, *to_scan))
 
     def _scan_arguments(self, draw: Draw, row_count: int, positions: int) -> tuple[Hashable, Arguments]:
         """The variant of `scan` and its arguments, which the kernel that follows it takes too."""
@@ -194,7 +193,12 @@ class Launcher:
         rows, bitmask = groups.rows(draw.selection), groups.bitmask(draw.bitmask)
         scratch = self._scratch_for(rows, row_count, positions)
         aligned, speculates = groups.are_aligned(logits, raw), draw.pending is not None
-        variant = aligned, speculates, variant_of(logits), variant_of(raw), pending.start.dtype
+        variant = (
+            aligned,
+            variant_of(logits),
+            variant_of(raw),
+            None if draw.pending is None else draw.pending.dtype,
+        )
         return variant, (
             logits,
             raw,
@@ -212,26 +216,32 @@ class Launcher:
         """Room for all rows that can have a request, since a recorded call may later serve them all."""
         return self._state.scratch_for(min(row_count, rows.row_count) * positions)
 
-    def _group_outputs(self, result: StepResult[Tensor], commit: bool) -> Outputs:
-        # The statuses stand in for int32 tensors that this call does not write.
-        return Outputs(
-            tokens=result.tokens,
-            token_stride=result.tokens.stride()[-1],
-            statuses=result.status,
-            lengths=result.status if result.lengths is None else result.lengths,
-            reached=result.status if result.reached is None else result.reached,
-            logprobs=result.logprobs,
-            ranks=result.ranks,
-            top_ids=result.top_ids,
-            top_logprobs=result.top_logprobs,
-            max_logprobs=self._config.max_logprobs,
-            commit=int(commit),
-        )
 
-    def _on_device(self) -> contextlib.AbstractContextManager[Any]:
-        """Triton launches on the current GPU. The interpreter would warn of overflows that are meant."""
-        if self._gpu is None:
-            return np.errstate(all="ignore")
-        return (
-            _ALREADY_ON_DEVICE if torch.cuda.current_device() == self._gpu else torch.cuda.device(self._gpu)
-        )
+class _OnDevice:
+    """Makes a GPU the current one, since Triton launches there, and gives its current stream."""
+
+    def __init__(self, gpu: int) -> None:
+        self._gpu = self._before = gpu
+        self._stream_of = triton.runtime.driver.active.get_current_stream
+
+    def __enter__(self) -> int:
+        self._before = torch.cuda.current_device()
+        if self._before != self._gpu:
+            torch.cuda.set_device(self._gpu)
+        stream: int = self._stream_of(self._gpu)
+        return stream
+
+    def __exit__(self, *exception: object) -> None:
+        if self._before != self._gpu:
+            torch.cuda.set_device(self._before)
+
+
+class _InInterpreter:
+    """The interpreter has no streams, and would warn of overflows that are meant."""
+
+    def __enter__(self) -> int:
+        self._before = np.seterr(all="ignore")
+        return 0
+
+    def __exit__(self, *exception: object) -> None:
+        np.seterr(**self._before)

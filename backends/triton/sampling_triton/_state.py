@@ -7,6 +7,7 @@ import torch
 
 from sampling_core.backend import BackendConfig
 
+from ._compile import Address
 from ._kernels import layout
 from ._kernels.arguments import Scratch, Slots
 
@@ -43,18 +44,20 @@ class State:
         self.device = device
         self.geometry = geometry = Geometry.of(config)
         words = geometry.scratch_start + config.max_requests * geometry.scratch_size
-        memory = torch.empty(words, dtype=torch.int32, device=device)
+        self.memory = memory = torch.empty(words, dtype=torch.int32, device=device)
         # Uploads and scans write whatever a kernel reads, so only these two need a first value.
         memory[layout.FLAGS.value : geometry.row_slots_start : geometry.slot_size] = 0
         self.row_slots = memory[geometry.row_slots_start : geometry.scratch_start].fill_(-1)
         self.slots = Slots(
-            start=memory,
+            start=Address.of(memory),
             slot_count=config.max_requests,
             slot_size=geometry.slot_size,
             chunk_count=geometry.chunk_count,
             vocab_size=config.vocab_size,
         )
-        self._scratch = Scratch(start=memory[geometry.scratch_start :], size=geometry.scratch_size)
+        self._scratch = Scratch(
+            start=Address.of(memory[geometry.scratch_start :]), size=geometry.scratch_size
+        )
 
     def scratch_for(self, programs: int) -> Scratch:
         """We keep room for as many programs as there are slots. A larger call gets its own."""

@@ -180,7 +180,8 @@ class _Packer:
         if isinstance(ids, np.ndarray):
             source = 0, self._add(ids.tobytes()), 1, 1
         else:
-            source = ids.data_ptr(), 0, ids.stride()[0], ids.itemsize // 4
+            words = ids.itemsize // 4
+            source = ids.data_ptr(), 0, ids.stride()[0] * words, words
         self._histories.fields += slot, is_output, length, *source
         self._histories.lengths.append(length)
 

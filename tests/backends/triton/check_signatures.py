@@ -24,8 +24,10 @@ from compile_ahead import (
 )
 
 from sampling_core.backend import RowSelection
+from sampling_triton._compile import Address
 from sampling_triton._kernels.arguments import Words
 from sampling_triton._launch import Draw
+from sampling_triton._results import ResultWithoutLogprobs
 
 POINTER_TYPES = {
     torch.bfloat16: "*bf16",
@@ -41,21 +43,27 @@ class CheckingBinary:
     """Stands in for `triton.compile`. A launch checks all that the compiler was told."""
 
     def __init__(self, source, target, options):
-        self.source = source
+        self.source, self.function, self.packed_metadata = source, None, None
         binaries.append(self)
 
-    def __getitem__(self, grid):
-        return lambda *arguments: self.check((), tuple(self.source.signature.values()), arguments)
+    def run(self, x, y, z, stream, function, metadata, launch_metadata, on_enter, on_exit, *arguments):
+        self.check((), tuple(self.source.signature.values()), arguments)
 
     def check(self, path, declared, value):
         where = f"argument {path} of {self.source.name}"
+        if isinstance(value, Address):
+            assert value == value.tensor.data_ptr(), where
+            value = value.tensor
         if isinstance(declared, tuple):
             assert type(value) is type(declared), where
             annotations = getattr(declared, "__annotations__", {}).values()
             words = [place for place, annotation in enumerate(annotations) if annotation is Words]
             for place, (kind, member) in enumerate(zip(declared, value, strict=True)):
                 if place in words:  # The kernel is told the element's size in another member.
-                    assert (kind, member.dtype) in (("*i32", torch.int32), ("*i32", torch.int64)), where
+                    assert (kind, getattr(member, "tensor", member).dtype) in (
+                        ("*i32", torch.int32),
+                        ("*i32", torch.int64),
+                    ), where
                 else:
                     self.check((*path, place), kind, member)
         elif declared == "constexpr":
@@ -95,6 +103,7 @@ def make_every_call(launcher, logits, tokens, bitmask=None):
     for selection in (PLANNED, RowSelection(tokens[:, 0], tokens[:, 0])):
         launcher.draw(Draw(logits, selection, True, bitmask), result)
         launcher.draw(Draw(logits, selection, True, bitmask), with_out)
+        launcher.draw(Draw(logits, selection), ResultWithoutLogprobs.of(result.tokens, result.status, 20))
         launcher.draw(Draw(logits, selection, False, bitmask, pending=tokens), result)
         launcher.draw(Draw(stacked, selection, True, pending=tokens), result)
         launcher.draw(Draw(logits, selection, True, pending=tokens[:, 0], offsets=tokens[0]), result)

@@ -41,11 +41,11 @@ def compile_only(target):
     """Makes every launch stop at its binary, and returns the list that the binaries are added to."""
     compiled = []
 
-    def note(binary, grid):
+    def note(binary):
         return lambda *arguments: compiled.append(binary)
 
     triton.runtime.driver.set_active(AbsentGpu(target))
-    triton.compiler.CompiledKernel.__getitem__ = note
+    triton.compiler.CompiledKernel.run = property(note)
     return compiled
 
 

@@ -1,12 +1,14 @@
 """Rows that leave the kernels' shortcuts, or sit on the edge of one."""
 
+import dataclasses
 import math
+import pickle
 
 import pytest
 import torch
 
 from sampling_conformance import ShadowedSampler
-from sampling_core import Request, SamplingParams
+from sampling_core import Request, Sampler, SamplingParams
 from sampling_core._configure import configure
 from sampling_triton._state import Geometry
 
@@ -139,3 +141,13 @@ def test_appending_more_than_the_ring_holds_keeps_the_newest_tokens():
 def test_a_slot_takes_at_most_0_7_mib():
     geometry = Geometry.of(configure(vocab_size=131_072))
     assert (geometry.slot_size + geometry.scratch_size) * 4 <= 0.7 * 2**20
+
+
+def test_a_result_without_logprobs_is_a_whole_result_and_pickles_as_a_plain_one():
+    with Sampler("triton", vocab_size=8, max_logprobs=2) as sampler:
+        sampler.prepare_step([Request("a", SamplingParams(temperature=0))])
+        result = sampler.step(sampler.from_torch(torch.eye(8)[3:4]))
+    assert b"sampling_triton" not in pickle.dumps(result)
+    for each in (result, pickle.loads(pickle.dumps(result)), dataclasses.replace(result), result.cpu()):
+        assert (each.tokens.tolist(), each.ranks.tolist(), each.top_ids.tolist()) == ([3], [0], [[-1, -1]])
+        assert (each.logprobs.tolist(), each.top_logprobs.tolist()) == ([-math.inf], [[-math.inf] * 2])

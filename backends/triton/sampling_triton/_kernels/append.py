@@ -15,7 +15,7 @@ def append(tokens: NewTokens, rows: Rows, slots: Slots) -> None:
     row = tl.program_id(0).to(tl.int64)
     slot_number = slot_of(rows, slots, program_of_row(row))
     if (slot_number >= 0) & (tl.load(tokens.statuses + row, mask=tokens.has_statuses != 0, other=0) <= NAN):
-        slot = slots.start + slot_number * slots.slot_size
+        slot = slots.start + slot_number.to(tl.int64) * slots.slot_size
         length = tl.load(slot + OUTPUT_LENGTH)
         start = 0
         while start < tokens.token_count:

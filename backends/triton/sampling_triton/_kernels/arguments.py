@@ -11,6 +11,7 @@ Int32 = Annotated[Any, "i32"]
 Int64 = Annotated[Any, "i64"]
 Pointer = Annotated[Any, "pointer"]
 # An int32 or int64 tensor, which the kernel reads as int32 words, so that both types run the same binary.
+# Its strides count words.
 Words = Annotated[Any, "*i32"]
 # Of these, the compiler is also told whether they are multiples of 16, so that it can load 16 bytes at once.
 AlignedInt32 = Annotated[Int32, "aligned"]
@@ -38,7 +39,7 @@ class Rows(NamedTuple):
     noise_positions: Words  # [rows, positions]
     noise_row_stride: Int64
     noise_position_stride: Int64
-    noise_words: Int32  # 0 if there are none
+    has_noise_positions: Int32
 
 
 class Logits(NamedTuple):
@@ -97,6 +98,7 @@ class Outputs(NamedTuple):
     top_ids: Pointer  # int64 [rows * positions, max_logprobs]
     top_logprobs: Pointer  # float32 [rows * positions, max_logprobs]
     max_logprobs: Int32
+    has_reports: Int32  # If not, no row asks for logprobs, and the four tensors above are not there.
     commit: Int32  # Whether to append the tokens too. With pending tokens, that makes the call `verify`.
 
 

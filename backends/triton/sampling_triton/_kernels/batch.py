@@ -34,8 +34,11 @@ class Program(NamedTuple):
 
 @triton.jit
 def load_integers(start: tl.tensor, places: tl.tensor, words: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """Elements of a `Words` tensor as int32. They are negative where `mask` is off, or if they do not fit."""
-    pointers = start.to(tl.pointer_type(tl.int32)) + places * words
+    """Elements of a `Words` tensor as int32. They are negative where `mask` is off, or if they do not fit.
+
+    `places` counts words, and `words` is how many an element has.
+    """
+    pointers = start.to(tl.pointer_type(tl.int32)) + places
     low = tl.load(pointers, mask=mask, other=-1)
     high = tl.load(pointers + 1, mask=mask & as_mask(words == 2), other=0)
     return tl.where(high == 0, low, -1)
@@ -70,38 +73,45 @@ def locate(pending: Pending, SPECULATES: tl.constexpr) -> Program:
 
 
 @triton.jit
+def _slot_entry(rows: Rows, row: tl.tensor) -> tl.tensor:
+    return rows.slot_numbers.to(tl.pointer_type(tl.int32)) + row * rows.slot_stride
+
+
+@triton.jit
 def named_slot(rows: Rows, slots: Slots, program: Program) -> tl.tensor:
-    """The slot that the row names. It is negative if there is no such slot, or the program has no logits.
+    """The slot that the low word of the row's entry names. It is -1 for none, or without logits.
 
     The row may still be idle. The scan does not ask, since it only reads the slot.
     """
     is_there = as_mask(program.row < rows.row_count) & as_mask(program.position < program.positions)
-    number = load_integers(rows.slot_numbers, program.row * rows.slot_stride, rows.slot_words, is_there)
-    return tl.where(number < slots.slot_count, number, -1).to(tl.int64)
+    number = tl.load(_slot_entry(rows, program.row), mask=is_there, other=-1)
+    return tl.where(number.to(tl.uint32) < slots.slot_count.to(tl.uint32), number, -1)
 
 
 @triton.jit
 def slot_of(rows: Rows, slots: Slots, program: Program) -> tl.tensor:
-    """`named_slot`, but negative too if the slot holds no request or an earlier row names it (4.5)."""
+    """`named_slot`, but -1 too if the slot holds no request or an earlier row names it (4.5)."""
     number = named_slot(rows, slots, program)
     if (rows.is_unchecked != 0) & (number >= 0):
-        flags = tl.load(slots.start + number * slots.slot_size + FLAGS)
-        repeats, start = tl.zeros((ROWS_SEARCHED,), tl.int32), 0
-        while program.row > start:
-            earlier = (start + tl.arange(0, ROWS_SEARCHED)).to(tl.int64)
+        flags = tl.load(slots.start + number.to(tl.int64) * slots.slot_size + FLAGS)
+        times_named, start = tl.zeros((ROWS_SEARCHED,), tl.int32), 0
+        while program.row >= start:
+            others = (start + tl.arange(0, ROWS_SEARCHED)).to(tl.int64)
             named = load_integers(
-                rows.slot_numbers, earlier * rows.slot_stride, rows.slot_words, earlier < program.row
+                rows.slot_numbers, others * rows.slot_stride, rows.slot_words, others <= program.row
             )
-            repeats |= (named == number).to(tl.int32)
+            # An earlier row counts double, so the sum is 1 only if this row alone names the slot.
+            times_named += tl.where(named == number, tl.where(others == program.row, 1, 2), 0)
             start += ROWS_SEARCHED
-        number = tl.where(((flags & ADMITTED) != 0) & (tl.max(repeats) == 0), number, -1)
+        number = tl.where(((flags & ADMITTED) != 0) & (tl.sum(times_named) == 1), number, -1)
     return number
 
 
 @triton.jit
 def noise_position(rows: Rows, program: Program, own_position: tl.tensor) -> tl.tensor:
     """The position of 4.4: the low word of the caller's, or else the request's own."""
-    place = program.source_row * rows.noise_row_stride + program.position * rows.noise_position_stride
-    is_given = as_mask(rows.noise_words != 0)
-    words = rows.noise_positions.to(tl.pointer_type(tl.int32))
-    return tl.where(is_given, tl.load(words + place * rows.noise_words, mask=is_given, other=0), own_position)
+    position = own_position
+    if rows.has_noise_positions != 0:
+        place = program.source_row * rows.noise_row_stride + program.position * rows.noise_position_stride
+        position = tl.load(rows.noise_positions.to(tl.pointer_type(tl.int32)) + place)
+    return position

@@ -55,7 +55,8 @@ def finish(
     verifies = (outputs.commit != 0) & SPECULATES
     is_packed = as_mask(pending.offset_words != 0) & SPECULATES
     report = report_of(outputs, program.number)
-    clear_report(report)
+    if outputs.has_reports != 0:
+        clear_report(report)
     slot_number = slot_of(rows, slots, program)
     if slot_number >= 0:
         own_bitmask = bitmask_of(bitmask, program)

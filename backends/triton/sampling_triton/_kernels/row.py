@@ -77,7 +77,7 @@ def open_row(
     own_pending = Strided(
         pending.start + program.source_row * pending.row_stride, pending.token_stride, program.pending_count
     )
-    slot = slots.start + slot_number * slots.slot_size
+    slot = slots.start + slot_number.to(tl.int64) * slots.slot_size
     own_scratch = scratch.start + program.number * scratch.size
     flags = tl.load(slot + FLAGS) | tl.where(bitmask.length >= 0, BITMASK, 0)
     if not ADJUSTS:

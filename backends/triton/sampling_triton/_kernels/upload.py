@@ -35,7 +35,7 @@ class Tokens(NamedTuple):
     length: int
     address: int  # of a tensor that was on the device already. If it is 0, the ids are in the upload.
     source: int  # where they start there
-    stride: int
+    stride: int  # in words
     words: int  # in an element
 
 
