@@ -1,5 +1,7 @@
 """Section 5's "no row disturbs another", for memory: nothing is read or written past a tensor's end."""
 
+import dataclasses
+
 import torch
 
 from sampling_core import Request, SamplingParams, StepResult
@@ -57,9 +59,10 @@ def token_ids_may_have_fewer_rows_than_the_logits(trial: Trial) -> None:
     propose = recorded(shadow, fences, lambda: backend.propose(on_device, ids, None))
     append = recorded(shadow, fences, lambda: backend.accumulate_counts(ids))
     shadow.prepare_step(requests)
-    # The sampler was passed by, so this result does not know how to copy the backend's own tensors.
-    tensors = {name: value for name, value in vars(propose()).items() if name[0] != "_" and value is not None}
-    proposed = StepResult(**{name: sampler.to_torch(tensor) for name, tensor in tensors.items()})
+    result = propose()
+    # This result has not come through the sampler, so it cannot copy the backend's own tensors itself.
+    names = [field.name for field in dataclasses.fields(StepResult) if field.default is not None]
+    proposed = StepResult(**{name: sampler.to_torch(getattr(result, name)) for name in names})
     fences.require_intact("a recorded propose")
     require_tokens("7.1", shadow.check_proposal(proposed, logits, ids_of([[0]])), [1, 0, 0, 0])
     append()
