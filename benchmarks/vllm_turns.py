@@ -25,6 +25,9 @@ if not ON_GPU:
 from peers.vllm_runner import Runner  # noqa: E402
 from vllm.sampling_params import SamplingParams  # noqa: E402
 
+from sampling_core import SlotSampler  # noqa: E402
+from sampling_engines.vllm._params import translate  # noqa: E402
+
 DEVICE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")
 PROMPT_LENGTH, MAX_DRAFTS, ROUNDS = 800, 4, 3
 TOP_P = {"temperature": 0.6, "top_p": 0.9}
@@ -68,8 +71,8 @@ class Workload:
         turn(runner, self.logits[: len(self.names)], runner.batch(self.names))
         return runner
 
-    def count_equal(self, stock: Runner, ours: Runner) -> int:
-        """How many requests have the same tokens after one more turn of ours. Stock gets no drafts."""
+    def different_requests(self, stock: Runner, ours: Runner) -> list[str]:
+        """Those whose tokens differ after one more turn of ours. Stock gets no drafts."""
         turn(ours, self.logits, ours.batch(self.names, self.drafts))
         running, place = self.names, 0
         while running:
@@ -77,10 +80,25 @@ class Workload:
             drawn = zip(running, turn(stock, logits, stock.batch(running)), strict=True)
             running = [name for name, token in drawn if token == self.drafts[name][place : place + 1]]
             place += 1
-        return sum(stock.requests[name].tokens == ours.requests[name].tokens for name in self.names)
+        return [name for name in self.names if stock.requests[name].tokens != ours.requests[name].tokens]
+
+    def is_as_specified(self, name: str, ours: Runner) -> bool:
+        """Whether the reference backend, on the CPU, draws the tokens that we gave this request."""
+        row, tokens = self.names.index(name), ours.requests[name].tokens[PROMPT_LENGTH:]
+        logits = torch.cat((self.logits[row : row + 1], self.runs[name])).cpu()
+        with SlotSampler("torch_ref", vocab_size=logits.shape[1], max_requests=1, device="cpu") as reference:
+            reference.admit(0, translate(self.params[row], row), self.prompt)
+            reference.prepare_step()
+            return tokens == [reference.step(each[None], [0]).tokens.item() for each in logits[: len(tokens)]]
 
     def timed_turn(self, runner: Runner, joining: bool) -> Callable[[], object]:
-        """A joining request takes the place of the last, in a turn that ends its prompt."""
+        """A joining request takes the place of the last, in a turn that ends its prompt.
+
+        It brings no drafts, unless it is alone and there would be nothing to verify.
+        """
+        is_draftless = joining and len(self.names) > 1
+        drafts = self.drafts | ({self.names[-1]: []} if is_draftless else {})
+        logits = self.logits[: len(self.names) + sum(map(len, drafts.values()))]
 
         def join() -> None:
             runner.add(self.names[-1], self.params[-1], self.prompt)
@@ -89,11 +107,11 @@ class Workload:
         def sample() -> object:
             if joining:
                 join()
-            return runner.sample(self.logits, batch)
+            return runner.sample(logits, batch)
 
         if joining:
             join()
-        batch = runner.batch(self.names, self.drafts)
+        batch = runner.batch(self.names, drafts)
         return sample
 
 
@@ -120,7 +138,9 @@ def microseconds(calls: list[Callable[[], object]], turns: int) -> list[float]:
 def measure(mode: str, rows: int, options: argparse.Namespace) -> dict[str, Any]:
     workload = Workload(mode, rows, options.vocab_size)
     runners = [workload.start(backend, max(options.rows)) for backend in (None, options.backend)]
-    entry = {"mode": mode, "rows": rows, "equal_requests": workload.count_equal(*runners)}
+    different = workload.different_requests(*runners)
+    entry: dict[str, Any] = {"mode": mode, "rows": rows, "equal_requests": rows - len(different)}
+    entry["different_as_specified"] = sum(workload.is_as_specified(name, runners[1]) for name in different)
     for name, joining in (("steady", False), ("joining", True)):
         stock, ours = microseconds(
             [workload.timed_turn(runner, joining) for runner in runners], options.turns
@@ -166,9 +186,10 @@ def main() -> None:
             if options.json:
                 options.json.write_text(json.dumps(report, indent=1))
     # Equal logits at top-p's cut move a token now and then (docs/anchors.md).
-    equal, total = (sum(entry[key] for entry in entries) for key in ("equal_requests", "rows"))
-    print(f"{equal} of {total} requests had stock's tokens.")
-    sys.exit(equal < 0.99 * total)
+    keys = ("rows", "equal_requests", "different_as_specified")
+    total, equal, specified = (sum(entry[key] for entry in entries) for key in keys)
+    print(f"{equal} of {total} requests had stock's tokens, and {specified} more had torch_ref's.")
+    sys.exit(equal + specified < total)
 
 
 if __name__ == "__main__":

@@ -115,6 +115,8 @@ class Runner:
             "seq_lens_cpu_upper_bound": torch.from_numpy(computed + scheduled),
             "prefill_len_np": prefill_lengths,
             "num_computed_prefill_tokens_np": np.minimum(computed, prefill_lengths),
+            "is_prefilling_np": computed < prefill_lengths,
+            "num_draft_tokens_per_req": counts - 1,
             "has_prefill": bool((computed < prefill_lengths).any()),
             "input_ids": on_device(np.concatenate(fed)),
             "positions": on_device(

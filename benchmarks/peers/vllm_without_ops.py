@@ -22,4 +22,5 @@ _operators.weak_ref_tensor = lambda tensor: tensor
 _operators.silu_and_mul = None
 for _kind in ("fp8", "block_fp8", "fp4"):
     setattr(_operators, f"cutlass_scaled_mm_supports_{_kind}", lambda capability: False)
+torch.accelerator.empty_host_cache = getattr(torch.accelerator, "empty_host_cache", lambda: None)
 sys.modules["vllm.vllm_flash_attn._vllm_fa2_C"] = types.ModuleType("_vllm_fa2_C")

@@ -17,13 +17,11 @@ from ._logprobs import widened
 Call = Callable[[Tensor, Any], Any]
 """One of vLLM's samplers: it takes logits and an `InputBatch`, and returns a `SamplerOutput`."""
 
-_Indices = NDArray[np.intp]
 
-
-def sample_into(output: Any, logits: Tensor, batch: Any, chosen: _Indices, by_stock: Call) -> None:
+def sample_into(output: Any, logits: Tensor, batch: Any, chosen: NDArray[np.intp], by_stock: Call) -> None:
     """Replace the `chosen` requests' entries in `output`, whose tensors are shared and stay unwritten."""
 
-    def on_device(indices: _Indices, dtype: torch.dtype = torch.int64) -> Any:
+    def on_device(indices: NDArray[Any], dtype: torch.dtype = torch.int64) -> Any:
         return async_tensor_h2d(indices, logits.device, dtype)
 
     offsets = _offsets_on_host(batch, len(logits))
@@ -80,7 +78,10 @@ def _merged_logprobs(ours: Any, targets: Tensor, theirs: Any, shape: tuple[int, 
             list(range(0, rows + 1, shape[1])),
         )
     width = max(ours.logprobs.shape[1], theirs.logprobs.shape[1])
-    mine, others = ((*widened(*each[:2], width), each.selected_token_ranks) for each in (ours, theirs))
+    mine, others = (
+        (*widened(each.logprob_token_ids, each.logprobs, width), each.selected_token_ranks)
+        for each in (ours, theirs)
+    )
     merged = (_replaced(old, targets, new) for old, new in zip(mine, others, strict=True))
     return LogprobsTensors(*merged, ours.cu_num_generated_tokens)
 

@@ -79,12 +79,12 @@ def _table(
 ) -> tuple[Tensor, Tensor]:
     if not length:
         return tokens.unsqueeze(-1), result.logprobs.unsqueeze(-1)
-    top_ids = result.top_ids[..., :length]
+    top_ids = result.top_ids.narrow(-1, 0, length)
     if few_tokens_left:
         top_ids = _with_distinct_fillers(top_ids)
     # vLLM decodes every id that it gets, and -1 would end its API server.
     ids = torch.cat((tokens.unsqueeze(-1), top_ids), -1).clamp_min_(0)
-    return ids, torch.cat((result.logprobs.unsqueeze(-1), result.top_logprobs[..., :length]), -1)
+    return ids, torch.cat((result.logprobs.unsqueeze(-1), result.top_logprobs.narrow(-1, 0, length)), -1)
 
 
 def _with_distinct_fillers(top_ids: Tensor) -> Tensor:

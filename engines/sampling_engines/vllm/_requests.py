@@ -75,6 +75,14 @@ class Requests:
             if self._watermarks:
                 stock.watermarking.copy_to_uva()
 
+    def forget_trials(self) -> None:
+        """vLLM's trial requests ask for everything, and a backend may go on providing for that."""
+        plain = SamplingParams()
+        for slot in np.flatnonzero(self.needs).tolist():
+            self._core.admit(slot, plain)
+            self._note(slot, 0)
+        self._core.prepare_step()
+
     def _what_is_lacking(self, params: Any, acting_processors: list[Any]) -> str | None:
         """The name of what only vLLM's own sampler can do for this request, if there is such a thing."""
         mode = self._stock.logprobs_mode

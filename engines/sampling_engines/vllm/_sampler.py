@@ -36,7 +36,9 @@ class CoreSampler(StandIn):
         self._one_token_each = functools.cache(lambda requests: (ones[:requests], zeros[:requests]))
 
     def end_start_up(self) -> None:
-        self._starting_up = False
+        if self._starting_up:
+            self._starting_up = False
+            self._requests.forget_trials()
 
     def add_request(self, slot: int, params: Any) -> None:
         self._requests.add(slot, params)
@@ -84,21 +86,22 @@ class CoreSampler(StandIn):
         named = self._score_named_ids(turn) if needs & NAMED_IDS else None
         kept = kept_as_logits(core, turn) if stock.return_sampling_mask else None
 
-        if turn.drafts is None:
+        drafts = turn.drafts
+        if drafts is None:
             result = core.step(turn.logits, turn.rows)
-            tokens = result.tokens.unsqueeze(1)
-            sampled, rejected = self._one_token_each(len(turn.slots))
         else:
-            result = core.verify_packed(turn.logits, turn.rows, *turn.drafts)
-            assert result.lengths is not None
-            tokens, sampled = result.tokens.clamp_min_(0), result.lengths.clamp_min(1)
-            rejected = turn.drafts.offsets.diff().sub_(sampled)
+            result = core.verify_packed(turn.logits, turn.rows, *drafts)
         if needs & MAY_BE_EMPTY or stock.compute_nans:
             self._append_zero_where_empty(result, turn.rows)
+        if drafts is None or result.lengths is None:
+            tokens, (sampled, rejected) = result.tokens.unsqueeze(1), self._one_token_each(len(turn.slots))
+        else:  # A run that is empty from its start emits token 0, as a step does.
+            tokens, sampled = result.tokens.clamp_min_(0), result.lengths.clamp_min_(1)
+            rejected = drafts.offsets.diff().sub_(sampled)
 
         output = SamplerOutput(tokens, None, None, sampled, rejected)
         if needs & LOGPROBS:
-            length = int(self._requests.top_lengths[turn.slots].max())
+            length = int(np.maximum.reduce(self._requests.top_lengths[turn.slots]))
             few_tokens_left = self._processed or bool(needs & MAY_BE_EMPTY)
             output.logprobs_tensors = _logprobs.for_vllm(result, length, few_tokens_left, named)
         if kept is not None:

@@ -28,8 +28,8 @@ class Turn(NamedTuple):
 
 def drafts_of(batch: Any, stock: Any, total: int) -> Drafts:
     """`total` is the number of rows of logits."""
-    if batch.has_prefill or batch.num_tokens != total:
-        # This also blanks the placeholder drafts of a request that is still within its prompt.
+    if batch.has_prefill and batch.num_draft_tokens_per_req[batch.is_prefilling_np].any():
+        # The drafts of a request that is still within its prompt are placeholders, which this blanks.
         inputs, _ = gather_draft_sampled(
             batch.input_ids,
             batch.positions,
@@ -38,7 +38,8 @@ def drafts_of(batch: Any, stock: Any, total: int) -> Drafts:
             batch.expanded_local_pos,
             stock.req_states.prefill_len.gpu,
         )
-    else:
-        # Every token that the model was fed has a row of logits, so there is nothing to gather.
+    elif batch.num_tokens == total:  # Every token that was fed has a row of logits.
         inputs = batch.input_ids[:total]
+    else:
+        inputs = batch.input_ids.index_select(0, batch.logits_indices)
     return Drafts(inputs, batch.cu_num_logits, stock.num_speculative_tokens)

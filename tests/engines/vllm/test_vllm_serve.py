@@ -155,7 +155,7 @@ class TestSpeculationWithAsynchronousSchedulingAndLittleCache:
     @pytest.fixture(scope="class")
     @classmethod
     def server(cls, start, by_stock):
-        drafter = '{"method": "ngram_gpu", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 3}'
+        drafter = '{"method": "ngram_gpu", "num_speculative_tokens": 3, "prompt_lookup_min": 2}'
         arguments = (f"--speculative-config={drafter}", "--async-scheduling", "--num-gpu-blocks-override=6")
         with start(BACKEND, *arguments) as server:
             yield server
