@@ -53,7 +53,9 @@ class SamplingParams:
     seed: int | None = None
 
     def __post_init__(self) -> None:
-        self._take({name: _checked(name, getattr(self, name)) for name in checks.FIELDS})
+        # Most fields have their defaults, and a server builds these at every admission.
+        given = ((name, getattr(self, name)) for name in checks.FIELDS)
+        self._take({name: _checked(name, value) for name, value in given if not _is_default(name, value)})
 
     def _take(self, checked: Mapping[str, object]) -> SamplingParams:
         """Sets fields whose values are checked already, on parameters that no caller holds yet."""
@@ -81,7 +83,8 @@ class SamplingParams:
         return [self, *(copy.copy(self)._take({"seed": (seed + i) % 2**64}) for i in range(1, count))]
 
 
-FIELD_NAMES = tuple(field.name for field in dataclasses.fields(SamplingParams))
+_DEFAULTS = {field.name: field.default for field in dataclasses.fields(SamplingParams)}
+FIELD_NAMES = tuple(_DEFAULTS)
 
 
 @dataclass(frozen=True, eq=False)
@@ -139,6 +142,11 @@ def require_params(params: object) -> SamplingParams:
 def fixed_seed(params: SamplingParams) -> int | None:
     """The 64-bit seed that `params` asks for, or None if it is left to the OS."""
     return None if params.seed is None or params.seed == -1 else params.seed % 2**64
+
+
+def _is_default(name: str, value: object) -> bool:
+    default = _DEFAULTS[name]
+    return value is default or (type(value) is type(default) and value == default)
 
 
 def _checked(name: str, value: object) -> object:

@@ -2,9 +2,9 @@
 
 import secrets
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from ._backend import Backend
 from ._errors import InvalidParams
@@ -12,6 +12,9 @@ from ._offer import Offer
 from ._params import SamplingParams, fixed_seed, require_params
 from ._plan import BackendConfig, Settings, StepPlan, TokenHistory
 from ._requests.encode import count_on_host, encode_settings
+
+_MOST_ENCODINGS = 256
+_SCALARS = frozenset({int, float, type(None)})
 
 
 @dataclass(slots=True)
@@ -55,6 +58,7 @@ class Slots:
         self.rows: list[int] = []
         """Each row's slot as the backend has it, or -1."""
         self._row_of_slot: dict[int, int] = {}
+        self._encodings: dict[Hashable, tuple[SamplingParams, Settings]] = {}
         self.discard_staged()
 
     def discard_staged(self) -> None:
@@ -64,8 +68,9 @@ class Slots:
         self._staged_seeds: dict[int, int] = {}
         # The last seed that each asked seed led to, so that equal seeds do not each walk the whole chain.
         self._last_salted: dict[int, int] = {}
-        # Requests often share their parameters. Holding these keeps their identity from being reused.
-        self._encoded: dict[int, tuple[SamplingParams, Settings]] = {}
+        # Lists can be too long to hash or to keep, so parameters with any are known by their identity, for
+        # one plan. Holding them keeps that identity from being reused.
+        self._staged_encodings: dict[Hashable, tuple[SamplingParams, Settings]] = {}
 
     def find(self, slot: int) -> LiveRequest | None:
         """The slot's request, once the staged changes are sent."""
@@ -77,7 +82,7 @@ class Slots:
         seed = self._new_seed(self._admitted + self._staged_admissions) if asked is None else asked
         if self._salt_seeds:
             seed = self._hold_seed(seed, self.find(slot))
-        request = LiveRequest(slot, params, len(prompt), seed, asked)
+        request = LiveRequest(slot, params, prompt.shape[0], seed, asked)
         self.staged[slot] = _Change(request, params, settings, TokenHistory(seed, prompt, output))
         self._staged_admissions += 1
         return request
@@ -166,10 +171,17 @@ class Slots:
         return {slot: change for slot, change in self.staged.items() if slot in self._row_of_slot}
 
     def _encode(self, params: SamplingParams) -> Settings:
-        if id(params) not in self._encoded:
-            self._offer.check_params(require_params(params))
-            self._encoded[id(params)] = params, encode_settings(params, self._config)
-        return self._encoded[id(params)][1]
+        """Most requests differ from an earlier one in their seed alone, which is no part of the settings."""
+        values = vars(require_params(params)) | {"seed": None}
+        known, key = self._staged_encodings, cast(Hashable, id(params))
+        if _SCALARS.issuperset(map(type, values.values())):
+            known, key = self._encodings, (*values, *values.values())
+        if (found := known.get(key)) is None:
+            self._offer.check_params(params)
+            if len(self._encodings) >= _MOST_ENCODINGS:
+                self._encodings.clear()
+            found = known[key] = params, encode_settings(params, self._config)
+        return found[1]
 
     def _hold_seed(self, wanted: int, replaced: LiveRequest | None) -> int:
         """The first seed, from `wanted` on, that no other request holds."""

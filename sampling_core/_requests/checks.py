@@ -34,8 +34,8 @@ def plain(value: object) -> object:
 
 def real(field: str, value: object, accepted: str, holds: Callable[[float], bool]) -> float:
     """A real number whose float32 rounding satisfies `holds`."""
-    given = plain(value)
-    if isinstance(given, bool) or not isinstance(given, numbers.Real):
+    given = value if type(value) is float else plain(value)
+    if isinstance(given, bool) or not isinstance(given, (float, numbers.Real)):
         raise invalid(field, value, accepted)
     try:
         number = float(given)
@@ -102,10 +102,12 @@ def token_sequences(field: str, value: object) -> tuple[tuple[int, ...], ...]:
 
 def token_count(field: str, value: object) -> int:
     """The length of a prompt or output. An iterator will not do: a refused call would use it up."""
-    if isinstance(value, np.ndarray | torch.Tensor):
-        if value.ndim != 1:
-            raise InvalidParams(f"{field} must be token ids along one axis, got shape {list(value.shape)}")
-        return int(value.shape[0])
+    if isinstance(value, (list, tuple)):
+        return len(value)
+    if isinstance(value, (torch.Tensor, np.ndarray)):
+        if len(shape := value.shape) != 1:
+            raise InvalidParams(f"{field} must be token ids along one axis, got shape {list(shape)}")
+        return int(shape[0])
     if isinstance(value, str | bytes) or not isinstance(value, Sequence):
         raise invalid(field, value, "a list, array or tensor of token ids")
     return len(value)
@@ -113,11 +115,13 @@ def token_count(field: str, value: object) -> int:
 
 def token_array(field: str, value: object, vocab_size: int, placeholders: bool = False) -> NDArray[np.int32]:
     """Token ids within the vocabulary, in order, as a new array. With `placeholders`, others become -1."""
+    if (packed := _packed_integers(value, placeholders)) is not None and _are_tokens(packed, vocab_size):
+        return packed
     if isinstance(value, torch.Tensor) and not value.is_floating_point():
         value = value.numpy(force=True)
     if isinstance(value, np.ndarray) and value.ndim == 1 and value.dtype.kind in "iu":
         ids = value
-    elif (packed := _packed_integers(value, placeholders)) is not None:
+    elif packed is not None:
         ids = packed
     elif placeholders:
         members = enumerate(items(field, value, "a list of token ids"))
@@ -134,12 +138,17 @@ def token_array(field: str, value: object, vocab_size: int, placeholders: bool =
     raise invalid(field, int(ids[outside.argmax()]), accepted)
 
 
+def _are_tokens(ids: NDArray[np.int32], vocab_size: int) -> bool:
+    """Read as unsigned, a negative id is huge. `argmax` takes a fraction of the time of `max`."""
+    return not len(ids) or bool(0 <= ids[ids.view(np.uint32).argmax()] < vocab_size)
+
+
 def _packed_integers(value: object, placeholders: bool) -> NDArray[np.int32] | None:
     """A list of plain token ids, many times faster than numpy reads it. None for anything else."""
     if not isinstance(value, (list, tuple)):
         return None
     try:
-        ids = np.frombuffer(struct.pack(f"{len(value)}i", *value), dtype=np.int32)
+        ids = np.frombuffer(bytearray(struct.Struct(f"{len(value)}i").pack(*value)), np.int32)
     except (struct.error, TypeError):
         return None
     # `struct` takes a bool for a 0 or a 1, and a negative id is better named with its place.

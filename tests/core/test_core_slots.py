@@ -262,3 +262,13 @@ def test_wherever_a_call_fails_the_state_is_whole_or_the_sampler_refuses(call, e
             assert sampler.seed_of(2) == done.seed_of(2)
             refusals += 1
     assert 0 < refusals < line
+
+
+def test_requests_share_settings_only_if_they_differ_in_their_seed_alone():
+    logits = torch.tensor([[2.0, 1.0]])
+    with SlotSampler("torch_ref", vocab_size=2, max_requests=1, device="cpu") as sampler:
+        for turn in [*range(300), *range(300)]:
+            bias = {1: 0.5} if turn % 7 == 0 else None
+            sampler.admit(0, SamplingParams(presence_penalty=turn, logit_bias=bias, seed=turn), output=[0])
+            sampler.prepare_step()
+            assert sampler.apply_penalties(logits, [0]).tolist() == [[2 - turn, 1.5 if bias else 1]]
