@@ -26,9 +26,15 @@ def check_runner(runner: Any) -> None:
         )
     if runner.model_config.use_fp64_gumbel:
         _refuse("--use-fp64-gumbel, which asks for other noise than the specification's")
-    method = runner.speculative_config.rejection_sample_method if runner.speculative_config else "standard"
-    if method not in ("standard", "block"):
+    if (speculation := runner.speculative_config) is None:
+        return
+    if (method := speculation.rejection_sample_method) not in ("standard", "block"):
         _refuse(f"rejection_sample_method={method!r}, which keeps drafts that the model would not have drawn")
+    if speculation.draft_sample_method != "greedy":
+        logger.warning(
+            "sampling-core accepts fewer sampled drafts than vLLM's rejection sampler does. "
+            "Set draft_sample_method to 'greedy': the text stays the same."
+        )
 
 
 def attach(runner: Any, backend: str) -> CoreSampler | None:

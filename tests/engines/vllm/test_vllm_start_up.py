@@ -30,6 +30,14 @@ def test_another_runner_is_refused():
         check_runner(object.__new__(StandaloneCPUModelRunner))
 
 
+def runner_with(**changes):
+    runner = object.__new__(GPUModelRunner)
+    switches = {"enable_batch_sharded_sampling": False, "use_fp64_gumbel": False}
+    settings = switches | {"rejection_sample_method": "standard", "draft_sample_method": "greedy"} | changes
+    runner.parallel_config = runner.model_config = runner.speculative_config = SimpleNamespace(**settings)
+    return runner
+
+
 @pytest.mark.parametrize(
     ("setting", "value", "named"),
     [
@@ -40,14 +48,15 @@ def test_another_runner_is_refused():
     ],
 )
 def test_a_setting_that_we_cannot_honour_is_refused(setting, value, named):
-    runner = object.__new__(GPUModelRunner)
-    runner.parallel_config = runner.model_config = runner.speculative_config = settings = SimpleNamespace(
-        enable_batch_sharded_sampling=False, use_fp64_gumbel=False, rejection_sample_method="standard"
-    )
-    check_runner(runner)
-    setattr(settings, setting, value)
     with pytest.raises(Unsupported, match=named):
-        check_runner(runner)
+        check_runner(runner_with(**{setting: value}))
+
+
+def test_sampled_drafts_earn_a_warning(log):
+    check_runner(runner_with())
+    assert not log.text
+    check_runner(runner_with(draft_sample_method="probabilistic"))
+    assert "Set draft_sample_method to 'greedy'" in log.text
 
 
 def test_a_models_own_sampler_is_refused():
