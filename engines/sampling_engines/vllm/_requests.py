@@ -34,6 +34,8 @@ class Requests:
         self._watermarks = isinstance(stock, GPUWatermarkSampler)
         self._joining: list[tuple[int, Any]] = []
         self._logged: set[str] = set()
+        self._slots_with_needs: set[int] = set()
+        self._token_rows = stock.req_states.all_token_ids.gpu.unbind()
         slots = stock.req_states.max_num_reqs
         self.needs = np.zeros(slots, np.uint8)
         self.top_lengths = np.zeros(slots, np.int64)
@@ -41,7 +43,7 @@ class Requests:
         """Each request's `logprob_token_ids`, and then -1."""
 
     def needs_of(self, slots: NDArray[np.intp]) -> int:
-        return int(np.bitwise_or.reduce(self.needs[slots]))
+        return int(np.bitwise_or.reduce(self.needs[slots])) if self._slots_with_needs else 0
 
     def add(self, slot: int, params: Any) -> None:
         self._joining.append((slot, with_signed_seed(params)))
@@ -78,7 +80,7 @@ class Requests:
     def forget_trials(self) -> None:
         """vLLM's trial requests ask for everything, and a backend may go on providing for that."""
         plain = SamplingParams()
-        for slot in np.flatnonzero(self.needs).tolist():
+        for slot in sorted(self._slots_with_needs):
             self._core.admit(slot, plain)
             self._note(slot, 0)
         self._core.prepare_step()
@@ -107,15 +109,12 @@ class Requests:
         table, states = self._stock.req_states, self._stock.sampling_states
         # This writes only on the host. It also chooses the seed of a request that has none.
         states.add_request(slot, params)
-        tokens, prompt_length, length = (
-            table.all_token_ids.gpu,
-            table.prompt_len.np[slot],
-            table.prefill_len.np[slot],
-        )
+        tokens = self._token_rows[slot]
+        prompt_length, length = table.prompt_len.np.item(slot), table.prefill_len.np.item(slot)
         try:
-            ours = translate(params, int(states.seeds.np[slot]))
-            output = tokens[slot, prompt_length:length] if length > prompt_length else ()
-            self._core.admit(slot, ours, tokens[slot, :prompt_length], output)
+            ours = translate(params, states.seeds.np.item(slot))
+            output = tokens[prompt_length:length] if length > prompt_length else ()
+            self._core.admit(slot, ours, tokens[:prompt_length], output)
         except SamplingError as error:
             # A message quotes the request's values, so the log gets only the parameter that it names.
             name = next(iter(_PARAMETER.findall(str(error))), "parameters")
@@ -129,8 +128,11 @@ class Requests:
         return None
 
     def _note(self, slot: int, needs: int, top_length: int = 0, named_ids: list[int] | None = None) -> None:
-        if self.needs[slot] & NAMED_IDS:
+        if slot in self._slots_with_needs:
+            self._slots_with_needs.remove(slot)
             self.named_ids[slot] = -1
+        if needs:
+            self._slots_with_needs.add(slot)
         if named_ids:
             self.named_ids[slot, : len(named_ids)] = named_ids
         self.needs[slot] = needs | (NAMED_IDS if named_ids else 0)

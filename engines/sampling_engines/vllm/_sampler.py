@@ -68,7 +68,7 @@ class CoreSampler(StandIn):
             if handed_over.all():
                 return by_stock(logits, batch)
             drawing = ~handed_over if drawing is None else drawing & ~handed_over
-        if drawing is not None and not drawing.all():
+        if drawing is not None and np.count_nonzero(drawing) < len(slots):
             rows = async_tensor_h2d(np.where(drawing, slots, -1), rows.device, rows.dtype)
 
         output = self._draw(Turn(logits, slots, rows, drafts), needs)
