@@ -177,6 +177,13 @@ class Backend(ABC, Generic[T]):
         """
         raise Unsupported(f"{type(self).__name__} declares capture, but does not implement it")
 
+    def release_capture(self, recording: Callable[[], StepResult[T]]) -> None:
+        """Free one recording of `capture`. The sampler then drops it, which is enough for most backends."""
+
+    def warm_up(self, calls: Callable[[], object]) -> None:
+        """Run the caller's `calls`, as often as it takes for later ones like them to find all ready."""
+        calls()
+
     def close(self) -> None:
         """Free what the backend owns. It is called once; only `to_torch`, for a result, may follow."""
 

@@ -50,6 +50,10 @@ class OpenBackend:
                 "new sampler, each with its prompt, its output and its seed_of"
             )
 
+    def release_capture(self, recording: Callable[[], Any]) -> None:
+        if not self._closed:
+            self.backend.release_capture(recording)
+
     def close(self) -> None:
         if not self._closed:
             self._closed = True

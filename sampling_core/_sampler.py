@@ -13,6 +13,7 @@ from ._open_backend import changes_state
 from ._params import Request
 from ._plugin import DeviceInfo
 from ._profiling import phase
+from ._replay import Replay
 from ._result import ScoreResult, StepResult
 from ._roster import Roster
 from ._slot_sampler import DECLARED_ROWS, SlotSampler
@@ -152,7 +153,13 @@ class Sampler:
         """
         return self._slots.score(logits, tokens, temperature, bitmask, top)
 
-    def capture(self, logits: Any, bitmask: Any = None, out: Any = None) -> Callable[[], StepResult[Any]]:
+    def warm_up(self, calls: Callable[[], object]) -> None:
+        """As `SlotSampler.warm_up`. It declares an empty batch first."""
+        if not self._open.slots.live:
+            self.prepare_step([])
+        self._slots.warm_up(calls)
+
+    def capture(self, logits: Any, bitmask: Any = None, out: Any = None) -> Replay:
         """Record a step on these buffers, and return the function that replays it. Recording draws nothing.
 
         A replay serves any batch that fits the rows of `logits`, and refills one and the same result.
@@ -163,7 +170,7 @@ class Sampler:
             self._rows_for("a replay")
             return recording()
 
-        return replay
+        return Replay(replay, recording.release)
 
     def seed_of(self, request_id: Hashable) -> int:
         """The seed in use, from 0 to 2^64. Give it to the request to resume it after an eviction."""

@@ -18,6 +18,7 @@ from ._open_backend import OpenBackend, changes_state
 from ._params import SamplingParams
 from ._plugin import DeviceInfo
 from ._profiling import phase
+from ._replay import Replay
 from ._requests import checks
 from ._requests.checks import TokenIds
 from ._requests.encode import engine_history
@@ -279,9 +280,22 @@ class SlotSampler:
         with phase("score"):
             return self._bound(self._backend.score(self._gather(logits), tokens, temperature, bitmask, top))
 
+    def warm_up(self, calls: Callable[[], object]) -> None:
+        """Run `calls`, which makes the calls that you will make later, so that those need not compile.
+
+        It may run several times, and must come before any request. Have it return its results: a backend
+        that must not allocate later then sets aside memory for twice as many.
+        """
+        self._open.require_whole()
+        if not callable(calls):
+            raise invalid("calls", calls, "a function, such as lambda: sampler.step(logits)")
+        if self._slots.live or self._slots.staged:
+            raise StepOrderError("warm_up must come before any request, since its steps would append to them")
+        self._backend.warm_up(calls)
+
     def capture(
         self, logits: Any, rows: Any, positions: Any = None, bitmask: Any = None, out: Any = None
-    ) -> Callable[[], StepResult[Any]]:
+    ) -> Replay:
         """Record a step on these buffers, and return the function that replays it. Recording draws nothing.
 
         A replay reads anew every tensor, `rows` too if it is one, and refills one and the same result.
@@ -295,7 +309,8 @@ class SlotSampler:
         self._select(batch, positions, leading)
         recording = self._open.logits.capture(logits, bitmask, out)
         rows = rows if batch.listed is None else batch.listed
-        return functools.partial(self._replay, recording, rows, positions, leading)
+        step = functools.partial(self._replay, recording, rows, positions, leading)
+        return Replay(step, functools.partial(self._open.release_capture, recording))
 
     def from_torch(self, tensor: torch.Tensor) -> Any:
         """Logits, a bitmask or token ids in the backend's own layout, on its device."""

@@ -1,6 +1,7 @@
-"""The Backend interface on Tenstorrent chips: it checks and converts tensors, and orders the launches."""
+"""The Backend interface on Tenstorrent chips: it chooses each call's exchange, and records traces."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 
 import torch
@@ -9,42 +10,56 @@ from sampling_core.backend import (
     Backend,
     BackendConfig,
     Capabilities,
-    InvalidParams,
+    RowSelection,
+    ScoreResult,
     StepOrderError,
     StepPlan,
     StepResult,
     Unsupported,
 )
 
-from ._chips import Chips, Tensor
+from ._chips import Chips, Tensor, Trace
 from ._exchange import Exchange, widest_exchange
-from ._launch import Draw, Launcher
+from ._launch import Draw, Launcher, Runs
+from ._layout import Arguments
+from ._reserve import Reserve
+from ._results import Results
 from ._state import State
+from ._tensors import Tensors
 
-_LOGITS = ("logits", "adjusted", "raw")
+_ENGINE_FEATURES = ("device_rows", "positions", "verify_packed", "kept", "score")
 
 
 class TTBackend(Backend[Tensor]):
-    """Tiled tensors are logits, and a mesh shards them. Row-major ones are the same on every chip."""
-
     capabilities = Capabilities(
-        capture=True, shards=True, options=("sub_core_grids", "vocab_axis"), features=("caller_graphs",)
+        capture=True,
+        shards=True,
+        options=("sub_core_grids", "vocab_axis", "sub_device_id", "command_queue"),
+        features=("caller_graphs", *_ENGINE_FEATURES),
     )
 
     def __init__(self, config: BackendConfig) -> None:
         super().__init__(config)
         self._chips = chips = self._open_chips()
         self._owned: list[Tensor] = []
+        self._reserve = Reserve(chips)
+        self._traces: dict[Callable[[], StepResult[Tensor]], list[Trace]] = {}
+        self._forced_exchange: Exchange | None = None
         try:
             self._state = State(chips, config, self._owned)
-            self._launcher = Launcher(chips, config, self._state)
+            self._launcher = Launcher(chips, config, self._state, self._reserve)
+            # Admission must never compile, since a request may come at any time. This changes no slot.
+            self._launcher.start_bans()
         except BaseException:
             self.close()
             raise
-        self._shard_width = self._state.geometry.shard_width
+        self._results = Results(self._reserve, config)
+        self._tensors = Tensors(chips, config.vocab_size, self._state.geometry.shard_width)
         self.device = chips.device
         if not chips.can_capture:
-            self.capabilities = dataclasses.replace(self.capabilities, capture=False, features=())
+            self.capabilities = dataclasses.replace(
+                self.capabilities, capture=False, features=_ENGINE_FEATURES
+            )
 
     def _open_chips(self) -> Chips:
         from ._mesh import Mesh
@@ -52,121 +67,172 @@ class TTBackend(Backend[Tensor]):
         return Mesh(self.config.device, self.config.options)
 
     def prepare_step(self, plan: StepPlan) -> None:
-        self._refuse_while_recording("prepare_step and release")
+        self._refuse_while_recording("prepare_step, or a change of rows that are given as a list,")
         self.begin_change()
-        if plan.settings:
-            self._launcher.store_patches(self._state.send_patches(plan))
+        for count in self._state.stage_patches(plan) if plan.settings else ():
+            self._launcher.store_patches(count)
         self._state.set_rows(plan)
         if any(settings.has_moving_bans for settings in plan.settings.values()):
-            self._launcher.update_bans(len(plan.slots))
+            self._launcher.start_bans()
 
     def idle_row(self, row: int, slots: Sequence[int]) -> None:
-        self._refuse_while_recording("prepare_step and release")
+        self._refuse_while_recording("release")
         self.begin_change()
         self._state.idle_row(row)
 
     def apply_penalties(self, logits: Tensor, bitmask: Tensor | None) -> Tensor:
-        return self._launcher.adjust(logits, bitmask)
+        return self._launcher.adjust(self._batch_of(logits), self._draw_of(logits, bitmask))
 
     def sample(self, adjusted: Tensor, raw: Tensor | None) -> StepResult[Tensor]:
-        return self._draw(Draw(adjusted, adjust=False, raw=raw))
+        raw = None if raw is None else self._chips.readable(raw)
+        return self._draw(Draw(self._chips.readable(adjusted), adjust=False, raw=raw), self._exchange())
 
     def accumulate_counts(self, tokens: Tensor, status: Tensor | None = None, undo: bool = False) -> None:
+        rows, *count = self.describe("tokens", tokens)[0]
         self.begin_change()
-        self._launcher.append(tokens, self.describe("tokens", tokens)[0], status, undo)
+        if count != [0]:
+            batch = self._launcher.select(rows, RowSelection(self.row_selection.slots))
+            self._launcher.append(batch, tokens, count[0] if count else None, status, undo)
 
     def step(self, logits: Tensor, bitmask: Tensor | None, out: Tensor | None) -> StepResult[Tensor]:
-        return self._draw(Draw(logits, adjust=True, commit=True, bitmask=bitmask), out)
+        return self._draw(self._draw_of(logits, bitmask, commit=True), self._exchange(), out)
 
     def propose(self, logits: Tensor, pending: Tensor | None, bitmask: Tensor | None) -> StepResult[Tensor]:
+        exchange = self._exchange()  # If this refuses, it must do so before anything is appended.
         if pending is not None:
-            self._exchange()  # If this refuses, it must do so before anything is appended.
             return super().propose(logits, pending, bitmask)
-        return self._draw(Draw(logits, adjust=True, bitmask=bitmask))
+        return self._draw(self._draw_of(logits, bitmask), exchange)
 
     def verify(self, logits: Tensor, drafts: Tensor, bitmask: Tensor | None) -> StepResult[Tensor]:
-        exchange = self._exchange()
-        self.begin_change()
-        return self._launcher.verify(logits, drafts, bitmask, exchange)
+        rows, places, _ = self.describe("logits", logits)[0]
+        return self._verify(self._draw_of(logits, bitmask, commit=True), Runs(drafts), rows, places)
+
+    def verify_packed(
+        self, logits: Tensor, inputs: Tensor, offsets: Tensor, max_length: int, bitmask: Tensor | None
+    ) -> StepResult[Tensor]:
+        rows = self.describe("offsets", offsets)[0][0] - 1
+        return self._verify(
+            self._draw_of(logits, bitmask, commit=True), Runs(inputs, offsets), rows, max_length
+        )
+
+    def kept(self, logits: Tensor, bitmask: Tensor | None) -> Tensor:
+        self._exchange()
+        batch = self._batch_of(logits)
+        kept = self._results.of_kept(batch.rows)
+        self._launcher.write_kept(batch, self._draw_of(logits, bitmask), kept)
+        return kept
+
+    def score(
+        self, logits: Tensor, tokens: Tensor, temperature: float | Tensor, bitmask: Tensor | None, top: int
+    ) -> ScoreResult[Tensor]:
+        self._exchange()
+        result = self._results.of_score(self.describe("tokens", tokens)[0], top)
+        self._launcher.score(self._draw_of(logits, bitmask), tokens, temperature, result)
+        return result
+
+    def warm_up(self, calls: Callable[[], object]) -> None:
+        """Each exchange has its own programs and tensors. The caller may hold two results at a time."""
+        self._refuse_while_recording("warm_up")
+        try:
+            with self._reserve.filling():
+                for exchange in self._exchanges():
+                    self._forced_exchange = exchange
+                    held = calls()
+                    calls()
+                    del held
+        finally:
+            self._forced_exchange = None
 
     def capture(
         self, logits: Tensor, bitmask: Tensor | None, out: Tensor | None
     ) -> Callable[[], StepResult[Tensor]]:
         self._refuse_while_recording("capture")
-        launcher, rows = self._launcher, self._launcher.rows_of(logits)
-        result, spare = launcher.new_result(rows, out), launcher.new_result(rows, None)
-        draw = Draw(logits, adjust=True, commit=True, bitmask=bitmask)
+        selection, rows = self.row_selection, self.describe("logits", logits)[0][0]
+        result = self._results.of_step(rows, out)
+
+        def launch(exchange: Exchange, commit: bool, into: StepResult[Tensor]) -> None:
+            draw = self._draw_of(logits, bitmask, commit)
+            self._launcher.draw(self._launcher.select(rows, selection), draw, into, exchange)
+
         # A mesh gets a trace for each exchange, and a replay takes the smallest that serves the batch.
-        exchanges = [each for each in Exchange if each <= widest_exchange(self.config)]
-        if self._chips.shards == 1:
-            exchanges = exchanges[-1:]
-        # ttnn cannot compile while it records, so each launch runs once before, and appends nothing.
-        for exchange in exchanges:
-            launcher.draw(draw._replace(commit=False), spare, exchange)
-
-        def record(exchange: Exchange) -> Callable[[], None]:
-            return self._chips.record(lambda: launcher.draw(draw, result, exchange))
-
-        traces = {exchange: record(exchange) for exchange in exchanges}
+        # ttnn cannot compile while it records, so each launch runs once before. That appends nothing, and
+        # leaves `out` alone.
+        exchanges = self._exchanges()
+        with self._reserve.filling():
+            for exchange in exchanges:
+                launch(exchange, False, result if out is None else self._results.of_step(rows))
 
         def replay() -> StepResult[Tensor]:
-            traces[max(self._state.exchange, exchanges[0])]()
+            needed = max(self._state.exchange(selection.slots is None), exchanges[0])
+            self._traces[replay][exchanges.index(needed)].replay()
             return result
 
+        traces = self._traces[replay] = []
+        try:
+            for exchange in exchanges:
+                traces.append(self._chips.record(functools.partial(launch, exchange, True, result)))
+        except BaseException:
+            self.release_capture(replay)
+            raise
         return replay
 
+    def release_capture(self, recording: Callable[[], StepResult[Tensor]]) -> None:
+        for trace in self._traces.pop(recording):
+            trace.release()
+
     def close(self) -> None:
-        self._chips.close(self._owned)
+        try:
+            for recording in list(self._traces):
+                self.release_capture(recording)
+            self._reserve.clear()
+        finally:
+            self._chips.close(self._owned)
 
     def from_torch(self, tensor: torch.Tensor) -> Tensor:
-        tensor = tensor.detach().cpu()
-        if not tensor.is_floating_point():
-            return self._send_integers(tensor)
-        if tensor.dtype == torch.float16:  # ttnn has no such type, and float32 holds every value.
-            tensor = tensor.float()
-        if tensor.dtype not in (torch.bfloat16, torch.float32) or tensor.ndim < 2:
-            raise InvalidParams(
-                "from_torch takes logits of two axes or more in bfloat16, float16 or float32, "
-                f"got {tensor.dtype} of shape {list(tensor.shape)}"
-            )
-        return self._chips.send(self._split(tensor[None, None] if tensor.ndim == 2 else tensor), tiled=True)
+        return self._tensors.from_torch(tensor)
 
     def to_torch(self, tensor: Tensor) -> torch.Tensor:
-        parts, spec = self._chips.fetch(tensor), self._chips.spec_of("to_torch's argument", tensor)
-        whole = parts[0].view(torch.int32) if spec.dtype == "uint32" else parts[0]
-        if spec.tiled and len(parts) > 1:
-            whole = torch.cat(parts, dim=-1)[..., : self.config.vocab_size]
-        return whole.reshape(_without_leading_ones(whole.shape, is_list=spec.dtype == "uint32"))
+        return self._tensors.to_torch(tensor)
 
     def describe(self, name: str, tensor: object) -> tuple[tuple[int, ...], str]:
-        shape, dtype, tiled = self._chips.spec_of(name, tensor)
-        if tiled != (name in _LOGITS):
-            raise InvalidParams(f"{name} must be in {'row-major' if tiled else 'tile'} layout")
-        if name in _LOGITS and self._chips.shards > 1:
-            if shape[-1] != self._shard_width:
-                raise InvalidParams(
-                    f"{name} has {shape[-1]} columns on each chip, but the sampler's shard_width is "
-                    f"{self._shard_width}"
-                )
-            shape = (*shape[:-1], self.config.vocab_size)
-        # A bfloat8_b value is a bfloat16 value, and is converted on the device.
-        dtype = "bfloat16" if dtype == "bfloat8_b" else dtype
-        return _without_leading_ones(shape, is_list=name in ("out", "tokens", "pending")), dtype
+        return self._tensors.describe(name, tensor)
 
     def copy_into(self, source: Tensor, target: Tensor) -> None:
         self._chips.overwrite(target, self._chips.fetch(source))
 
-    def _draw(self, draw: Draw, out: Tensor | None = None) -> StepResult[Tensor]:
-        exchange = self._exchange()
-        result = self._launcher.new_result(self._launcher.rows_of(draw.logits), out)
+    def _batch_of(self, logits: Tensor) -> Arguments:
+        return self._launcher.select(self.describe("logits", logits)[0][0], self.row_selection)
+
+    def _draw_of(self, logits: Tensor, bitmask: Tensor | None, commit: bool = False) -> Draw:
+        return Draw(self._chips.readable(logits), adjust=True, commit=commit, bitmask=bitmask)
+
+    def _draw(self, draw: Draw, exchange: Exchange, out: Tensor | None = None) -> StepResult[Tensor]:
+        batch = self._batch_of(draw.logits)
+        result = self._results.of_step(batch.rows, out)
         if draw.commit:
             self.begin_change()
-        self._launcher.draw(draw, result, exchange)
+        self._launcher.draw(batch, draw, result, exchange)
         return result
 
+    def _verify(self, draw: Draw, runs: Runs, rows: int, places: int) -> StepResult[Tensor]:
+        exchange, selection = self._exchange(), self.row_selection
+        result = self._results.of_runs(rows, places, is_packed=runs.offsets is not None)
+        batch = self._launcher.select(rows, selection)
+        self.begin_change()
+        self._launcher.verify(batch, draw, runs, selection.positions, result, exchange)
+        return result
+
+    def _exchanges(self) -> list[Exchange]:
+        """All that this sampler's requests can need. One chip exchanges nothing, so any one serves it."""
+        exchanges = [each for each in Exchange if each <= widest_exchange(self.config)]
+        return exchanges if self._chips.shards > 1 else exchanges[-1:]
+
     def _exchange(self) -> Exchange:
+        """The present call's. It refuses a call that is being recorded where that cannot work."""
+        if self._forced_exchange is not None:
+            return self._forced_exchange
         if not self._chips.is_recording():
-            return self._state.exchange
+            return self._state.exchange(self.row_selection.slots is None)
         if not self._chips.can_capture:
             raise Unsupported(
                 "a step cannot be recorded in a trace on a mock cluster, or on a mesh whose fabric is off"
@@ -174,32 +240,6 @@ class TTBackend(Backend[Tensor]):
         # The caller's trace must serve whatever requests come later.
         return widest_exchange(self.config)
 
-    def _send_integers(self, tensor: torch.Tensor) -> Tensor:
-        if tensor.dtype in (torch.int64, torch.uint32):
-            # An id outside the vocabulary must stay outside it (7.2).
-            tensor = tensor.long().clamp(-1, 2**31 - 1).int()
-        if tensor.dtype != torch.int32:
-            raise InvalidParams(f"from_torch takes bitmasks and ids in int32 or int64, got {tensor.dtype}")
-        return self._chips.send([tensor])
-
-    def _split(self, logits: torch.Tensor) -> list[torch.Tensor]:
-        if self._chips.shards == 1:
-            return [logits]
-        if logits.shape[-1] < self.config.vocab_size:
-            raise InvalidParams(
-                f"logits has {logits.shape[-1]} columns, but vocab_size is {self.config.vocab_size}"
-            )
-        # This cuts off padding that no chip has room for, or adds what is missing.
-        padding = self._chips.shards * self._shard_width - logits.shape[-1]
-        return list(torch.split(torch.nn.functional.pad(logits, (0, padding)), self._shard_width, dim=-1))
-
     def _refuse_while_recording(self, call: str) -> None:
         if self._chips.is_recording():
             raise StepOrderError(f"{call} cannot be recorded in a trace: call before or between replays")
-
-
-def _without_leading_ones(shape: tuple[int, ...], is_list: bool) -> tuple[int, ...]:
-    """Models give four axes: `[1, 1, rows, width]`, and `[1, 1, 1, rows]` for a list of tokens."""
-    if len(shape) != 4 or shape[:2] != (1, 1):
-        return tuple(shape)
-    return tuple(shape[3:] if is_list and shape[2] == 1 else shape[2:])

@@ -14,12 +14,10 @@ Tensor = Any
 class Kernel(NamedTuple):
     name: str
     """That of its header in `kernels/`."""
-    processors: int
-    """How many of each core's two data-movement processors run it."""
     workspace_bytes: int
-    """The L1 memory that each processor gets for the kernel's variables."""
-    has_helpers: bool = False
-    """Whether the core's three compute processors run `helper.cpp` beside it."""
+    """The L1 memory that each core needs for the kernel's variables."""
+    logit_dtype: str = ""
+    """For a kernel that gives jobs to the vector unit, the type of the logits in them."""
 
 
 class TensorSpec(NamedTuple):
@@ -27,6 +25,12 @@ class TensorSpec(NamedTuple):
     """The shape of the part on each chip."""
     dtype: str
     tiled: bool
+
+
+class Trace(Protocol):
+    def replay(self) -> None: ...
+
+    def release(self) -> None: ...
 
 
 class Chips(Protocol):
@@ -40,7 +44,8 @@ class Chips(Protocol):
     def send(self, parts: Sequence[torch.Tensor], tiled: bool = False) -> Tensor:
         """A new tensor, from one part for each shard, or from a single part that every chip gets."""
 
-    def overwrite(self, target: Tensor, parts: Sequence[torch.Tensor]) -> None: ...
+    def overwrite(self, target: Tensor, parts: Sequence[torch.Tensor]) -> None:
+        """Parts with fewer rows than a row-major target overwrite its first ones."""
 
     def fetch(self, tensor: Tensor) -> list[torch.Tensor]:
         """Each shard's part."""
@@ -53,14 +58,17 @@ class Chips(Protocol):
 
     def buffer(self, tensor: Tensor) -> Buffer: ...
 
-    def launch(self, kernel: Kernel, cores: int, arguments: list[int], state: Tensor) -> None: ...
+    def launch(self, kernel: Kernel, arguments: list[int], state: Tensor) -> None:
+        """Runs the kernel on all cores, so that its program is the same whatever its arguments are."""
 
-    def gather(self, tensor: Tensor, axis: int) -> Tensor:
-        """All shards' parts, joined along `axis`, on every chip."""
+    def gather(self, tensor: Tensor, axis: int, into: Tensor) -> None:
+        """Joins all shards' parts along `axis`, on every chip."""
+
+    def is_allocated(self, tensor: Tensor) -> bool: ...
 
     def is_recording(self) -> bool: ...
 
-    def record(self, work: Callable[[], None]) -> Callable[[], None]:
-        """Trace `work`, which has run before, and return what replays it."""
+    def record(self, work: Callable[[], None]) -> Trace:
+        """Trace `work`, which has run before."""
 
     def close(self, owned: Sequence[Tensor]) -> None: ...

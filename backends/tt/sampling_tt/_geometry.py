@@ -2,11 +2,34 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from sampling_core.backend import BackendConfig, InvalidParams
 
 from . import _layout as layout
-from ._layout import BLOCK, CHUNK, PATCH_WORDS, Array
+from ._layout import CHUNK, MOST_BLOCK_CHUNKS, PATCH_WORDS, Array, BlockSummary, SummarySet
+
+# A row then has at most MOST_BLOCKS blocks, however large the grid and the vocabulary are.
+_MOST_SCANNING_CORES = 256
+
+
+class Blocks(NamedTuple):
+    """How a row's chunks are cut into blocks: so that every core gets as many, and as few as can be."""
+
+    total: int
+    chunks: int
+
+    @classmethod
+    def of(cls, columns: int, cores: int) -> "Blocks":
+        chunks, cores = math.ceil(columns / CHUNK), min(cores, _MOST_SCANNING_CORES)
+        blocks_per_core = math.ceil(chunks / (cores * MOST_BLOCK_CHUNKS))
+        block_chunks = math.ceil(chunks / (cores * blocks_per_core))
+        return cls(math.ceil(chunks / block_chunks), block_chunks)
+
+    @property
+    def record_bytes(self) -> int:
+        """A write must start at a multiple of 16 bytes."""
+        return 4 * (len(BlockSummary._fields) + round_up(self.chunks, 4))
 
 
 @dataclass(frozen=True)
@@ -19,19 +42,20 @@ class Geometry:
     """The words of an array that has one for each chunk of the shard."""
     bias_room: int
     """How many biases a slot has room for."""
-    summary_blocks: int
-    """How many blocks a slot has summaries for: the whole vocabulary's, since logits may be gathered."""
+    shard_blocks: Blocks
+    vocabulary_blocks: Blocks
+    """These differ from the shard's on a mesh, whose chips scan whole rows once they have gathered them."""
 
     @classmethod
-    def of(cls, config: BackendConfig, shards: int) -> "Geometry":
+    def of(cls, config: BackendConfig, shards: int, cores: int) -> "Geometry":
         shard_width = _shard_width(config, shards)
         columns = min(shard_width, config.vocab_size)
         return cls(
             shard_width=shard_width,
             array_pitch=round_up(math.ceil(columns / CHUNK), PATCH_WORDS),
             bias_room=round_up(min(config.max_biased_ids, columns), PATCH_WORDS),
-            # Four block summaries fill 64 bytes, so what follows them is aligned for reading.
-            summary_blocks=round_up(math.ceil(config.vocab_size / BLOCK), 4),
+            shard_blocks=Blocks.of(columns, cores),
+            vocabulary_blocks=Blocks.of(config.vocab_size, cores),
         )
 
     def array_offset(self, array: Array) -> int:
@@ -42,13 +66,23 @@ class Geometry:
         return self.array_offset(Array.BIAS_VALUES) + 4 * self.bias_room
 
     @property
+    def summary_set_bytes(self) -> int:
+        """A read must start at a multiple of 64 bytes."""
+        return round_up(
+            max(each.total * each.record_bytes for each in (self.shard_blocks, self.vocabulary_blocks)), 64
+        )
+
+    @property
     def shortlists_offset(self) -> int:
-        # There are two sets of summaries: of the adjusted logits, and of the raw ones.
-        return self.summaries_offset + 2 * 4 * layout.SUMMARY_WORDS * self.summary_blocks
+        return self.summaries_offset + len(SummarySet) * self.summary_set_bytes
+
+    @property
+    def plan_offset(self) -> int:
+        return self.shortlists_offset + 4 * layout.MOST_PARTS * layout.CANDIDATE_WORDS
 
     @property
     def slot_words(self) -> int:
-        return self.shortlists_offset // 4 + layout.MOST_PARTS * layout.CANDIDATE_WORDS
+        return (self.plan_offset + 64) // 4
 
 
 def round_up(size: int, step: int) -> int:

@@ -1,237 +1,249 @@
 """The kernel launches that make up each call of the backend."""
 
 import math
-from typing import NamedTuple
+import struct
+from dataclasses import fields
+from typing import Any, NamedTuple
 
-from sampling_core.backend import BackendConfig, StepResult, phase
+from sampling_core.backend import BackendConfig, RowSelection, ScoreResult, StepResult, phase
 
 from ._chips import Chips, Kernel, Tensor, TensorSpec
 from ._declarations import words_of
 from ._exchange import Exchange
-from ._geometry import round_up
-from ._layout import BLOCK, CANDIDATE_WORDS, MOST_PARTS, TILE, Arguments, Buffer, Tiles, TokenScope, Words
+from ._layout import CANDIDATE_WORDS, MOST_PARTS, PENALTY_CHUNKS, TILE, Arguments, TokenScope, Update
+from ._reserve import Reserve
 from ._state import State
+from ._views import Position, View, Views, tensor_of
 
-SCAN = Kernel("scan", processors=2, workspace_bytes=88 * 1024)
-PENALTIES = Kernel("penalties", processors=2, workspace_bytes=72 * 1024)
-SHORTLIST = Kernel("shortlist", processors=1, workspace_bytes=112 * 1024)
-FINISH = Kernel("finish", processors=1, workspace_bytes=128 * 1024)
-UPDATE = Kernel("update", processors=1, workspace_bytes=8 * 1024)
-
-_PATCHES_PER_CORE = 16
-# A processor keeps one row in four for itself, so its three helpers all have work only from four rows on.
-_LEAST_ROWS_FOR_HELPERS = 4
-
-
-class Position(NamedTuple):
-    """Stands for `tensor[:, place]` of a tensor with three axes, which the kernels read without a copy."""
-
-    tensor: Tensor
-    place: int
+SCAN = Kernel("scan", workspace_bytes=34 * 1024)
+SHORTLIST = Kernel("shortlist", workspace_bytes=72 * 1024)
+WEIGH = Kernel("weigh", workspace_bytes=44 * 1024)
+FINISH = Kernel("finish", workspace_bytes=124 * 1024)
+KEEP = Kernel("keep", workspace_bytes=120 * 1024)
+SCORE = Kernel("score", workspace_bytes=120 * 1024)
+PENALTIES = Kernel("penalties", workspace_bytes=28 * 1024)
+UPDATE = Kernel("update", workspace_bytes=8 * 1024)
 
 
 class Draw(NamedTuple):
     """What to draw from, and how."""
 
-    logits: Tensor
+    logits: View
     adjust: bool
     """Whether section 2 is still to be applied."""
     commit: bool = False
     """Whether to append the token that is drawn."""
-    bitmask: Tensor = None
-    raw: Tensor = None
+    bitmask: View = None
+    raw: View = None
     """Only without `adjust`: otherwise `logits` are the raw ones."""
 
 
+class Runs(NamedTuple):
+    """The runs of `verify`, or with `offsets` those of `verify_packed`, whose `inputs` are the drafts."""
+
+    drafts: Tensor
+    offsets: Tensor = None
+
+
 class Launcher:
-    def __init__(self, chips: Chips, config: BackendConfig, state: State) -> None:
-        self._chips, self._config, self._slots = chips, config, state.slots
-        self._shard_width = state.geometry.shard_width
-        self._common = state.arguments()
+    """A *batch* is the `Arguments` that say which rows a call has. Each launch adds its own to them."""
 
-    def store_patches(self, patches: Tensor) -> None:
-        count = self._shape(patches)[0]
-        arguments = self._common._replace(patches=self._chips.buffer(patches), patch_count=count)
-        self._launch(UPDATE, math.ceil(count / _PATCHES_PER_CORE), arguments)
+    def __init__(self, chips: Chips, config: BackendConfig, state: State, reserve: Reserve) -> None:
+        self._chips, self._config, self._reserve, self._views = chips, config, reserve, Views(chips)
+        self._slots, self._geometry, self._common = state.slots, state.geometry, state.arguments()
 
-    def update_bans(self, rows: int) -> None:
-        """Bans the stop ids and bad words that are due in each row, by appending no tokens to it."""
-        self._launch(UPDATE, rows, self._common._replace(rows=rows))
+    def store_patches(self, count: int) -> None:
+        self._launch(UPDATE, self._common._replace(update=Update.STORE_PATCHES, rows=count))
 
-    def append(self, tokens: Tensor, shape: tuple[int, ...], status: Tensor, undo: bool) -> None:
-        """`shape` is `[rows]` or `[rows, m]`."""
-        if math.prod(shape):
-            page_stride, length = (0, 1) if len(shape) == 1 else (1, shape[1])
-            arguments = self._common._replace(
-                rows=shape[0],
-                appended=Words(self._chips.buffer(tokens), page_stride, 0, length),
-                status=Buffer() if status is None else self._chips.buffer(status),
-                undo=undo,
+    def start_bans(self) -> None:
+        """Bans the stop ids and bad words that are due in each slot."""
+        self._launch(UPDATE, self._common._replace(update=Update.START_BANS, rows=self._config.max_requests))
+
+    def select(self, rows: int, selection: RowSelection) -> Arguments:
+        """The batch of a call with this many rows. If their slots are a tensor, a kernel looks them up."""
+        batch = self._common._replace(rows=rows)
+        if selection.slots is not None:
+            batch = batch._replace(table_page=1)
+            self._launch(
+                UPDATE,
+                batch._replace(
+                    update=Update.SELECT_ROWS,
+                    rows=min(rows, self._config.max_rows),
+                    given_rows=self._views.buffer(selection.slots),
+                    given_row_count=self._views.shape(selection.slots)[-1],
+                ),
             )
-            self._launch(UPDATE, shape[0], arguments)
+        return batch._replace(noise_positions=self._views.numbers(selection.positions))
 
-    def adjust(self, logits: Tensor, bitmask: Tensor, keep_nans: bool = False) -> Tensor:
+    def append(self, batch: Arguments, tokens: Tensor, count: int | None, status: Tensor, undo: bool) -> None:
+        """`tokens` is `[rows, count]`, or `[rows]` if `count` is None."""
+        arguments = batch._replace(
+            update=Update.TAKE_BACK if undo else Update.APPEND,
+            appended=self._views.numbers(tokens, has_page_per_row=count is not None),
+            appended_count=1 if count is None else count,
+            status=self._views.buffer(status),
+        )
+        self._launch(UPDATE, arguments)
+
+    def adjust(self, batch: Arguments, draw: Draw, keep_nans: bool = False) -> Tensor:
         """Each shard's adjusted logits, in a new tensor."""
-        logits, rows = self._readable(logits), self.rows_of(logits)
-        adjusted = self._chips.empty(TensorSpec((1, 1, rows, self._shard_width), "float32", True))
-        arguments = self._inputs(Draw(logits, adjust=True, bitmask=bitmask), TokenScope.OWN_SHARD)
-        arguments = arguments._replace(adjusted=self._tiles(adjusted), keep_nans=keep_nans)
-        self._launch_over_tiles(PENALTIES, self._shard_width, arguments)
+        width = self._geometry.shard_width
+        adjusted = self._reserve.empty(TensorSpec((1, 1, batch.rows, width), "float32", True))
+        arguments = self._with_inputs(batch, draw, TokenScope.OWN_SHARD)._replace(
+            adjusted=self._views.tiles(adjusted),
+            keep_nans=keep_nans,
+            blocks=math.ceil(width / (TILE * PENALTY_CHUNKS)),
+        )
+        self._launch(PENALTIES, arguments)
         return adjusted
 
-    def draw(
-        self, draw: Draw, result: StepResult[Tensor], exchange: Exchange, drafts: Position | None = None
-    ) -> None:
-        """The scan, the shortlist and the finish. On a mesh, the chips exchange logits or candidates too."""
-        draw = draw._replace(logits=self._readable(draw.logits), raw=self._readable(draw.raw))
-        if not self.rows_of(draw.logits):
+    def draw(self, batch: Arguments, draw: Draw, result: StepResult[Tensor], exchange: Exchange) -> None:
+        """The summaries, and then the finish. On a mesh, the chips exchange logits or candidates too."""
+        if not batch.rows:
             return
         in_shards = self._chips.shards > 1 and exchange < Exchange.ADJUSTED_LOGITS
-        if self._chips.shards > 1 and not in_shards:
-            draw = self._gather_logits(draw, exchange)
-        arguments = self._scan(draw, TokenScope.OWN_SHARD if in_shards else TokenScope.VOCABULARY)
+        if not in_shards:
+            draw = self._whole_rows(batch, draw, exchange)
+        arguments = self._summarise(batch, draw, TokenScope.OWN_SHARD if in_shards else TokenScope.VOCABULARY)
         if in_shards:
             # Arguments hold only addresses, so these tensors must stay referenced until the last launch.
-            own = self._chips.empty(TensorSpec((arguments.rows, CANDIDATE_WORDS), "uint32", False))
+            own = self._reserve.empty(TensorSpec((batch.rows, CANDIDATE_WORDS), "uint32", False))
             arguments = arguments._replace(own_candidates=self._chips.buffer(own))
             for _ in range(2 if exchange == Exchange.CANDIDATES_TWICE else 1):
-                self._launch(FINISH, arguments.rows, arguments)
-                candidates = self._chips.gather(own, 0)
+                self._launch(FINISH, arguments)
+                candidates = self._gather(own, 0)
                 arguments = arguments._replace(all_candidates=self._chips.buffer(candidates))
             arguments = arguments._replace(scope=TokenScope.CANDIDATES)
-        self._launch(FINISH, arguments.rows, self._with_outputs(arguments, result, drafts))
+        self._launch(FINISH, self._with_outputs(arguments, result))
 
     def verify(
-        self, logits: Tensor, drafts: Tensor, bitmask: Tensor, exchange: Exchange
-    ) -> StepResult[Tensor]:
+        self,
+        batch: Arguments,
+        draw: Draw,
+        runs: Runs,
+        positions: Tensor,
+        result: StepResult[Tensor],
+        exchange: Exchange,
+    ) -> None:
         """A step for each position. The finish skips the rows whose run has ended."""
-        logits = self._readable(logits)
-        rows, positions, _ = self._shape(logits)
-        result = self.new_result(rows, None, positions)
-        for place in range(positions):
-            mask = None if bitmask is None else Position(bitmask, place)
-            draw = Draw(Position(logits, place), adjust=True, commit=True, bitmask=mask)
-            self.draw(draw, result, exchange, Position(drafts, place))
-        return result
+        is_packed, places = runs.offsets is not None, self._views.shape(result.tokens)[1]
+        packed_rows = self._views.shape(draw.logits)[-2] if is_packed else 0
+        batch = batch._replace(
+            positions=places, offsets=self._views.buffer(runs.offsets), packed_rows=packed_rows
+        )
+        for place in range(places):
+            at_place = batch._replace(
+                position=place,
+                noise_positions=self._views.numbers(Position(positions, place, is_packed)),
+                drafts=self._views.numbers(
+                    Position(runs.drafts, place if is_packed else max(place - 1, 0), is_packed)
+                ),
+            )
+            if is_packed and place >= packed_rows:
+                # No run is this long, so the finish only has to fill the result's places.
+                self._launch(FINISH, self._with_outputs(at_place, result))
+                continue
+            logits, bitmask = (Position(each, place, is_packed) for each in (draw.logits, draw.bitmask))
+            self.draw(at_place, draw._replace(logits=logits, bitmask=bitmask), result, exchange)
 
-    def new_result(self, rows: int, out: Tensor, positions: int = 0) -> StepResult[Tensor]:
-        def empty(dtype: str, *shape: int) -> Tensor:
-            return self._chips.empty(TensorSpec((rows, *shape), dtype, False))
+    def write_kept(self, batch: Arguments, draw: Draw, kept: Tensor) -> None:
+        if batch.rows:
+            draw = self._whole_rows(batch, draw, Exchange.ADJUSTED_LOGITS)
+            arguments = self._summarise(batch, draw, TokenScope.VOCABULARY)
+            self._launch(KEEP, arguments._replace(kept=self._chips.buffer(kept)))
 
-        run = (positions,) if positions else ()
-        return StepResult(
-            tokens=empty("int32" if run else "uint32", *run) if out is None else out,
-            status=empty("int32"),
-            logprobs=empty("float32", *run),
-            ranks=empty("int32", *run),
-            top_ids=empty("int32", *run, self._config.max_logprobs),
-            top_logprobs=empty("float32", *run, self._config.max_logprobs),
-            lengths=empty("int32") if run else None,
+    def score(
+        self, draw: Draw, tokens: Tensor, temperature: float | Tensor, result: ScoreResult[Tensor]
+    ) -> None:
+        """The rows borrow the slots' room for their summaries, so as many go at a time as there are slots."""
+        views, (rows, *count) = self._views, self._views.shape(result.ranks)
+        is_number = isinstance(temperature, float)
+        batch = self._common._replace(
+            scores=True,
+            scored=views.numbers(tokens, has_page_per_row=bool(count)),
+            scored_count=math.prod(count),
+            temperatures=views.numbers(None if is_number else temperature),
+            temperature=struct.unpack("I", struct.pack("f", temperature))[0] if is_number else 0,
+            max_logprobs=views.shape(result.top_ids)[1],
+        )
+        if rows and self._chips.shards > 1:
+            draw = draw._replace(logits=self._gather(draw.logits, -1))
+        for first in range(0, rows, self._config.max_requests):
+            some = batch._replace(first_row=first, rows=min(rows, first + self._config.max_requests))
+            self._launch(
+                SCORE, self._with_outputs(self._summarise(some, draw, TokenScope.VOCABULARY), result)
+            )
+
+    def _summarise(self, batch: Arguments, draw: Draw, scope: TokenScope) -> Arguments:
+        """Launches the scan, the shortlist and the weighing. Returns the arguments for the kernel after them.
+
+        The launches depend on the sizes alone and not on the requests, so that one trace serves any requests.
+        """
+        geometry = self._geometry
+        blocks = geometry.shard_blocks if scope == TokenScope.OWN_SHARD else geometry.vocabulary_blocks
+        cores_per_row = self._chips.cores // (batch.rows - batch.first_row)
+        arguments = self._with_inputs(batch, draw, scope)._replace(
+            blocks=blocks.total,
+            block_chunks=blocks.chunks,
+            record_bytes=blocks.record_bytes,
+            parts=max(1, min(MOST_PARTS, cores_per_row, blocks.total)),
         )
 
-    def rows_of(self, logits: Tensor) -> int:
-        if isinstance(logits, Position):
-            return self._shape(logits.tensor)[0]
-        return self._shape(logits)[-2]
+        def launch_with_jobs(kernel: Kernel) -> None:
+            self._launch(kernel._replace(logit_dtype=self._views.dtype(draw.logits)), arguments)
+            if draw.raw is not None:
+                self._launch(
+                    kernel._replace(logit_dtype=self._views.dtype(draw.raw)),
+                    arguments._replace(raw_only=True),
+                )
 
-    def _scan(self, draw: Draw, scope: TokenScope) -> Arguments:
-        """Launches the scan and, given cores to spare, the shortlist. Returns the finish's arguments."""
-        arguments, width = self._inputs(draw, scope), self._config.vocab_size
-        if scope == TokenScope.OWN_SHARD:
-            width = min(width, self._shard_width)
-        self._launch_over_tiles(SCAN, width, arguments)
-        # This depends on the sizes alone and not on the requests, so that one trace serves any requests.
-        parts = min(MOST_PARTS, self._chips.cores // arguments.rows, math.ceil(width / BLOCK))
-        if parts > 1:
-            arguments = arguments._replace(parts=parts)
-            self._launch(SHORTLIST, arguments.rows * parts, arguments)
+        launch_with_jobs(SCAN)
+        self._launch(SHORTLIST, arguments)
+        launch_with_jobs(WEIGH)
         return arguments
 
-    def _gather_logits(self, draw: Draw, exchange: Exchange) -> Draw:
-        """The same draw from the whole vocabulary's adjusted logits, which every chip then makes."""
+    def _whole_rows(self, batch: Arguments, draw: Draw, exchange: Exchange) -> Draw:
+        """The same draw, from the whole vocabulary's logits. On a mesh, every chip then makes it."""
+        if self._chips.shards == 1:
+            return draw
         adjusted, raw = draw.logits, draw.raw
         if draw.adjust:
-            adjusted = self.adjust(draw.logits, draw.bitmask, keep_nans=True)
+            adjusted = self.adjust(batch, draw, keep_nans=True)
             raw = draw.logits if exchange == Exchange.ALL_LOGITS else None
         if isinstance(raw, Position):
-            raw = raw._replace(tensor=self._chips.gather(raw.tensor, -1))
+            raw = raw._replace(tensor=self._gather(raw.tensor, -1))
         elif raw is not None:
-            raw = self._chips.gather(raw, -1)
-        return Draw(self._chips.gather(adjusted, -1), adjust=False, commit=draw.commit, raw=raw)
+            raw = self._gather(raw, -1)
+        return Draw(self._gather(adjusted, -1), adjust=False, commit=draw.commit, raw=raw)
 
-    def _inputs(self, draw: Draw, scope: TokenScope) -> Arguments:
-        return self._common._replace(
-            rows=self.rows_of(draw.logits),
+    def _gather(self, tensor: Tensor, axis: int) -> Tensor:
+        spec = self._chips.spec_of("a tensor", tensor)
+        shape = list(spec.shape)
+        shape[axis] *= self._chips.shards
+        gathered = self._reserve.empty(spec._replace(shape=tuple(shape)))
+        self._chips.gather(tensor, axis, gathered)
+        return gathered
+
+    def _with_inputs(self, batch: Arguments, draw: Draw, scope: TokenScope) -> Arguments:
+        return batch._replace(
             scope=scope,
             adjust=draw.adjust,
             commit=draw.commit,
-            logits=self._tiles(draw.logits),
-            raw=Tiles() if draw.raw is None else self._tiles(draw.raw),
-            masked=draw.bitmask is not None,
-            grammar=Words() if draw.bitmask is None else self._grammar(draw.bitmask),
+            logits=self._views.tiles(draw.logits),
+            raw=self._views.tiles(draw.raw),
+            masked=tensor_of(draw.bitmask) is not None,
+            grammar=self._views.words(draw.bitmask),
         )
 
     def _with_outputs(
-        self, arguments: Arguments, result: StepResult[Tensor], drafts: Position | None
+        self, arguments: Arguments, result: StepResult[Tensor] | ScoreResult[Tensor]
     ) -> Arguments:
-        buffer = self._chips.buffer
-        if drafts is not None:
-            arguments = arguments._replace(
-                positions=self._shape(result.tokens)[1],
-                position=drafts.place,
-                drafts=buffer(drafts.tensor),
-                lengths=buffer(result.lengths),
-            )
-        return arguments._replace(
-            tokens=buffer(result.tokens),
-            status=buffer(result.status),
-            logprobs=buffer(result.logprobs),
-            ranks=buffer(result.ranks),
-            top_ids=buffer(result.top_ids),
-            top_logprobs=buffer(result.top_logprobs),
-        )
+        buffers: dict[str, Any] = {
+            each.name: self._views.buffer(getattr(result, each.name)) for each in fields(result)
+        }
+        return arguments._replace(**buffers)
 
-    def _readable(self, logits: Tensor) -> Tensor:
-        return logits if logits is None or isinstance(logits, Position) else self._chips.readable(logits)
-
-    def _tiles(self, logits: Tensor) -> Tiles:
-        tensor, place = logits if isinstance(logits, Position) else (logits, 0)
-        *_, lines, width = self._shape(tensor)
-        # With three axes, each row's positions are padded to whole tiles.
-        stride = round_up(lines, TILE) if isinstance(logits, Position) else 1
-        return Tiles(self._chips.buffer(tensor), math.ceil(width / TILE), stride, place)
-
-    def _grammar(self, bitmask: Tensor) -> Words:
-        tensor, place = bitmask if isinstance(bitmask, Position) else (bitmask, 0)
-        *_, lines, words = self._shape(tensor)
-        return Words(self._chips.buffer(tensor), lines if isinstance(bitmask, Position) else 1, place, words)
-
-    def _shape(self, tensor: Tensor) -> tuple[int, ...]:
-        return self._chips.spec_of("a tensor", tensor).shape
-
-    def _launch_over_tiles(self, kernel: Kernel, width: int, arguments: Arguments) -> None:
-        """Cuts the logits into work items, each one block of tiles for a few rows.
-
-        An item reads whole tiles, which hold 32 rows. So the more rows it takes, the less is read twice, and
-        items are made larger for as long as there are more of them than processors.
-        """
-        blocks, rows, rows_per_item = math.ceil(width / BLOCK), arguments.rows, 1
-        workers = self._chips.cores * kernel.processors
-        if arguments.logits.line_stride == 1 and arguments.raw.line_stride == 1:
-            while rows_per_item < TILE and blocks * math.ceil(rows / rows_per_item) > workers:
-                rows_per_item *= 2
-        helpers = kernel is SCAN and rows_per_item >= _LEAST_ROWS_FOR_HELPERS
-        arguments = arguments._replace(
-            rows_per_item=rows_per_item, blocks_per_row=blocks, has_helpers=helpers
-        )
-        self._launch(
-            kernel._replace(has_helpers=helpers), blocks * math.ceil(rows / rows_per_item), arguments
-        )
-
-    def _launch(self, kernel: Kernel, items: int, arguments: Arguments) -> None:
-        if items:
-            # Each number of cores is a program of its own in ttnn's cache, so only powers of two are used.
-            cores = min(self._chips.cores, 1 << (math.ceil(items / kernel.processors) - 1).bit_length())
-            arguments = arguments._replace(cores=cores, workers=cores * kernel.processors)
+    def _launch(self, kernel: Kernel, arguments: Arguments) -> None:
+        if arguments.rows:
             with phase(kernel.name):
-                self._chips.launch(kernel, cores, list(words_of(arguments)), self._slots)
+                self._chips.launch(kernel, list(words_of(arguments)), self._slots)

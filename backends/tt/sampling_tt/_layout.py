@@ -1,7 +1,7 @@
 """Everything that the host and the kernels must agree on, written once.
 
 `_declarations.py` turns each public constant, enum and named tuple of this module into C++, which is put in
-front of every kernel's source. There `BLOCK_CHUNKS` is `kBlockChunks`, `Flag.GREEDY` is `Flag::kGreedy`, and
+front of every kernel's source. There `JOB_TILES` is `kJobTiles`, `Flag.GREEDY` is `Flag::kGreedy`, and
 a named tuple is a struct with one 32-bit word for each number.
 """
 
@@ -20,9 +20,13 @@ TILE = 32
 """A tile has this many rows and columns."""
 CHUNK = 32
 """The tokens in one row of a tile, which are also those of one word of a bitset."""
-BLOCK_CHUNKS = 16
-BLOCK = CHUNK * BLOCK_CHUNKS
-"""The tokens that one processor scans at a time."""
+MOST_BLOCK_CHUNKS = 48
+"""A block is the chunks that one core scans at a time. Its size follows from the grid: see `_geometry.py`."""
+MOST_BLOCKS = 1024
+JOB_TILES = 4
+"""How many tiles the vector unit gets at a time."""
+PENALTY_CHUNKS = 16
+"""How many chunks of a row the penalties kernel takes at a time."""
 
 MOST_SORTED = 1024
 """Up to this top-k, the kept tokens are sorted into a list. Beyond it, the finish searches for the cutoff."""
@@ -43,7 +47,7 @@ MAX_BAD_WORDS = BackendConfig.max_bad_words
 BAD_WORD_LENGTH = BackendConfig.max_bad_word_length
 
 # A slot is one page of the state tensor. These are the offsets of its parts, in bytes. After the arrays come
-# the scan's summaries and the shortlists, at offsets that depend on the vocabulary: see `_geometry.py`.
+# the summaries, the shortlists and the plan, at offsets that depend on the vocabulary: see `_geometry.py`.
 SETTINGS_OFFSET = 0
 PROGRESS_OFFSET = SETTINGS_OFFSET + PATCH_BYTES
 TAIL_OFFSET = PROGRESS_OFFSET + PATCH_BYTES
@@ -138,37 +142,87 @@ class Progress(NamedTuple):
     output_length: int
 
 
+class SummarySet(enum.IntEnum):
+    """A slot's sets of summaries. In each, a block has a `BlockSummary` and then a word for each chunk."""
+
+    BESTS = 0
+    """The highest logits, as `Order`s (see `keys.hpp`), of the logits that are drawn from."""
+    RAW_BESTS = 1
+    LEAST_HASHES = 2
+    """The lowest hashes, which bound the noise. A block's own stands in its `best`."""
+
+
 class BlockSummary(NamedTuple):
-    """What the scan finds out about one block of a row."""
+    best: int
+    has_nan: bool
+    weight_low: int
+    weight_high: int
+    """With the word before it, the sum of the tokens' weights relative to the row's best."""
+
+
+class RowPlan(NamedTuple):
+    """What the shortlist kernel tells the weighing about a row."""
 
     best: int
-    """The highest logit, as an `Order` (see `keys.hpp`)."""
-    has_nan: bool
-    weight: int
-    """The sum of the tokens' weights relative to `best`, with 22 bits of fraction."""
-    least_hash: int
+    raw_best: int
+    is_hashed: bool
 
 
-SUMMARY_WORDS = len(BlockSummary._fields) + 2 * BLOCK_CHUNKS
-"""The room for one block's summaries: its own, and the best logit and least hash of each of its chunks."""
-
-# The row table has a header, whose first word is the number of this chip's shard, and then an entry for each
-# row: `slot << SLOT_SHIFT | ScanMode`, or NONE if the row is idle.
-ROW_TABLE_HEADER = 16
+# A page of the row table has a header: the number of this chip's shard, and the bits that any slot's ScanMode
+# has. Then comes an entry for each row, and one for each slot: `slot << SLOT_SHIFT | ScanMode`, or NONE.
+# The first page has the rows of the last plan. In the second, a kernel puts those that the caller gave.
+ROW_TABLE_HEADER = 32
 SLOT_SHIFT = 8
 
 
 class ScanMode(enum.IntFlag):
-    """What the scan must work out for a row, beyond each chunk's best raw logit."""
+    """What must be worked out for a row beyond each chunk's best raw logit, and which arrays it has."""
 
     ADJUSTS = enum.auto()
-    """Summarise the adjusted logits. Without this, the raw ones serve as upper bounds on them."""
+    """Summarise the logits with their penalties and biases. Without this, the summaries are upper bounds."""
+    NEEDS_MASKS = enum.auto()
+    """The vector unit must leave some of the row's tokens out."""
     HASHES = enum.auto()
-    """Find each chunk's least hash, which bounds its noise."""
+    """The row may keep too many tokens to list, so its race may need each chunk's least hash."""
     WEIGHTS = enum.auto()
     """Sum each block's weights."""
     RAW = enum.auto()
     """Summarise and weigh the raw logits as well, for raw logprobs."""
+    HAS_BANS = enum.auto()
+    HAS_PENALTIES = enum.auto()
+    HAS_BIASES = enum.auto()
+
+
+class Room(enum.IntEnum):
+    """The numbers of a core's circular buffers. All but the first serve the jobs of `jobs.hpp`."""
+
+    WORKSPACE = 0
+    JOBS = 1
+    RESULTS = 2
+    LOGITS = 3
+    MASKS = 4
+    CONSTANTS = 5
+    LISTED = 6
+
+
+class Register(enum.IntEnum):
+    """What the tiles in the matrix unit's registers hold during a job."""
+
+    RESULT_TILE = 0
+    LOGIT_TILE = 1
+    MASK_TILE = 2
+    CONSTANT_TILE = 3
+
+
+class Update(enum.IntEnum):
+    """What a launch of the update kernel does with each of its `rows` items."""
+
+    STORE_PATCHES = 0
+    START_BANS = 1
+    """The items are slots."""
+    SELECT_ROWS = 2
+    APPEND = 3
+    TAKE_BACK = 4
 
 
 class TokenScope(enum.IntEnum):
@@ -191,23 +245,37 @@ class Buffer(NamedTuple):
     in_l1: bool = False
 
 
+class Indexing(NamedTuple):
+    """Row r of the batch has the index `r * stride + offset`, or if packed `offsets[r] * stride + offset`."""
+
+    stride: int = 1
+    offset: int = 0
+    is_packed: bool = False
+
+
 class Tiles(NamedTuple):
-    """Tiled logits. Row r of the batch is line `r * line_stride + line_offset` of the tensor."""
+    """Tiled logits, with a line for each index."""
 
     buffer: Buffer = Buffer()
     band_tiles: int = 0
     """The number of tiles in a band, which is 32 lines over the tensor's whole width."""
-    line_stride: int = 1
-    line_offset: int = 0
+    by: Indexing = Indexing()
 
 
 class Words(NamedTuple):
-    """Row-major integers. Row r of the batch has `length` words in page `r * page_stride + page_offset`."""
+    """A row-major bitmask, with a page of `length` words for each index."""
 
     buffer: Buffer = Buffer()
-    page_stride: int = 0
-    page_offset: int = 0
     length: int = 0
+    by: Indexing = Indexing()
+
+
+class Numbers(NamedTuple):
+    """Row-major numbers: one page with a word for each index, or a page for each row, read at `by.offset`."""
+
+    buffer: Buffer = Buffer()
+    has_page_per_row: bool = False
+    by: Indexing = Indexing()
 
 
 class Arguments(NamedTuple):
@@ -218,28 +286,32 @@ class Arguments(NamedTuple):
     shard_width: int = 0
     shards: int = 0
     max_rows: int = 0
+    max_requests: int = 0
     max_logprobs: int = 0
+    """In `score`, this is its `top`."""
     processed_logprobs: bool = False
     array_pitch: int = 0
     bias_room: int = 0
     summaries_offset: int = 0
-    summary_blocks: int = 0
+    summary_set_bytes: int = 0
     shortlists_offset: int = 0
+    plan_offset: int = 0
     state: Buffer = Buffer()
     row_table: Buffer = Buffer()
-
-    # How the work is divided.
-    cores: int = 0
     workers: int = 0
-    """The data-movement processors that run the kernel: one or two on each core."""
+    """The cores."""
+
+    # The batch, and how its work is divided.
+    first_row: int = 0
     rows: int = 0
-    rows_per_item: int = 0
-    """With `blocks_per_row`, this cuts the logits into the work items of `tiles.hpp`."""
-    blocks_per_row: int = 0
-    has_helpers: bool = False
-    """Whether the compute processors take part in the scan."""
+    """Where the launch's rows end."""
+    table_page: int = 0
+    noise_positions: Numbers = Numbers()
+    blocks: int = 0
+    block_chunks: int = 0
+    record_bytes: int = 0
     parts: int = 1
-    """How many cores shared each row's shortlist. With 1, there was no such launch."""
+    """How many cores share each row's shortlist."""
     scope: TokenScope = TokenScope.VOCABULARY
 
     # What to draw from.
@@ -248,37 +320,54 @@ class Arguments(NamedTuple):
     """Whether section 2 is still to be applied to `logits`."""
     raw: Tiles = Tiles()
     """The raw logits, if `logits` are adjusted already."""
+    raw_only: bool = False
+    """A launch takes one format through the vector unit, so those raw logits get launches of their own."""
     masked: bool = False
     """Whether there is a grammar bitmask. One that has no words bans every token."""
     grammar: Words = Words()
     commit: bool = False
     """Whether the finish appends the token that it draws."""
 
-    # Where the penalties kernel writes.
+    # Where the penalties kernel writes, and `kept`.
     adjusted: Tiles = Tiles()
     keep_nans: bool = False
+    kept: Buffer = Buffer()
 
-    # Where the finish writes: the fields of a `StepResult`.
+    # The fields of a result.
     tokens: Buffer = Buffer()
     status: Buffer = Buffer()
     logprobs: Buffer = Buffer()
     ranks: Buffer = Buffer()
     top_ids: Buffer = Buffer()
     top_logprobs: Buffer = Buffer()
+    lengths: Buffer = Buffer()
+    reached: Buffer = Buffer()
+    entropy: Buffer = Buffer()
 
-    # For `verify`. These are 0 in a step, and in a finish that only writes candidates.
+    # For `verify` and `verify_packed`. These are 0 in a step.
     positions: int = 0
     position: int = 0
-    drafts: Buffer = Buffer()
-    lengths: Buffer = Buffer()
+    drafts: Numbers = Numbers()
+    """The draft that leads to `position`."""
+    offsets: Buffer = Buffer()
+    packed_rows: int = 0
+
+    # For `score`.
+    scores: bool = False
+    scored: Numbers = Numbers()
+    scored_count: int = 0
+    temperatures: Numbers = Numbers()
+    temperature: int = 0
+    """The bits of a float32, if there are no `temperatures`."""
 
     # On a mesh: each row's candidates from this shard, and those gathered from all shards.
     own_candidates: Buffer = Buffer()
     all_candidates: Buffer = Buffer()
 
     # For the update kernel.
-    appended: Words = Words()
-    """With a `page_stride` of 0, this is a single page that has one token for each row."""
-    undo: bool = False
+    update: Update = Update.APPEND
     patches: Buffer = Buffer()
-    patch_count: int = 0
+    given_rows: Buffer = Buffer()
+    given_row_count: int = 0
+    appended: Numbers = Numbers()
+    appended_count: int = 0

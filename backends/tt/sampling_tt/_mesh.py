@@ -1,75 +1,72 @@
 """The chips, through ttnn: tensors, launches, the exchange between shards, and traces."""
 
 import os
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from sampling_core.backend import BackendUnavailable, InvalidParams, StepOrderError
+from sampling_core.backend import CapacityError, InvalidParams, StepOrderError
 
 from ._chips import Kernel, Tensor, TensorSpec
-from ._declarations import KERNELS, source_of
 from ._layout import TILE, Buffer
-from ._setup import is_mock, set_defaults
+from ._options import Options
+from ._own_mesh import OwnMesh
+from ._programs import Programs
+from ._setup import is_mock
+from ._ttnn import cause_of, ttnn
 
-set_defaults()
-
-import ttnn  # noqa: E402
-
-_TRACE_REGION_BYTES = 16 * 2**20
-_SOURCE_CODE = ttnn.KernelDescriptor.SourceType.SOURCE_CODE
 _TILE = [TILE, TILE]
 
 
-class _OwnMesh:
-    """All the chips, opened for samplers that were given none. A chip cannot be opened twice."""
+class MeshTrace:
+    """A trace holds addresses, so it keeps what it uses from being freed and given to something else."""
 
-    device: Any = None
-    users = 0
+    def __init__(self, device: Any, queue: int) -> None:
+        self._device, self._queue = device, queue
+        self.used: list[Tensor] = []
+        self._id = ttnn.begin_trace_capture(device, cq_id=queue)
 
-    @classmethod
-    def acquire(cls) -> Any:
-        if not cls.users:
-            try:
-                shape = ttnn.MeshShape(1, ttnn.get_num_devices())
-                cls.device = ttnn.open_mesh_device(shape, trace_region_size=_TRACE_REGION_BYTES)
-            except RuntimeError as error:
-                raise BackendUnavailable(f"backend 'tt' could not open its chips: {_cause(error)}") from error
-        cls.users += 1
-        return cls.device
+    def end(self) -> None:
+        ttnn.end_trace_capture(self._device, self._id, cq_id=self._queue)
 
-    @classmethod
-    def release(cls) -> None:
-        cls.users -= 1
-        if not cls.users:
-            ttnn.close_mesh_device(cls.device)
-            cls.device = None
+    def replay(self) -> None:
+        if not all(tensor.is_allocated() for tensor in self.used):
+            raise StepOrderError("a tensor that this replay was captured on has been deallocated")
+        ttnn.execute_trace(self._device, self._id, cq_id=self._queue, blocking=False)
+
+    def release(self) -> None:
+        ttnn.release_trace(self._device, self._id)
+        self.used.clear()
 
 
 class Mesh:
     """The `Chips` of a ttnn mesh device, which is either borrowed from the caller or opened here."""
 
     def __init__(self, device: Any, options: Mapping[str, Any]) -> None:
-        self._is_own = device is None or device is _OwnMesh.device
-        self.device = _OwnMesh.acquire() if self._is_own else device
-        self._traces: list[tuple[Any, list[Any]]] = []
-        self._recorded: list[Any] | None = None
-        self._core_sets: dict[int, tuple[Any, Any]] = {}
+        self._is_own = device is None or device is OwnMesh.device
+        self.device = OwnMesh.acquire() if self._is_own else device
+        self._recording: MeshTrace | None = None
         try:
-            self._shape = tuple(self.device.shape)
-            self._axis = _vocab_axis(self._shape, options.get("vocab_axis"))
-            self._sub_core_grids = options.get("sub_core_grids")
-            self._cores = _cores(self.device, self._sub_core_grids)
+            self._options = chosen = Options.of(self.device, options)
         except BaseException:
             self.close([])
             raise
-        self.shards, self.cores = self._shape[self._axis], len(self._cores)
+        self._shape, self._axis, self._queue = (
+            tuple(self.device.shape),
+            chosen.vocab_axis,
+            chosen.command_queue,
+        )
+        self.shards, self.cores = self._shape[self._axis], len(chosen.cores)
+        self._programs = Programs(chosen.cores)
         self._has_fabric = ttnn.get_fabric_config() != ttnn.FabricConfig.DISABLED
         # Traces are replayed by the dispatch cores, which slow dispatch leaves off.
         fast_dispatch = "TT_METAL_SLOW_DISPATCH_MODE" not in os.environ
         # On a mock cluster, ttnn ends the process when it records any launch.
         self.can_capture = fast_dispatch and not is_mock() and (self.shards == 1 or self._has_fabric)
+        if self.shards > 1:
+            self._warn_of_exchange()
 
     def empty(self, spec: TensorSpec) -> Tensor:
         try:
@@ -82,21 +79,26 @@ class Mesh:
             )
         except RuntimeError as error:
             if "Out of Memory" in str(error):
-                raise MemoryError(_cause(error)) from error
+                raise MemoryError(cause_of(error)) from error
             raise
         return self._keep_for_trace(tensor)
 
     def send(self, parts: Sequence[torch.Tensor], tiled: bool = False) -> Tensor:
-        return ttnn.to_device(self._on_host(parts, tiled), self.device, ttnn.DRAM_MEMORY_CONFIG)
+        return ttnn.to_device(
+            self._on_host(parts, tiled), self.device, ttnn.DRAM_MEMORY_CONFIG, queue_id=self._queue
+        )
 
     def overwrite(self, target: Tensor, parts: Sequence[torch.Tensor]) -> None:
-        ttnn.copy_host_to_device_tensor(self._on_host(parts, target.layout == ttnn.TILE_LAYOUT), target)
+        tiled = target.layout == ttnn.TILE_LAYOUT
+        if not tiled and len(parts[0]) < target.shape[0]:
+            target = ttnn.narrow(target, 0, 0, len(parts[0]))  # This is a view, and allocates nothing.
+        ttnn.copy_host_to_device_tensor(self._on_host(parts, tiled), target, cq_id=self._queue)
 
     def fetch(self, tensor: Tensor) -> list[torch.Tensor]:
-        if self._is_own and self.device is not _OwnMesh.device:
+        if self._is_own and self.device is not OwnMesh.device:
             raise StepOrderError("the sampler has closed the mesh that it opened: read results before that")
         self.spec_of("to_torch's argument", tensor)
-        on_each_chip = ttnn.get_device_tensors(tensor.cpu())
+        on_each_chip = ttnn.get_device_tensors(ttnn.from_device(tensor, queue_id=self._queue))
         spacing = self._shape[1] if self._axis == 0 else 1
         parts = [on_each_chip[shard * spacing].to_torch() for shard in range(self.shards)]
         return [part.bfloat16() for part in parts] if tensor.dtype == ttnn.bfloat8_b else parts
@@ -122,13 +124,14 @@ class Mesh:
             raise InvalidParams(f"{name} has whole tiles of hidden padding: give it its padded shape")
         return TensorSpec(shape, tensor.dtype.name.lower(), tiled)
 
+    def is_allocated(self, tensor: Tensor) -> bool:
+        return bool(tensor.is_allocated())
+
     def readable(self, logits: Tensor) -> Tensor:
-        if logits.is_sharded():
-            logits = self._keep_for_trace(ttnn.sharded_to_interleaved(logits, ttnn.DRAM_MEMORY_CONFIG))
-        if logits.dtype == ttnn.bfloat8_b:
-            widened = ttnn.typecast(logits, ttnn.bfloat16, sub_core_grids=self._sub_core_grids)
-            logits = self._keep_for_trace(widened)
-        return logits
+        if not logits.is_sharded():
+            return logits
+        with ttnn.command_queue(self._queue):
+            return self._keep_for_trace(ttnn.sharded_to_interleaved(logits, ttnn.DRAM_MEMORY_CONFIG))
 
     def buffer(self, tensor: Tensor) -> Buffer:
         if not tensor.logical_volume():
@@ -136,99 +139,75 @@ class Mesh:
         in_l1 = tensor.memory_config().buffer_type != ttnn.BufferType.DRAM
         return Buffer(self._keep_for_trace(tensor).buffer_address(), tensor.buffer_page_size(), in_l1)
 
-    def launch(self, kernel: Kernel, cores: int, arguments: list[int], state: Tensor) -> None:
-        core_set, core_numbers = self._core_set(cores)
-        # The larger kernels need the first processor: Wormhole's second has 16 KiB for its code.
-        configs = [ttnn.WriterConfigDescriptor(), ttnn.ReaderConfigDescriptor()][: kernel.processors]
-        defines = [("SAMPLING_KERNEL", kernel.name), (f"SAMPLING_KERNEL_{kernel.name}", "1")]
-        defines.append(("WORKSPACE_BYTES", str(kernel.workspace_bytes)))
-        kernels = [
-            ttnn.KernelDescriptor(
-                kernel_source=source_of(KERNELS / "device.cpp"),
-                source_type=_SOURCE_CODE,
-                core_ranges=core_set,
-                defines=[*defines, ("PROCESSOR", str(processor))],
-                runtime_args=core_numbers,
-                common_runtime_args=arguments,
-                config=config,
-            )
-            for processor, config in enumerate(configs)
-        ]
-        if kernel.has_helpers:
-            helper = ttnn.KernelDescriptor(
-                kernel_source=source_of(KERNELS / "helper.cpp"),
-                source_type=_SOURCE_CODE,
-                core_ranges=core_set,
-                config=ttnn.ComputeConfigDescriptor(),
-            )
-            kernels.append(helper)
-        workspaces = [
-            ttnn.CBDescriptor(
-                total_size=kernel.workspace_bytes,
-                core_ranges=core_set,
-                format_descriptors=[ttnn.CBFormatDescriptor(processor, ttnn.uint32, 1024)],
-            )
-            for processor in range(kernel.processors)
-        ]
-        # Kernels get every address as an argument, so one cached program serves all tensors.
-        ttnn.generic_op(
-            [state, state], ttnn.ProgramDescriptor(kernels=kernels, semaphores=[], cbs=workspaces)
-        )
+    def launch(self, kernel: Kernel, arguments: list[int], state: Tensor) -> None:
+        try:
+            ttnn.generic_op([state, state], self._programs.describe(kernel, arguments), cq_id=self._queue)
+        except RuntimeError as error:
+            cause = cause_of(error)
+            if "clash with L1 buffers" in cause:
+                raise CapacityError(
+                    f"the tensors in L1 leave no room for the {kernel.name} kernel: {cause}"
+                ) from error
+            if "single sub-device" in cause or "sub device cores" in cause:
+                raise InvalidParams(
+                    "the sampler's cores must all lie in one sub-device: name them in "
+                    f"backend_options['sub_core_grids'], and it in backend_options['sub_device_id'] ({cause})"
+                ) from error
+            raise
 
-    def gather(self, tensor: Tensor, axis: int) -> Tensor:
-        if self._has_fabric:
-            gathered = ttnn.all_gather(
-                tensor,
-                axis % len(tensor.shape),
-                cluster_axis=self._axis,
-                memory_config=ttnn.DRAM_MEMORY_CONFIG,
-                sub_core_grids=self._sub_core_grids,
-            )
-            return self._keep_for_trace(gathered)
-        return self.send([torch.cat(self.fetch(tensor), axis)], tensor.layout == ttnn.TILE_LAYOUT)
+    def gather(self, tensor: Tensor, axis: int, into: Tensor) -> None:
+        if not self._has_fabric:
+            return self.overwrite(into, [torch.cat(self.fetch(tensor), axis)])
+        ttnn.all_gather(
+            tensor,
+            axis % len(tensor.shape),
+            cluster_axis=self._axis,
+            output_tensor=self._keep_for_trace(into),
+            subdevice_id=self._options.sub_device_id,
+            sub_core_grids=self._options.sub_core_grids,
+            cq_id=self._queue,
+        )
 
     def is_recording(self) -> bool:
         return bool(ttnn.is_trace_capture_active(self.device))
 
-    def record(self, work: Callable[[], None]) -> Callable[[], None]:
-        used: list[Any] = []
-        self._recorded = used
-        trace = ttnn.begin_trace_capture(self.device)
+    def record(self, work: Callable[[], None]) -> MeshTrace:
+        self._recording = trace = MeshTrace(self.device, self._queue)
         try:
             try:
                 work()
             finally:
-                self._recorded = None
-                ttnn.end_trace_capture(self.device, trace)
+                self._recording = None
+                trace.end()
         except BaseException:
-            ttnn.release_trace(self.device, trace)
+            trace.release()
             raise
-        self._traces.append((trace, used))
-
-        def replay() -> None:
-            if not all(tensor.is_allocated() for tensor in used):
-                raise StepOrderError("a tensor that this replay was captured on has been deallocated")
-            ttnn.execute_trace(self.device, trace, blocking=False)
-
-        return replay
+        return trace
 
     def close(self, owned: Sequence[Tensor]) -> None:
         try:
             if owned:
-                ttnn.synchronize_device(self.device)
-            for trace, used in self._traces:
-                ttnn.release_trace(self.device, trace)
-                used.clear()
+                # Other sub-devices may never fall idle, as a prefetcher's does not.
+                own = [] if self._options.sub_device_id is None else [self._options.sub_device_id]
+                ttnn.synchronize_device(self.device, cq_id=self._queue, sub_device_ids=own)
             for tensor in owned:
                 ttnn.deallocate(tensor)
         finally:
             if self._is_own:
-                _OwnMesh.release()
+                OwnMesh.release()
+
+    def _warn_of_exchange(self) -> None:
+        if not self._has_fabric:
+            message = "the fabric is off, so shards exchange through the host: slowly, and with no traces"
+        elif not ttnn.get_memory_view(self.device, ttnn.BufferType.L1_SMALL).total_bytes_per_bank:
+            message = "the mesh has no l1_small_size, so a trace may overwrite collectives' semaphores"
+        else:
+            return
+        warnings.warn(f"backend 'tt': {message}", RuntimeWarning, stacklevel=1)
 
     def _keep_for_trace(self, tensor: Tensor) -> Tensor:
-        """A trace holds addresses, so what it uses must not be freed and given to something else."""
-        if self._recorded is not None:
-            self._recorded.append(tensor)
+        if self._recording is not None:
+            self._recording.used.append(tensor)
         return tensor
 
     def _on_host(self, parts: Sequence[torch.Tensor], tiled: bool) -> Tensor:
@@ -239,45 +218,3 @@ class Mesh:
             mapper = ttnn.ShardTensor2dMesh(self.device, self._shape, dims)
         layout = ttnn.TILE_LAYOUT if tiled else ttnn.ROW_MAJOR_LAYOUT
         return ttnn.from_torch(torch.cat(list(parts), -1).contiguous(), layout=layout, mesh_mapper=mapper)
-
-    def _core_set(self, count: int) -> tuple[Any, Any]:
-        """The first `count` cores, and the runtime arguments that tell each core its number."""
-        if count not in self._core_sets:
-            cores, numbers = self._cores[:count], ttnn.RuntimeArgs()
-            for number, core in enumerate(cores):
-                numbers[core.x][core.y] = [number]
-            singles = ttnn.CoreRangeSet([ttnn.CoreRange(core, core) for core in cores])
-            self._core_sets[count] = singles.merge(singles), numbers
-        return self._core_sets[count]
-
-
-def _vocab_axis(shape: tuple[int, ...], given: object) -> int:
-    if len(shape) != 2:
-        raise InvalidParams(f"the mesh must have two axes, such as 1x8, got {list(shape)}")
-    if given is None and min(shape) == 1:
-        return int(shape[0] == 1)
-    if type(given) is not int or given not in (0, 1):
-        raise InvalidParams(
-            f"backend_options['vocab_axis'] must be 0 or 1, the axis of the {shape[0]}x{shape[1]} mesh along "
-            f"which logits are sharded, got {given!r}"
-        )
-    return given
-
-
-def _cores(device: Any, sub_core_grids: object) -> list[Any]:
-    grid = device.compute_with_storage_grid_size()
-    if sub_core_grids is None:
-        return [ttnn.CoreCoord(x, y) for y in range(grid.y) for x in range(grid.x)]
-    is_set = isinstance(sub_core_grids, ttnn.CoreRangeSet)
-    cores = ttnn.corerange_to_cores(sub_core_grids, row_wise=True) if is_set else []
-    if not cores or any(core.x >= grid.x or core.y >= grid.y for core in cores):
-        raise InvalidParams(
-            "backend_options['sub_core_grids'] must be a non-empty ttnn.CoreRangeSet within the "
-            f"{grid.x}x{grid.y} grid, got {sub_core_grids!r}"
-        )
-    return list(cores)
-
-
-def _cause(error: RuntimeError) -> str:
-    """ttnn's message, without its source location and its backtrace."""
-    return str(error).partition("backtrace:")[0].rpartition("info:")[2].strip()

@@ -267,13 +267,20 @@ class ShadowedCalls(ResultChecks, Generic[S]):
         self._originals[host] = result
         return host
 
-    def _to_device(self, value: object) -> Any:
+    def _to_device(self, value: object, name: str = "") -> Any:
+        # Only torch is sure to have 64-bit integers, and only a position's low 32 bits count (4.4).
+        if (
+            name == "positions"
+            and isinstance(value, Tensor)
+            and not isinstance(self.sampler.device, torch.device)
+        ):
+            value = value.long() % 2**32
         return self.sampler.from_torch(value) if isinstance(value, Tensor) else value
 
     @contextlib.contextmanager
     def _read_only(self, **arguments: object) -> Iterator[dict[str, Any]]:
         """The arguments, with their tensors on the device, for a call that must not write to them."""
-        on_device = {name: self._to_device(value) for name, value in arguments.items()}
+        on_device = {name: self._to_device(value, name) for name, value in arguments.items()}
         tensors = [on_device[name] for name, value in arguments.items() if isinstance(value, Tensor)]
         with _requiring_unchanged(self.sampler, tensors):
             yield on_device
@@ -296,7 +303,7 @@ class ShadowedReplay:
         sampler = self._shadow.sampler
         for name, contents in {"logits": logits, "bitmask": bitmask, **selection}.items():
             if contents is not None:
-                backend_of(sampler).copy_into(sampler.from_torch(contents), self._buffers[name])
+                backend_of(sampler).copy_into(self._shadow._to_device(contents, name), self._buffers[name])
         with _requiring_unchanged(sampler, self._buffers.values()):
             result = self._replay()
         held = {name: sampler.to_torch(buffer) for name, buffer in self._buffers.items()}

@@ -1,6 +1,6 @@
 """The tt backend with its kernels built for the host, under sanitizers. It needs no ttnn.
 
-All but `_mesh.py` and `device.cpp` is the real backend. Each shard has buffers of its own.
+All but what needs ttnn, `device.cpp` and `compute.cpp` is the real backend. Each shard has its own buffers.
 """
 
 import hashlib
@@ -10,6 +10,7 @@ import os
 import struct
 import subprocess
 import tempfile
+import types
 import weakref
 from pathlib import Path
 
@@ -24,14 +25,26 @@ from sampling_tt._layout import Buffer
 
 SOURCE = Path(__file__).with_name("host_kernels.cpp")
 FLAGS = ["-std=c++17", "-O1", "-g", "-Wall", "-Wextra", "-Werror", "-fsanitize=address,undefined"]
-ALLOCATE, FREE, STORE, FETCH, LAUNCH = range(5)
-KERNEL_NAMES = ["scan", "penalties", "shortlist", "finish", "update"]
+ALLOCATE, FREE, STORE, FETCH, LAUNCH, COUNT = range(6)
+KERNEL_NAMES = [
+    "scan",
+    "scan in 32 bits",
+    "weigh",
+    "penalties",
+    "shortlist",
+    "finish",
+    "keep",
+    "score",
+    "update",
+]
 
 
 def build(folder):
     """The program, compiled into `folder` unless these very sources have been."""
     text = source_of(SOURCE).encode()
-    sources = text + b"".join(path.read_bytes() for path in [SOURCE, *sorted(KERNELS.iterdir())])
+    sources = text + b"".join(
+        path.read_bytes() for path in [SOURCE, SOURCE.with_name("host_jobs.hpp"), *sorted(KERNELS.iterdir())]
+    )
     program = Path(folder, "host-kernels-" + hashlib.sha256(sources).hexdigest()[:16])
     if not program.exists():
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
@@ -55,8 +68,12 @@ class Chip:
         if not self.process.stdin.closed:
             self.process.stdin.write(struct.pack("<3I", kind, name, size) + data)
 
-    def fetch(self, name, size):
-        self.command(FETCH, name, size)
+    def transfers(self):
+        """The numbers of reads and of writes since this was last asked."""
+        return struct.unpack("<2I", self.fetch(0, 8, COUNT))
+
+    def fetch(self, name, size, kind=FETCH):
+        self.command(kind, name, size)
         self.process.stdin.flush()
         data = self.process.stdout.read(size)
         assert len(data) == size, "the kernels' process has ended; its stderr says why"
@@ -81,7 +98,7 @@ class HostMesh:
 class HostTensor:
     def __init__(self, mesh, spec):
         self.mesh, self.spec, self.address = mesh, spec, next(mesh.addresses)
-        self.dtype = getattr(torch, spec.dtype)
+        self.shape, self.dtype = spec.shape, getattr(torch, spec.dtype)
         *leading, lines, width = (1, *spec.shape)
         self.padded = (*leading, round_up(lines, 32), round_up(width, 32)) if spec.tiled else spec.shape
         self.size = math.prod(self.padded) * self.dtype.itemsize
@@ -103,7 +120,7 @@ class HostTensor:
             values = padded.reshape(-1, 2, 16, width // 32, 2, 16).permute(0, 3, 1, 4, 2, 5)
         if self.size:
             data = values.flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8)
-            chip.command(STORE, self.address, self.size, data.numpy().tobytes())
+            chip.command(STORE, self.address, len(data), data.numpy().tobytes())
 
     def load(self, chip):
         if not self.size:
@@ -154,22 +171,24 @@ class HostChips:
     def buffer(self, tensor):
         return Buffer(tensor.address, tensor.page_size) if tensor.size else Buffer()
 
-    def launch(self, kernel, cores, arguments, state):
-        data = struct.pack(f"<{len(arguments)}I", *arguments)
-        for chip in self.device.chips:
-            chip.command(LAUNCH, KERNEL_NAMES.index(kernel.name), len(data), data)
+    def is_allocated(self, tensor):
+        return True
 
-    def gather(self, tensor, axis):
+    def launch(self, kernel, arguments, state):
+        data = struct.pack(f"<{len(arguments)}I", *arguments)
+        name = "scan in 32 bits" if (kernel.name, kernel.logit_dtype) == ("scan", "float32") else kernel.name
+        for chip in self.device.chips:
+            chip.command(LAUNCH, KERNEL_NAMES.index(name), len(data), data)
+
+    def gather(self, tensor, axis, into):
         self.device.exchanged.append(tensor.spec)
-        return self.send(
-            [torch.cat([tensor.load(chip) for chip in self.device.chips], axis)], tensor.spec.tiled
-        )
+        self.overwrite(into, [torch.cat([tensor.load(chip) for chip in self.device.chips], axis)])
 
     def is_recording(self):
         return False
 
     def record(self, work):
-        return work
+        return types.SimpleNamespace(replay=work, release=lambda: None)
 
     def close(self, owned):
         pass

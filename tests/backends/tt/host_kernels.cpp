@@ -1,5 +1,6 @@
 // Runs the tt backend's kernels on the host, for host_chips.py. It stands where device.cpp does: it provides
 // io.hpp's functions over plain memory, and stops at anything that the NoC would not do as the kernel expects.
+// host_jobs.hpp stands for the vector unit.
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -8,10 +9,15 @@
 #include <vector>
 
 #include "finish.hpp"
+#include "keep.hpp"
 #include "penalties.hpp"
 #include "scan.hpp"
+#include "score.hpp"
 #include "shortlist.hpp"
 #include "update.hpp"
+#include "weigh.hpp"
+
+#include "host_jobs.hpp"
 
 namespace {
 
@@ -24,17 +30,12 @@ struct Transfer {
     std::vector<uint8_t> sent;
 };
 std::vector<Transfer> reads, writes;
-sampling::scan::RowScanQueue* invited;
-
-void require(bool holds, const char* rule) {
-    if (holds) return;
-    std::fprintf(stderr, "a kernel broke this rule: %s\n", rule);
-    std::abort();
-}
+uint32_t transfer_counts[2];  // of reads and of writes, since they were last asked for
 
 uint8_t* locate(const sampling::Buffer& buffer, uint32_t page, uint32_t offset, uint32_t size) {
     std::vector<uint8_t>& bytes = buffers.at(buffer.address);
     require(size && uint64_t{offset} + size <= buffer.page_size, "a transfer lies within one page");
+    require(size <= kMostTransferBytes, "a transfer is one packet");
     require((page + uint64_t{1}) * buffer.page_size <= bytes.size(), "a page lies within its buffer");
     return bytes.data() + uint64_t{page} * buffer.page_size + offset;
 }
@@ -43,17 +44,17 @@ void receive(void* to, size_t size) {
     if (size && std::fread(to, size, 1, stdin) != 1) std::exit(0);
 }
 
-template <typename Kernel>
+// `Spread` is that of the kernel's VectorTile, or 0 if it has no jobs.
+template <typename Kernel, uint32_t Spread = 0>
 void launch(const sampling::Arguments& arguments) {
     const std::unique_ptr<Kernel> kernel(new Kernel);
     // Backwards, since no worker may count on another's having run.
     for (uint32_t worker = arguments.workers; worker-- > 0;) {
         std::memset(static_cast<void*>(kernel.get()), 0xA5, sizeof(Kernel));  // L1 holds whatever ran before
+        if (Spread) vector_unit.open(format_of(arguments.raw_only ? arguments.raw : arguments.logits), Spread);
         kernel->run(arguments, worker);
         require(reads.empty() && writes.empty(), "a kernel waits for its transfers before it ends");
-        require(!invited == !arguments.has_helpers, "helpers that were launched are invited");
-        require(!invited || !invited->help(0), "a kernel dismisses its helpers");
-        invited = nullptr;
+        require(!vector_unit.is_open, "a kernel dismisses the vector unit");
     }
 }
 
@@ -62,8 +63,9 @@ void launch(const sampling::Arguments& arguments) {
 namespace sampling {
 
 // Transfers land only when they are waited for, so a missing wait gives a wrong result.
-void read(const Buffer& from, uint32_t page, uint32_t offset, void* to, uint32_t size) {
+inline void read_inline(const Buffer& from, uint32_t page, uint32_t offset, void* to, uint32_t size) {
     require(offset % 64 == 0 && reinterpret_cast<uintptr_t>(to) % 64 == 0, "reads are aligned to 64 bytes");
+    transfer_counts[0]++;
     reads.push_back({to, locate(from, page, offset, size), size, {}});
     std::memset(to, 0x5A, size);
 }
@@ -73,9 +75,10 @@ void wait_for_reads() {
     reads.clear();
 }
 
-void write(const Buffer& to, uint32_t page, uint32_t offset, const void* from, uint32_t size) {
+inline void write_inline(const Buffer& to, uint32_t page, uint32_t offset, const void* from, uint32_t size) {
     require(offset % 16 == reinterpret_cast<uintptr_t>(from) % 16, "a write's two ends are equal modulo 16");
     const auto* bytes = static_cast<const uint8_t*>(from);
+    transfer_counts[1]++;
     writes.push_back({locate(to, page, offset, size), from, size, {bytes, bytes + size}});
 }
 
@@ -87,22 +90,28 @@ void wait_for_writes() {
     writes.clear();
 }
 
-void invite_helpers(void* queue) { invited = static_cast<scan::RowScanQueue*>(queue); }
-inline void order_memory() {}
+uint8_t* logits_room(uint32_t room) { return vector_unit.logits[room].get(); }
+uint32_t* masks_room(uint32_t room) { return vector_unit.masks[room].data(); }
+uint32_t* constants_room() { return vector_unit.constants.data(); }
+uint32_t* listed_room() { return vector_unit.listed.data(); }
 
-// Helpers, too, work only when they are waited for.
-inline void let_helpers_work() {
-    for (uint32_t helper = scan::RowScanQueue::kHelpers; helper-- > 0;) invited->help(helper);
+void start_job(Job job) {
+    require(reads.empty(), "a job's tiles have arrived when it starts");
+    vector_unit.start(job);
 }
+
+const uint32_t* wait_for_job() { return vector_unit.finish_oldest(); }
+void end_job() { vector_unit.spoil_results(); }
 
 }  // namespace sampling
 
 // A command is three words: its kind, a buffer or a kernel, and a size in bytes.
 int main() {
-    enum : uint32_t { kAllocate, kFree, kStore, kFetch, kLaunch };
+    enum : uint32_t { kAllocate, kFree, kStore, kFetch, kLaunch, kCount };
     using namespace sampling;
     constexpr void (*kKernels[])(const Arguments&) = {
-        launch<scan::Kernel>, launch<penalties::Kernel>, launch<shortlist::Kernel>, launch<finish::Kernel>,
+        launch<scan::Kernel<1>, 1>, launch<scan::Kernel<2>, 2>, launch<weigh::Kernel, 2>, launch<penalties::Kernel>,
+        launch<shortlist::Kernel>, launch<finish::Kernel>, launch<keep::Kernel>, launch<score::Kernel>,
         launch<update::Kernel>};
     for (uint32_t command[3];;) {
         receive(command, sizeof(command));
@@ -111,6 +120,10 @@ int main() {
         if (kind == kFree) buffers.erase(name);
         if (kind == kStore) receive(buffers.at(name).data(), size);
         if (kind == kFetch && size) std::fwrite(buffers.at(name).data(), size, 1, stdout);
+        if (kind == kCount) {
+            std::fwrite(transfer_counts, sizeof(transfer_counts), 1, stdout);
+            transfer_counts[0] = transfer_counts[1] = 0;
+        }
         if (kind == kLaunch) {
             Arguments arguments;
             require(size == sizeof(arguments), "the host's arguments are the kernels'");

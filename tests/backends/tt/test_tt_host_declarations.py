@@ -15,7 +15,7 @@ int main() {
     Arguments arguments;
     __builtin_memcpy(&arguments, kWords, sizeof(kWords));
     std::printf("%%u %%u %%u %%d %%d",
-                arguments.vocab_size, arguments.raw.buffer.page_size, arguments.patch_count,
+                arguments.vocab_size, arguments.raw.buffer.page_size, arguments.appended_count,
                 arguments.scope == TokenScope::kOwnShard, Real{-1, kZeroExponent}.exponent < 0);
 }
 """
@@ -23,7 +23,7 @@ int main() {
 
 def test_a_kernel_reads_the_arguments_that_the_host_gave(tmp_path):
     arguments = Arguments(
-        vocab_size=11, raw=Tiles(Buffer(page_size=22)), patch_count=33, scope=TokenScope.OWN_SHARD
+        vocab_size=11, raw=Tiles(Buffer(page_size=22)), appended_count=33, scope=TokenScope.OWN_SHARD
     )
     reader, program = tmp_path / "reader.cpp", tmp_path / "reader"
     reader.write_text(READER % ", ".join(map(str, words_of(arguments))))

@@ -5,7 +5,9 @@ import torch
 
 from sampling_conformance import ShadowedSampler
 from sampling_core import Request, SamplingParams
-from sampling_tt._layout import BLOCK, MOST_CANDIDATES
+from sampling_tt._layout import MOST_CANDIDATES
+
+BLOCK = 512  # tokens, which is about what a block has on these grids
 
 TOP_KS = [2, 20, MOST_CANDIDATES, MOST_CANDIDATES + 1]
 

@@ -2,7 +2,7 @@
 
 from sampling_conformance.cases import all_cases
 
-LACKING = {"device_rows", "positions", "min_tokens_yields", "verify_packed", "kept", "score"}
+LACKING = {"min_tokens_yields"}
 _NEEDS = {case.name: case.needs for case in all_cases()}
 
 

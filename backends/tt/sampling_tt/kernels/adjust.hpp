@@ -1,8 +1,8 @@
 // Applies a request's biases, penalties and bans to single logits (specification, section 2).
 #pragma once
 
-#include "layout.hpp"
 #include "real.hpp"
+#include "rows.hpp"
 
 namespace sampling {
 
@@ -16,13 +16,12 @@ template <uint32_t Size>
 class Adjuster {
 public:
     // If `adjust` is false, the logits stay as they are, and only padding is not allowed.
-    void open(
-        const Arguments& arguments, const SlotSettings& settings, uint32_t slot, uint32_t row, Span span, bool adjust) {
-        settings_ = &settings, span_ = span;
+    void open(const Arguments& arguments, const SlotSettings& settings, const Row& row, Span span, bool adjust) {
+        settings_ = &settings, span_ = span, last_count_ = 0;
         flags_ = adjust ? uint32_t{settings.flags} : 0;
         grammar_words_ = adjust && arguments.masked ? arguments.grammar.length : kNone;
         const auto open_array = [&](auto& window, Array array, uint32_t length) {
-            window.open(arguments.state, slot, array_offset(arguments, array), length);
+            window.open(arguments.state, row.slot(), array_offset(arguments, array), length);
         };
         if (flags_ & Flag::kBans) open_array(allowed_, Array::kAllowed, arguments.array_pitch);
         if (flags_ & (Flag::kRepetition | Flag::kCountPenalties)) {
@@ -36,7 +35,7 @@ public:
         }
         if (grammar_words_ != kNone) {
             const Words& grammar = arguments.grammar;
-            grammar_.open(grammar.buffer, row * grammar.page_stride + grammar.page_offset, 0, grammar.length);
+            grammar_.open(grammar.buffer, row.index(grammar.by), 0, grammar.length);
         }
     }
 
@@ -50,6 +49,11 @@ public:
             const uint32_t word = span_.first / kChunk + chunk;
             allowed &= word < grammar_words_ ? grammar_[word] : 0;
         }
+        return marks(chunk, allowed);
+    }
+
+    // The same, for a caller who knows which tokens are allowed.
+    ChunkMasks marks(uint32_t chunk, uint32_t allowed = ~0u) {
         return {allowed, flags_ & (Flag::kRepetition | Flag::kCountPenalties) ? seen_[chunk] : 0,
                 flags_ & Flag::kBiased ? has_bias_[chunk] : 0};
     }
@@ -73,7 +77,11 @@ private:
         if (repeats && !(flags_ & Flag::kRepetitionAfterCounts)) bits = apply_repetition(bits);
         // The lowest bit of `history` stands for the prompt, and the rest is the count in the output.
         if (history > 1 && flags_ & Flag::kCountPenalties) {
-            bits = add(bits, -(settings_->frequency * make_real(history >> 1, 0) + settings_->presence));
+            if (history >> 1 != last_count_) {
+                last_count_ = history >> 1;
+                last_penalty_ = -(settings_->frequency * make_real(last_count_, 0) + settings_->presence);
+            }
+            bits = add(bits, last_penalty_);
         }
         if (repeats && flags_ & Flag::kRepetitionAfterCounts) bits = apply_repetition(bits);
         if (bias && flags_ & Flag::kBiasAfterPenalties) bits = add(bits, real_of(bias));
@@ -92,6 +100,8 @@ private:
     const SlotSettings* settings_;
     Span span_;
     uint32_t flags_;
+    uint32_t last_count_;  // Most tokens have the same count as the last one, and so the same penalty.
+    Real last_penalty_;
     uint32_t grammar_words_;  // kNone if there is no bitmask
     Window<uint32_t, Size> seen_, allowed_, has_bias_, bias_start_, bias_values_, grammar_;
     Window<uint32_t, kChunk> counts_;

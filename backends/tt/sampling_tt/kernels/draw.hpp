@@ -10,7 +10,7 @@ struct Drawn {
     Key floor;         // of all the filters together; right only where processed logprobs need it
 };
 
-// Whether all that the row can keep fits in a sorted list. The host asks the scan for hashes exactly if it does not.
+// Whether all that the row can keep fits in a sorted list. The host asks for hashes exactly if it does not.
 inline bool draws_from_a_list(const SlotSettings& settings) {
     return settings.flags & Flag::kGreedy || (settings.top_k && settings.top_k <= kMostSorted);
 }
@@ -21,18 +21,25 @@ inline uint32_t list_length(const SlotSettings& settings) {
 }
 
 // How many of the sorted `keys` top-p keeps, out of the first `kept`, when it is a share of the first `summed`.
+// `weights` is room for as many.
 inline uint32_t count_in_top_p(
-    const Key* keys, uint32_t kept, uint32_t summed, Factor cut, const LogWeights& log_weights) {
+    const Key* keys, uint32_t kept, uint32_t summed, Factor cut, const LogWeights log_weights, Weight* weights) {
     Weight total = 0, before = 0;
-    for (uint32_t i = 0; i < summed; i++) total += weight_of(log_weights(key_order(keys[i])));
+    Weight weight = 0;
+    Order weighed = kNone;  // Sixteen-bit logits often tie, and then the weight is known already.
+    for (uint32_t i = 0; i < summed; i++) {
+        if (key_order(keys[i]) != weighed) weight = weight_of(log_weights(weighed = key_order(keys[i])));
+        total += weights[i] = weight;
+    }
     const Weight limit = top_p_limit(total, cut);
     uint32_t count = 0;
-    while (count < kept && before < limit) before += weight_of(log_weights(key_order(keys[count++])));
+    while (count < kept && before < limit) before += weights[count++];
     return count;
 }
 
-// `keys` are sorted, and include the row's best and every token that could be drawn.
-[[gnu::noinline]] inline Drawn draw_from_list(const Key* keys, uint32_t count, const SlotHeader& header) {
+// The sorter's first `count` keys include the row's best, and every token that could be drawn.
+[[gnu::noinline]] inline Drawn draw_from_list(Ranking& ranking, uint32_t count, const SlotHeader& header) {
+    const Key* keys = ranking.sorter.list();
     const SlotSettings& settings = header.settings;
     if (!count) return {kNoKey, kNoKey, kNoKey};
     if (settings.flags & Flag::kGreedy || key_order(keys[0]) == kPlusInfinity) {
@@ -46,14 +53,14 @@ inline uint32_t count_in_top_p(
     }
     if (settings.top_p_cut.mantissa) {
         const uint32_t summed = settings.flags & Flag::kMinPAfterTopP ? in_top_k : kept;
-        kept = count_in_top_p(keys, kept, summed, settings.top_p_cut, log_weights);
+        kept = count_in_top_p(keys, kept, summed, settings.top_p_cut, log_weights, ranking.listed_weights);
     }
     Race race{log_weights, Stream(header.progress)};
     for (uint32_t i = 0; i < kept; i++) race.enter(keys[i]);
     return {keys[0], race.winner, keys[kept - 1]};
 }
 
-// For a row that may keep too many tokens to sort. `is_weighed` says that the scan summed its weights.
+// For a row that may keep too many tokens to sort. `is_weighed` says that the vector unit summed its weights.
 //
 // Top-p's own floor is not needed for the draw. Take the winner among all that the other filters keep. If the weight
 // ranked before it is under top-p's limit, top-p keeps it, and it is the winner of that smaller set too. If not, top-p
@@ -65,27 +72,21 @@ inline uint32_t count_in_top_p(
     const LogWeights log_weights(settings.log_weight_scale, key_order(best));
     const Key top_k_floor = settings.top_k ? ranking.cutoffs.top_k_floor(row, best, settings.top_k) : kLowestKey;
     Key floor = std::max(top_k_floor, log_weights.min_p_floor(settings.min_p_depth));
-    Key chosen = ranking.racer.winner_from(row, floor, best, log_weights, header.progress);
-    if (settings.top_p_cut.mantissa) {
-        const Key summed_from = settings.flags & Flag::kMinPAfterTopP ? top_k_floor : floor;
-        const Weight total = is_weighed ? row_weight(row.summaries, log_weights)
-                                        : weight_from(row, ranking.weights, summed_from, log_weights);
-        const Weight limit = top_p_limit(total, settings.top_p_cut);
-        while (chosen != best && weight_from(row, ranking.weights, chosen + 1, log_weights, limit) >= limit) {
-            chosen = ranking.racer.winner_from(row, chosen + 1, best, log_weights, header.progress);
-        }
-        if (needs_floor) floor = ranking.cutoffs.top_p_floor(row, ranking.weights, floor, best, limit, log_weights);
+    const auto winner_from = [&](Key from) {
+        return ranking.racer.winner_from(row, from, best, log_weights, header.progress);
+    };
+    if (!settings.top_p_cut.mantissa) return {best, winner_from(floor), floor};
+    const Key summed_from = settings.flags & Flag::kMinPAfterTopP ? top_k_floor : floor;
+    const Weight total =
+        is_weighed ? row.summaries.weight() : weight_from(row, ranking.weights, summed_from, log_weights);
+    const Weight limit = top_p_limit(total, settings.top_p_cut);
+    floor = floor_of_heavy_keys(row, ranking.weights, floor, log_weights, limit);
+    Key chosen = winner_from(floor);
+    while (chosen != best && weight_from(row, ranking.weights, chosen + 1, log_weights, limit) >= limit) {
+        chosen = winner_from(chosen + 1);
     }
+    if (needs_floor) floor = ranking.cutoffs.top_p_floor(row, ranking.weights, floor, best, limit, log_weights);
     return {best, chosen, floor};
-}
-
-// The sorter's list holds the row's first `count` keys: list_length of them, unless the row has fewer.
-inline Drawn draw(Ranking& ranking, uint32_t count, const SlotHeader& header, bool is_weighed, bool needs_floor) {
-    const Key* list = ranking.sorter.list();
-    if (!count || draws_from_a_list(header.settings) || key_order(list[0]) == kPlusInfinity) {
-        return draw_from_list(list, count, header);
-    }
-    return draw_from_row(ranking, list[0], header, is_weighed, needs_floor);
 }
 
 }  // namespace sampling

@@ -38,7 +38,8 @@ public:
 
     // Stores the new length, and brings the bans up to date.
     [[gnu::noinline]] void close() {
-        write(arguments_->state, slot_, kProgressOffset, &header_->progress, sizeof(Progress));
+        const uint32_t offset = kProgressOffset + offsetof(Progress, output_length);
+        write(arguments_->state, slot_, offset, &header_->progress.output_length, 4);
         wait_for_writes();
         if (header_->settings.stop_id_count || header_->settings.bad_word_count) update_bans();
     }

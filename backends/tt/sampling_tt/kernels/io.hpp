@@ -1,4 +1,4 @@
-// The only way in which the sampling logic reaches memory outside its core, and the core's other processors.
+// The only way in which the sampling logic reaches memory outside its core.
 // device.cpp implements it on the chip's network, the NoC, and the tests implement it on plain memory. The logic needs
 // no Tenstorrent header, so any C++17 compiler builds it.
 #pragma once
@@ -7,21 +7,25 @@
 
 namespace sampling {
 
+// A transfer up to this size is one packet on every chip, which takes half the instructions to start.
+constexpr uint32_t kMostTransferBytes = 8192;
+
 // Starts a read. `offset` and `to` must be multiples of 64. The bytes are there only after wait_for_reads.
-void read(const Buffer& from, uint32_t page, uint32_t offset, void* to, uint32_t size);
+inline void read_inline(const Buffer& from, uint32_t page, uint32_t offset, void* to, uint32_t size);
 void wait_for_reads();
 
 // Starts a write. `offset` and `from` must be equal modulo 16, and the bytes must not change until wait_for_writes.
-void write(const Buffer& to, uint32_t page, uint32_t offset, const void* from, uint32_t size);
+inline void write_inline(const Buffer& to, uint32_t page, uint32_t offset, const void* from, uint32_t size);
 void wait_for_writes();
 
-// A core has two data-movement processors, which run the kernels, and three compute processors, which can only reach
-// the core's own memory and serve as their helpers. This tells the helpers where their work is, once in a launch.
-void invite_helpers(void* queue);
-// The other processors see what this one stored before the call earlier than anything that it stores after it.
-inline void order_memory();
-// Called again and again while a processor waits for its helpers.
-inline void let_helpers_work();
+// All but the hottest loops use these, since a kernel has little room for code.
+[[gnu::noinline]] inline void read(const Buffer& from, uint32_t page, uint32_t offset, void* to, uint32_t size) {
+    read_inline(from, page, offset, to, size);
+}
+
+[[gnu::noinline]] inline void write(const Buffer& to, uint32_t page, uint32_t offset, const void* from, uint32_t size) {
+    write_inline(to, page, offset, from, size);
+}
 
 // An array in a tensor's page, read on demand. `Size` items around the one last asked for are kept in this core's
 // memory, so a reference to an item lasts only until an item outside them is asked for.
@@ -60,5 +64,26 @@ private:
     uint32_t page_, offset_, length_, part_;
     alignas(64) Item items_[Size];
 };
+
+// Writes single words, up to `Count` of which can be on their way together.
+template <uint32_t Count>
+class WordWriter {
+public:
+    // Each word has 16 bytes of its own here, within which it lies as it will in the tensor, since `write` needs
+    // both ends to be equal modulo 16.
+    void write(uint32_t number, const Buffer& buffer, uint32_t page, uint32_t place, uint32_t value) {
+        outgoing_[number][place % 4] = value;
+        sampling::write(buffer, page, 4 * place, &outgoing_[number][place % 4], 4);
+    }
+
+private:
+    alignas(16) uint32_t outgoing_[Count][4];
+};
+
+[[gnu::noinline]] inline uint32_t read_word(
+    const Buffer& buffer, uint32_t page, uint32_t place, Window<uint32_t, 16>& through) {
+    through.open(buffer, page, 0, place + 1);
+    return through[place];
+}
 
 }  // namespace sampling

@@ -12,19 +12,19 @@ constexpr uint32_t kMinusInfinityBits = kSignBit | kInfinityBits;
 inline bool is_nan(uint32_t bits) { return (bits & ~kSignBit) > kInfinityBits; }
 
 // An Order is a float32, recoded so that it compares correctly as an unsigned integer. A float's bits grow with
-// its magnitude, so a positive one only needs its top bit set, and a negative one needs all its bits inverted.
+// its magnitude, so a positive one only needs its top bit set, and a negative one needs negating as an integer.
 using Order = uint32_t;
-constexpr Order kMinusInfinity = ~kMinusInfinityBits;
+constexpr Order kMinusInfinity = 0 - kMinusInfinityBits;
 constexpr Order kZero = kSignBit;
 constexpr Order kPlusInfinity = kSignBit | kInfinityBits;
 
 // A NaN counts as -inf (2.2), and -0.0 as 0.0.
 inline Order order_of(uint32_t bits) {
     if (is_nan(bits)) return kMinusInfinity;
-    return bits > kSignBit ? ~bits : bits | kSignBit;
+    return bits >= kSignBit ? 0 - bits : bits | kSignBit;
 }
 
-inline uint32_t bits_of(Order order) { return order >= kZero ? order ^ kSignBit : ~order; }
+inline uint32_t bits_of(Order order) { return order >= kZero ? order ^ kSignBit : 0 - order; }
 
 // A Key is a token's Order above its inverted id. So the greater key ranks first: the higher logit and, of equal
 // logits, the lower id. No two tokens have the same key.

@@ -43,16 +43,16 @@ inline uint32_t count_from(RowReader& row, Key floor) {
     return total;
 }
 
-// The whole row's weight, if the scan weighed it. No logit is read: the scan summed each block's weights relative to
-// the block's own best, so each sum only has to be multiplied by the weight of that best.
-[[gnu::noinline]] inline Weight row_weight(Summaries& summaries, const LogWeights& log_weights) {
-    Weight total = 0;
-    summaries.for_each_block([&](uint32_t, const BlockSummary& block) {
-        const uint32_t depth = -log_weights(block.best);
-        const uint32_t shift = kBlockWeightBits + 31 - kWeightBits + (depth >> 24);
-        if (shift < 64) total += Weight{block.weight} * fractional_power(depth) >> shift;
-    });
-    return total;
+// Usually a few heavy keys weigh as much as top-p's limit, and then it keeps no other. This gives their floor, or else
+// `floor` as it is.
+[[gnu::noinline]] inline Key floor_of_heavy_keys(
+    RowReader& row, WeightCache& cache, Key floor, const LogWeights& log_weights, Weight limit) {
+    for (const uint32_t depth : {6 << 24, 9 << 24, 12 << 24}) {
+        const Key tried = log_weights.min_p_floor(depth);
+        if (tried <= floor || !row.summaries.few_reach(key_order(tried))) break;
+        if (weight_from(row, cache, tried, log_weights, limit) >= limit) return tried;
+    }
+    return floor;
 }
 
 }  // namespace sampling

@@ -13,13 +13,14 @@ inline uint32_t rotate(uint32_t word, int by) { return word << by | word >> (32 
 
 // MurmurHash3_x86_32 mixes each word by itself, combines it with the state by xor, and rotates the state by 13. A
 // rotation distributes over xor, so this function takes the word's share of it, and Stream keeps its state rotated.
-// What is left here depends on the token alone, and the scan works it out once for all rows.
+// What is left here depends on the token alone, and is worked out once for all rows.
 inline uint32_t scramble(uint32_t word) { return rotate(rotate(word * 0xCC9E2D51, 15) * 0x1B873593, 13); }
 
 // The hash's state after a request's seed and position, from which each token's hash follows.
 class Stream {
 public:
     Stream() = default;
+    explicit Stream(uint32_t state) : state_(state) {}
     explicit Stream(const Progress& progress) : state_(0) {
         const uint32_t position = progress.prompt_length + progress.output_length - 1;  // 4.4
         const uint32_t words[] = {progress.seed_low, progress.seed_high, position};
@@ -33,6 +34,8 @@ public:
         hash = (hash ^ hash >> 16) * 0x85EBCA6B;
         return (hash ^ hash >> 13) * 0xC2B2AE35;
     }
+
+    uint32_t state() const { return state_; }
 
 private:
     uint32_t absorb(uint32_t scrambled) const { return (state_ ^ scrambled) * 5 + 0xE6546B64; }

@@ -2,60 +2,68 @@
 // gathers logits, since only the chip that holds a token has its counts.
 #pragma once
 
-#include "adjust.hpp"
-#include "tiles.hpp"
+#include "fetch.hpp"
 
 namespace sampling::penalties {
 
+// The adjusted logits have a line for each row, whatever lines the rows came from. A block has kPenaltyChunks chunks.
 class Kernel {
 public:
     void run(const Arguments& arguments, uint32_t worker) {
+        arguments_ = &arguments;
         table_.open(arguments);
-        for (uint32_t index = worker; item_.open(arguments, table_.columns, index); index += arguments.workers) {
-            item_.load(arguments.logits);
-            for (uint32_t row = item_.first_row; row < item_.end_row; row++) write_row(arguments, row);
+        for (uint32_t item = worker; item < arguments.rows * arguments.blocks; item += arguments.workers) {
+            const uint32_t first = item % arguments.blocks * kPenaltyChunks;
+            write_block(
+                table_[item / arguments.blocks], first,
+                std::min(kPenaltyChunks, arguments.adjusted.band_tiles - first));
         }
     }
 
 private:
-    void write_row(const Arguments& arguments, uint32_t row) {
-        const uint32_t entry = table_.entry(row), first = item_.block * kBlockChunks;
-        if (entry != kNone) {
-            read_header(arguments, entry >> kSlotShift, header_);
-            adjuster_.open(arguments, header_.settings, entry >> kSlotShift, row, table_.columns, true);
+    void write_block(const Row& row, uint32_t first, uint32_t count) {
+        const Arguments& arguments = *arguments_;
+        fetcher_.clear();
+        if (row.has_logits) {
+            table_.read_header(row, header_);
+            fetcher_.open(arguments, header_.settings, row, table_.columns, false);
+            for (uint32_t chunk = first; chunk < std::min(first + count, table_.columns.chunks()); chunk++) {
+                fetcher_.request(chunk, kPlusInfinity, kLowestKey);
+            }
+            wait_for_reads();
         }
         const Tiles& out = arguments.adjusted;
-        for (uint32_t i = 0; i < kBlockChunks && first + i < out.band_tiles; i++) {
+        const uint32_t page = first_page_of(out, row.number) + first, offset = TileLine::offset(row.number, kFloat32);
+        for (uint32_t i = 0; i < count; i++) {
             for (uint32_t& bits : adjusted_[i]) bits = kMinusInfinityBits;
-            if (entry != kNone && i < item_.chunks) adjust_chunk(item_.line(row, i), first + i, arguments.keep_nans);
-            for (uint32_t half = 0; half < 2; half++) {
-                const uint32_t offset = TileLine::offset(line_of(out, row), true) + half * TileLine::face_size(true);
-                write(out.buffer, page_of(out, row, first + i), offset, &adjusted_[i][16 * half], 64);
-            }
+            if (i < fetcher_.count()) adjust_chunk(fetcher_.line_at(i), first + i, arguments.keep_nans);
+            write(out.buffer, page + i, offset, &adjusted_[i][0], 64);
+            write(out.buffer, page + i, offset + 4 * index_of_lane(16), &adjusted_[i][16], 64);
         }
         wait_for_writes();
     }
 
     // Logits that will be gathered keep their NaNs, so that every chip sees them and reports the row's status.
     void adjust_chunk(TileLine line, uint32_t chunk, bool keep_nans) {
-        const ChunkMasks masks = adjuster_.masks(chunk);
-        uint32_t* out = adjusted_[chunk % kBlockChunks];
+        auto& adjuster = fetcher_.adjuster;
+        const ChunkMasks masks = adjuster.masks(chunk);
+        uint32_t* out = adjusted_[chunk % kPenaltyChunks];
         for (uint32_t lane = 0, rest = table_.columns.lanes(chunk); rest; lane++, rest >>= 1) {
             const uint32_t bits = line[lane];
             if (is_nan(bits)) {
                 if (keep_nans) out[lane] = bits;
             } else if (masks.allowed >> lane & 1) {
                 const bool marked = (masks.seen | masks.biased) >> lane & 1;
-                out[lane] = marked ? bits_of(adjuster_.adjusted(bits, chunk, lane, masks)) : bits;
+                out[lane] = marked ? bits_of(adjuster.adjusted(bits, chunk, lane, masks)) : bits;
             }
         }
     }
 
+    const Arguments* arguments_;
     RowTable table_;
     SlotHeader header_;
-    Adjuster<kBlockChunks> adjuster_;
-    alignas(64) uint32_t adjusted_[kBlockChunks][kChunk];
-    WorkItem item_;
+    alignas(64) uint32_t adjusted_[kPenaltyChunks][kChunk];
+    ChunkFetcher<kPenaltyChunks> fetcher_;
 };
 
 }  // namespace sampling::penalties

@@ -31,92 +31,134 @@ struct Race {
         if (own > score || (own == score && key_token(key) < key_token(winner))) winner = key, score = own;
     }
 
+    // Whether a token with at most this logit, and at least this coarse hash, can still win.
+    bool can_win(Order best, uint32_t least_hash) const { return log_weights(best) + noise_bound(least_hash) >= score; }
+
     // The highest coarse hash with which a token whose logit is at most `best` can still win.
-    [[gnu::noinline]] uint32_t hash_limit(Order best) const { return hash_limit_for(score - log_weights(best)); }
+    uint32_t hash_limit(Order best) const { return hash_limit_for(score - log_weights(best)); }
 };
 
 // Runs a race over a whole row, from its summaries.
 class RowRacer {
 public:
-    // The winner among the keys from `floor` up. `best` is the first of them.
+    void open(const Arguments& arguments, uint32_t slot, Span columns) {
+        read(arguments.state, slot, arguments.plan_offset, &plan_, sizeof(RowPlan));
+        wait_for_reads();
+        hashes_.open(arguments, slot, columns, SummarySet::kLeastHashes);
+    }
+
+    // The winner among the keys from `floor` up. `best` is the first of them. If they are few, all are scored.
     [[gnu::noinline]] Key winner_from(
         RowReader& row, Key floor, Key best, const LogWeights& log_weights, const Progress& progress) {
         Race race{log_weights, Stream(progress)};
         row_ = &row, race_ = &race, floor_ = floor;
         race.enter(best);
-        // The most promising block goes first, since its score rules out nearly all the others.
-        const uint32_t promising = bound_blocks();
-        race_blocks(promising, promising + 1);
-        bounds_[promising] = kRuledOut;
-        race_blocks(0, row.summaries.block_count());
+        if (plan_.is_hashed && !row.summaries.few_reach(key_order(floor))) {
+            race_by_bounds();
+        } else {
+            for (row.start(floor); const uint32_t count = row.next();) {
+                for (uint32_t i = 0; i < count; i++) race.enter(row.key(i));
+            }
+        }
         return race.winner;
     }
 
 private:
-    static constexpr int32_t kRuledOut = INT32_MIN;
+    static constexpr int32_t kRuledOut = INT32_MIN, kRareNoise = (12 << 24) + 2 * kNoiseSlack;
+
+    // The most promising block goes first, since its score rules out nearly all the others.
+    void race_by_bounds() {
+        const uint32_t promising = bound_blocks();
+        row_->fetcher.clear();
+        light_ = kMinusInfinity, light_limit_ = 0;
+        request_contenders(promising);
+        race_requested();
+        // Most chunks are so light that they would need a rare hash, so one limit rules out nearly all of them.
+        const int32_t light_depth = kRareNoise - race_->score;
+        light_ = light_depth > 0 ? key_order(race_->log_weights.min_p_floor(light_depth)) - 1 : kPlusInfinity;
+        light_limit_ = race_->hash_limit(light_);
+        bounds_[promising] = kRuledOut;
+        for (uint32_t block = 0; block < row_->summaries.block_count(); block++) {
+            if (bounds_[block] >= race_->score) request_contenders(block);
+        }
+        race_requested();
+    }
 
     // Works out the upper bound on each block's scores, and returns the block most likely to hold the winner.
     uint32_t bound_blocks() {
-        const LogWeights& log_weights = race_->log_weights;
+        const LogWeights log_weights = race_->log_weights;
         const Order least = key_order(floor_);
         uint32_t promising = 0;
         int32_t highest = INT32_MIN;
-        row_->summaries.for_each_block([&](uint32_t index, const BlockSummary& block) {
-            bounds_[index] = kRuledOut;
-            if (block.best < least) return;
-            const int32_t log_weight = log_weights(block.best), noise = noise_bound(block.least_hash);
-            bounds_[index] = log_weight + noise;
+        row_->summaries.for_each_block([&](uint32_t block, const Record& record) {
+            bounds_[block] = kRuledOut;
+            if (record.block.best < least) return;
+            const int32_t log_weight = log_weights(record.block.best), noise = noise_bound(hashes_[block].block.best);
+            bounds_[block] = log_weight + noise;
             // Where a hash starts with 16 zeros, its bound is 34 but its noise is usually near 17.
             const int32_t likely = log_weight + std::min<int32_t>(noise, 17 << 24);
-            if (likely > highest) highest = likely, promising = index;
+            if (likely > highest) highest = likely, promising = block;
         });
         return promising;
     }
 
-    [[gnu::noinline]] void race_blocks(uint32_t block, uint32_t end) {
-        ChunkFetcher& fetcher = row_->fetcher;
-        while (block < end) {
-            for (fetcher.clear(); block < end && fetcher.has_room_for_a_block(); block++) {
-                if (bounds_[block] >= race_->score) request_contenders(block);
-            }
-            wait_for_reads();
-            for (uint32_t place = 0; place < fetcher.count(); place++) race_chunk(place);
-        }
-    }
-
     // Requests the chunks of a block whose least hash is within the limit for their best logit.
     [[gnu::noinline]] void request_contenders(uint32_t block) {
-        Summaries& summaries = row_->summaries;
-        const uint32_t first = block * kBlockChunks, block_limit = race_->hash_limit(summaries.block(block).best);
-        const Order* bests = &summaries.chunk_best(first);
-        const uint32_t* hashes = &summaries.chunk_least_hash(first);
-        // A limit is slow to work out, and a lower logit never has a higher one. So a chunk is first tried against a
-        // limit that is known already: that of a refused chunk with a best at least as high, or else the block's.
-        Order refused_best = kMinusInfinity;
-        uint32_t refused_limit = 0;
-        for (uint32_t i = 0; i < kBlockChunks; i++) {
-            if (bests[i] < key_order(floor_)) continue;
-            if (hashes[i] > (bests[i] <= refused_best ? refused_limit : block_limit)) continue;
-            const uint32_t limit = race_->hash_limit(bests[i]);
-            if (hashes[i] <= limit) row_->fetcher.request(first + i, bests[i], floor_);
-            else if (bests[i] > refused_best) refused_best = bests[i], refused_limit = limit;
+        const Record &bests = row_->summaries[block], &hashes = hashes_[block];
+        const uint32_t first = row_->summaries.first_chunk(block), count = row_->summaries.chunks_in(block);
+        const Order light = light_;
+        const uint32_t light_limit = light_limit_;
+        if (hashes.block.best > light_limit) {
+            for_each_reaching(bests.chunks, count, light + 1, [&](uint32_t i) {
+                request(first + i, bests.chunks[i], hashes.chunks[i]);
+            });
+            return;
+        }
+#pragma GCC unroll 4
+        for (uint32_t i = 0; i < count; i++) {
+            if (__builtin_expect(bests.chunks[i] > light || hashes.chunks[i] <= light_limit, 0)) {
+                request(first + i, bests.chunks[i], hashes.chunks[i]);
+            }
         }
     }
 
-    // The score may have risen since the chunk was requested, so its limit is worked out afresh.
-    [[gnu::noinline]] void race_chunk(uint32_t place) {
-        const uint32_t chunk = row_->fetcher.chunk_at(place);
-        const uint32_t limit = race_->hash_limit(row_->summaries.chunk_best(chunk));
-        if (row_->summaries.chunk_least_hash(chunk) > limit) return;
+    [[gnu::noinline]] void request(uint32_t chunk, Order best, uint32_t least_hash) {
+        if (best < key_order(floor_) || !race_->can_win(best, least_hash)) return;
+        RowFetcher& fetcher = row_->fetcher;
+        if (!fetcher.has_room_for(1)) race_requested();
+        requested_[fetcher.count()] = {best, least_hash};
+        fetcher.request(chunk, best, floor_);
+    }
+
+    // The score may have risen since a chunk was requested, so it is judged afresh. If it has no rare hash, its light
+    // tokens need not even be hashed.
+    [[gnu::noinline]] void race_requested() {
+        RowFetcher& fetcher = row_->fetcher;
         const Stream stream = race_->stream;
-        const auto can_win = [&](uint32_t token) { return stream.coarse_hash(scramble(token)) <= limit; };
-        row_->fetcher.for_each_key(place, floor_, can_win, [&](Key key) { race_->enter(key); });
+        wait_for_reads();
+        for (uint32_t place = 0; place < fetcher.count(); place++) {
+            const auto [best, least_hash] = requested_[place];
+            if (!race_->can_win(best, least_hash)) continue;
+            const uint32_t limit = race_->hash_limit(best);
+            const Key floor = least_hash > light_limit_ ? std::max(floor_, floor_at(light_)) : floor_;
+            const auto can_win = [&](uint32_t token) { return stream.coarse_hash(scramble(token)) <= limit; };
+            fetcher.for_each_key(place, floor, can_win, [&](Key key) { race_->enter(key); });
+        }
+        fetcher.clear();
     }
 
     RowReader* row_;
     Race* race_;
     Key floor_;
+    Order light_;
+    uint32_t light_limit_;  // for the chunks whose best is at most `light_`
+    struct {
+        Order best;
+        uint32_t least_hash;
+    } requested_[RowFetcher::kMostChunks];
+    AlignedPlan plan_;
     int32_t bounds_[kMostBlocks];
+    Summaries hashes_;
 };
 
 }  // namespace sampling

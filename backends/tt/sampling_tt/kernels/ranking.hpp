@@ -12,11 +12,12 @@ namespace sampling {
 
 // The steps have arrays too large for the stack, so they lie together in the kernel's workspace.
 struct Ranking {
-    RowReader row;         // Which keys reach a floor?
-    Sorter sorter;         // Which keys come first?
-    WeightCache weights;   // What do the keys above a floor weigh?
-    CutoffFinder cutoffs;  // Where does a large top-k or a top-p end?
-    RowRacer racer;        // Which key above a floor has the highest score?
+    RowReader row;                       // Which keys reach a floor?
+    Sorter sorter;                       // Which keys come first?
+    WeightCache weights;                 // What do the keys above a floor weigh?
+    CutoffFinder cutoffs;                // Where does a large top-k or a top-p end?
+    Weight listed_weights[kMostSorted];  // What does each of the first keys weigh?
+    RowRacer racer;                      // Which key above a floor has the highest score?
 };
 
 }  // namespace sampling

@@ -9,7 +9,9 @@
 
 namespace sampling {
 
-// A share of a row: every `stride`-th block. Parts interleave, since a vocabulary's likely tokens crowd at its start.
+using RowFetcher = ChunkFetcher<512>;
+
+// A share of a row: every `stride`-th of the blocks that reach the floor that all parts start with.
 struct Part {
     uint32_t first = 0, stride = 1;
 };
@@ -19,14 +21,15 @@ class RowReader {
 public:
     static constexpr uint32_t kMostKeys = 2 * kChunk;  // from one call of `next`
 
-    void open(const Arguments& arguments, const SlotSettings& settings, const RowSource& source) {
-        summaries.open(arguments, source.slot, source.columns, source.of_raw);
-        fetcher.open(arguments, settings, source);
+    void open(const Arguments& arguments, const SlotSettings& settings, const Row& row, Span columns, bool of_raw) {
+        summaries.open(arguments, row.slot(), columns, of_raw ? SummarySet::kRawBests : SummarySet::kBests);
+        fetcher.open(arguments, settings, row, columns, of_raw);
     }
 
     void start(Key floor, Part part = {}) {
-        floor_ = std::max(floor, kLowestKey), next_block_ = part.first, block_stride_ = part.stride;
-        next_place_ = 0;
+        floor_ = std::max(floor, kLowestKey), shared_least_ = key_order(floor_);
+        next_block_ = 0, others_turns_ = part.first, stride_ = part.stride;
+        next_place_ = 0, next_wanted_ = wanted_end_ = wanted_;
         fetcher.clear();
     }
 
@@ -52,30 +55,47 @@ private:
     [[gnu::noinline]] bool fetch_batch() {
         const Order least = key_order(floor_);
         next_place_ = 0;
-        for (fetcher.clear(); fetcher.has_room_for_a_block(); next_block_ += block_stride_) {
-            next_block_ = summaries.next_block_reaching(least, next_block_, block_stride_);
-            if (next_block_ >= summaries.block_count()) break;
-            const uint32_t first = next_block_ * kBlockChunks;
-            const Order* bests = &summaries.chunk_best(first);
-#pragma GCC unroll 16
-            for (uint32_t i = 0; i < kBlockChunks; i++) {
-                if (__builtin_expect(bests[i] >= least, 0)) request(first + i, bests[i]);
-            }
+        fetcher.clear();
+        while (fetcher.has_room_for(1) && (next_wanted_ != wanted_end_ || list_next_block(least))) {
+            const auto [chunk, best] = *next_wanted_++;
+            fetcher.request(chunk, best, floor_);
         }
         wait_for_reads();
         return fetcher.count();
     }
 
-    // Not inlined, so that the unrolled loop above stays short.
-    [[gnu::noinline]] void request(uint32_t chunk, Order best) { fetcher.request(chunk, best, floor_); }
+    // Lists the chunks that may reach the floor in the part's next block that has any.
+    [[gnu::always_inline]] bool list_next_block(Order least) {
+        for (;;) {
+            const uint32_t block = summaries.next_block_reaching(shared_least_, next_block_, others_turns_);
+            if ((next_block_ = block) >= summaries.block_count()) return false;
+            next_block_++, others_turns_ = stride_ - 1;
+            const Record& record = summaries[block];
+            if (record.block.best < least) continue;
+            const uint32_t first = summaries.first_chunk(block);
+            Wanted* end = next_wanted_ = wanted_;
+            for_each_reaching(record.chunks, summaries.chunks_in(block), least, [&](uint32_t i) {
+                *end++ = {first + i, record.chunks[i]};
+            });
+            wanted_end_ = end;
+            return true;
+        }
+    }
+
+    struct Wanted {
+        uint32_t chunk;
+        Order best;
+    };
 
     Key floor_;
-    uint32_t next_block_, block_stride_, next_place_;
+    Order shared_least_;
+    uint32_t next_block_, others_turns_, stride_, next_place_;
+    Wanted *next_wanted_, *wanted_end_, wanted_[kMostBlockChunks];
     Key keys_[kMostKeys];
 
 public:
     // These are large, so they come last: a load reaches only the first 2 KiB of an object in one instruction.
-    ChunkFetcher fetcher;
+    RowFetcher fetcher;
     Summaries summaries;
 };
 

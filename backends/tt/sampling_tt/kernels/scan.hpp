@@ -1,153 +1,133 @@
-// A step's first kernel, on every core. It reads each logit once, and leaves a summary of each chunk and each block in
-// the row's slot. The later kernels use those to decide which few chunks to read again.
+// A step's first kernel, on every core. It takes each logit through the vector unit once, and leaves the best logit of
+// each chunk and each block in the row's slot. The later kernels use those to decide which few chunks to read again.
 #pragma once
 
-#include <algorithm>
-
-#include "adjust.hpp"
-#include "row_scan.hpp"
-#include "weights.hpp"
+#include "masks.hpp"
+#include "summaries.hpp"
 
 namespace sampling::scan {
 
+// `Spread` is that of VectorTile: the vector unit works in 16 bits unless the logits are float32.
+template <uint32_t Spread>
 class Kernel {
 public:
     void run(const Arguments& arguments, uint32_t worker) {
         arguments_ = &arguments;
-        queue_.open(arguments.has_helpers);
         table_.open(arguments);
-        for (uint32_t index = worker; item_.open(arguments, table_.columns, index); index += arguments.workers) {
-            if (!item_.chunks || !has_requests()) continue;
-            scrambled_ = false;
-            const bool separate_raw = arguments.raw.buffer.page_size;
-            item_.load(arguments.logits);
-            summarise_rows(false, 0);
-            if (separate_raw) item_.load(arguments.raw);
-            if (separate_raw || scan_modes_ & ScanMode::kRaw) {
-                summarise_rows(true, separate_raw ? 0 : uint32_t{ScanMode::kRaw});
-            }
-            wait_for_writes();
-        }
-        queue_.close();
+        const Tiles& tiles = arguments.raw_only ? arguments.raw : arguments.logits;
+        piece_.for_each(arguments, tiles, table_, worker, [&] { scan_piece(); });
+        start_job(job_of(JobKind::kNoMoreJobs, 0, false));
+    }
+
+    void prepare(Batch batch) {
+        if (batch.job.is_masked) masks_.template write_masks<Vectors>(batch);
+    }
+
+    void take(Batch batch, const uint32_t* results) {
+        if (batch.job.tiles < kJobTiles) take_bests<false>(batch, results);
+        else take_bests<true>(batch, results);
+        if (!batch.job.is_masked) return;
+        masks_.for_each_marked(batch, [&](uint32_t place, uint32_t tile, Order adjusted) {
+            Record& record = records_[place];
+            record.chunks[tile] = std::max(record.chunks[tile], adjusted);
+            record.block.best = std::max(record.block.best, adjusted);
+        });
     }
 
 private:
-    bool has_requests() {
-        for (uint32_t row = item_.first_row; row < item_.end_row; row++) {
-            if (table_.entry(row) != kNone) return true;
-        }
-        return false;
-    }
+    using Vectors = VectorTile<Spread>;
 
-    // Summarises those rows of the item whose ScanMode has all the bits of `mode`.
-    [[gnu::noinline]] void summarise_rows(bool of_raw, uint32_t mode) {
-        uint32_t count = 0;
-        scan_modes_ = 0;
-        for (uint32_t row = item_.first_row; row < item_.end_row; row++) {
-            const uint32_t entry = table_.entry(row);
-            if (entry == kNone || ~entry & mode) continue;
-            RowScan row_scan{item_.line(row, 0), item_.chunks, nullptr, {}, &summaries_[of_raw][count]};
-            if (!of_raw && entry & ScanMode::kHashes) {
-                read_header(*arguments_, entry >> kSlotShift, header_);
-                row_scan.scrambled_tokens = scrambled_tokens(), row_scan.stream = Stream(header_.progress);
-            }
-            scan_modes_ |= entry, posted_[count] = {row, entry};
-            queue_.post(count++, row_scan);
-        }
-        for (uint32_t place = 0; place < count; place++) {
-            queue_.complete(place);
-            summarise(posted_[place].row, posted_[place].entry, of_raw, summaries_[of_raw][place]);
-        }
-    }
-
-    // Corrects and completes what the row scan found, and writes it to the slot.
-    void summarise(uint32_t row, uint32_t entry, bool of_raw, RowSummary& summary) {
+    void scan_piece() {
         const Arguments& arguments = *arguments_;
-        const uint32_t slot = entry >> kSlotShift;
-        const bool adjusts = !of_raw && arguments.adjust && (entry & ScanMode::kAdjusts || arguments.masked);
-        const bool weighs = entry & (of_raw ? ScanMode::kRaw : ScanMode::kWeights);
-        const bool hashes = !of_raw && entry & ScanMode::kHashes;
-        if (adjusts || weighs) read_header(arguments, slot, header_);
-
-        const bool has_nan = summary.block.best == kNone;
-        summary.block.has_nan = false;
-        if (adjusts || weighs || has_nan || table_.columns.count < (item_.block + 1) * kBlock) {
-            adjuster_.open(arguments, header_.settings, slot, row, table_.columns, adjusts);
-            exact_bests(row, summary, weighs);
+        if (arguments.raw_only) {
+            summarise(false);
+            return store(SummarySet::kRawBests, 0);
         }
-        if (weighs) weigh(summary.block, of_raw ? kRawLogWeightScale : header_.settings.log_weight_scale);
-
-        const uint32_t details = item_.block * sizeof(summary.bests);
-        const uint32_t place = blocks_offset(arguments, of_raw) + item_.block * sizeof(BlockSummary);
-        write(arguments.state, slot, place, &summary.block, sizeof(BlockSummary));
-        write(arguments.state, slot, bests_offset(arguments, of_raw) + details, summary.bests, sizeof(summary.bests));
-        if (hashes) write(arguments.state, slot, hashes_offset(arguments) + details, summary.hashes, 64);
-    }
-
-    // Goes over the chunks that have a NaN, padding or adjustments again, token by token.
-    [[gnu::noinline]] void exact_bests(uint32_t row, RowSummary& summary, bool keep_orders) {
-        summary.block.best = kMinusInfinity;
-        for (uint32_t i = 0; i < kBlockChunks; i++) {
-            const uint32_t chunk = item_.block * kBlockChunks + i;
-            const ChunkMasks masks = adjuster_.masks(chunk);
-            Order& best = summary.bests[i];
-            if (i >= item_.chunks) {
-                best = kMinusInfinity;
-                continue;
-            }
-            const TileLine line = item_.line(row, i);
-            for (uint32_t lane = 0, rest = best == kNone ? table_.columns.lanes(chunk) : 0; rest; lane++, rest >>= 1) {
-                summary.block.has_nan |= is_nan(line[lane]);
-            }
-            if (keep_orders || best == kNone || ~masks.allowed || masks.seen || masks.biased) {
-                best = kMinusInfinity;
-                lanes_[i] = masks.allowed;
-                for (uint32_t lane = 0, rest = masks.allowed; rest; lane++, rest >>= 1) {
-                    if (!(rest & 1)) continue;
-                    best = std::max(best, orders_[i][lane] = adjuster_.adjusted(line[lane], chunk, lane, masks));
-                }
-            }
-            summary.block.best = std::max(summary.block.best, best);
+        const bool was_masked = summarise(arguments.adjust);
+        store(SummarySet::kBests, 0);
+        if (piece_.modes & ScanMode::kRaw && !arguments.raw.buffer.page_size) {
+            if (was_masked) summarise(false);
+            store(SummarySet::kRawBests, ScanMode::kRaw);
         }
     }
 
-    // Sums the weights of the logits that exact_bests kept, relative to the block's own best.
-    [[gnu::noinline]] void weigh(BlockSummary& block, Factor scale) {
-        Weight total = 0;
-        if (block.best != kMinusInfinity && block.best != kPlusInfinity) {
-            const LogWeights log_weights(scale, block.best);
-            for (uint32_t i = 0; i < item_.chunks; i++) {
-                for (uint32_t lane = 0, rest = lanes_[i]; rest; lane++, rest >>= 1) {
-                    if (rest & 1) total += weight_of(log_weights(orders_[i][lane]));
-                }
-            }
+    [[gnu::noinline]] bool summarise(bool adjust) {
+        const bool is_masked = masks_.open(*arguments_, table_, piece_, adjust);
+        for (uint32_t place = 0; place < piece_.count; place++) {
+            BlockSummary& block = records_[place].block;
+            block.best = kMinusInfinity, block.has_nan = false;
+            block.weight_low = Vectors::result_of(piece_.lines[place]);
         }
-        constexpr int kShift = kWeightBits - kBlockWeightBits;
-        block.weight = (total + (1 << (kShift - 1))) >> kShift;
+        stream_.run(*this, piece_, job_of(JobKind::kFindBests, 0xFF, is_masked));
+        return is_masked;
     }
 
-    // The part of each token's hash that all rows share. It is worked out once for an item, when first needed.
-    [[gnu::noinline]] const uint32_t* scrambled_tokens() {
-        const uint32_t first = table_.columns.first + item_.block * kBlock;
-        for (uint32_t i = 0; !scrambled_ && i < item_.chunks * kChunk; i++) tokens_[i] = scramble(first + i);
-        scrambled_ = true;
-        return tokens_;
+    // The words after a block's last chunk are -inf, so that a reader may take four at a time.
+    template <bool IsFull>
+    [[gnu::always_inline]] void take_bests(Batch batch, const uint32_t* results) {
+        const uint32_t tiles = batch.job.tiles;
+        Order highest = kMinusInfinity, *bests = records_[0].chunks + batch.first;
+#pragma GCC unroll 4
+        for (Record *record = records_, *const end = record + piece_.count; record != end; record++) {
+            // Until the block is weighed, the record has room for the place of its row's results.
+            const uint32_t* found = results + record->block.weight_low;
+            Order best = record->block.best;
+            asm("" : "+r"(bests));  // Without this, the compiler works out each store's address afresh.
+#pragma GCC unroll 4
+            for (uint32_t i = 0; i < kJobTiles; i++) {
+                bests[i] = IsFull || i < tiles ? found[i * Vectors::kResultPitch] : kMinusInfinity;
+                best = std::max(best, bests[i]);
+            }
+            highest = std::max(highest, record->block.best = best);
+            bests += sizeof(Record) / sizeof(Order);
+        }
+        if (highest > kPlusInfinity) mend_nans(batch);
+    }
+
+    [[gnu::noinline]] void mend_nans(Batch batch) {
+        for (uint32_t place = 0; place < piece_.count; place++) {
+            Record& record = records_[place];
+            if (record.block.best <= kPlusInfinity) continue;
+            for (uint32_t i = 0; i < batch.job.tiles; i++) {
+                Order& best = record.chunks[batch.first + i];
+                if (best > kPlusInfinity) best = best_beside_nan(batch, place, i);
+            }
+            record.block.best = *std::max_element(record.chunks, record.chunks + batch.first + batch.job.tiles);
+        }
+    }
+
+    // Goes over a chunk with a NaN token by token. A NaN among the padding counts for nothing (2.1).
+    [[gnu::noinline]] Order best_beside_nan(Batch batch, uint32_t place, uint32_t i) {
+        const uint32_t tile = batch.first + i, real = table_.columns.lanes(piece_.first_chunk + tile);
+        const uint32_t plain = batch.job.is_masked ? masks_.plain(place, tile) : real;
+        const TileLine line = piece_.line_in(logits_room(batch.job.room), i, place);
+        Order best = kMinusInfinity;
+        for (uint32_t lane = 0; lane < kChunk && real >> lane; lane++) {
+            const uint32_t bits = line[lane];
+            records_[place].block.has_nan |= is_nan(bits);
+            if (plain >> lane & 1) best = std::max(best, order_of(bits));
+        }
+        return best;
+    }
+
+    // Writes the records of the rows that have this mode.
+    [[gnu::noinline]] void store(SummarySet set, uint32_t mode) {
+        const Arguments& arguments = *arguments_;
+        const uint32_t offset = record_offset(arguments, set, piece_.block), size = arguments.record_bytes;
+        const Buffer state = arguments.state;
+        const Record* record = records_;
+        for (const Row *row = piece_.rows, *const end = row + piece_.count; row != end; row++, record++) {
+            if (!(~row->entry & mode)) write_inline(state, row->slot(), offset, record, size);
+        }
+        wait_for_writes();
     }
 
     const Arguments* arguments_;
-    bool scrambled_;
-    uint32_t scan_modes_;
-    struct {
-        uint32_t row, entry;
-    } posted_[RowScanQueue::kPlaces];
+    JobStream<Kernel> stream_;
+    Piece piece_;
     RowTable table_;
-    SlotHeader header_;
-    RowScanQueue queue_;
-    Adjuster<kBlockChunks> adjuster_;
-    uint32_t lanes_[kBlockChunks], tokens_[kBlock];
-    Order orders_[kBlockChunks][kChunk];
-    RowSummary summaries_[2][RowScanQueue::kPlaces];  // each must stay until its write has ended
-    WorkItem item_;
+    Record records_[kTile];
+    PieceMasks masks_;
 };
 
 }  // namespace sampling::scan

@@ -2,15 +2,33 @@
 //
 // It guesses a floor from the summaries, collects the keys that reach it, and sorts those. If at least k keys reach
 // a floor, the row's first k are among them, however that floor was chosen. If fewer do, it tries a lower one.
-// So a poor guess costs time, but cannot change the result.
+// So a poor guess costs time, but cannot change the result. Nothing here recurses, since the stack is tiny.
 #pragma once
 
-#include <algorithm>
 #include <functional>
+#include <utility>
 
 #include "reader.hpp"
 
 namespace sampling {
+
+// The value that would stand at `place` if the values were sorted from the highest down. It reorders them.
+inline Order value_at_place(Order* values, uint32_t count, uint32_t place) {
+    Order *low = values, *high = values + count - 1, *const wanted = values + place;
+    while (low < high) {
+        const Order pivot = *wanted;
+        Order *left = low, *right = high;
+        do {
+            // The empty asm statements keep each loop to a load, a step and a branch.
+            while (*left > pivot) asm("" : "+r"(++left));
+            while (*right < pivot) asm("" : "+r"(--right));
+            if (left <= right) std::swap(*left++, *right--);
+        } while (left <= right);
+        if (right < wanted) low = left;
+        if (wanted < left) high = right;
+    }
+    return *wanted;
+}
 
 class Sorter {
 public:
@@ -21,54 +39,90 @@ public:
         for (;; attempt++) {
             const Key floor = guess_floor(row, count, attempt);
             const uint32_t found = collect(row, floor, below, count, {});
-            if (found >= count || floor == kLowestKey) return sort_collected(found, count);
+            if (found == count || floor == kLowestKey) return sort_collected(found);
         }
     }
 
     // One part's share of sort_first's first attempt. All parts guess the same floor, so if they find `count` keys
     // between them, the best of those are the row's first.
     uint32_t sort_part(RowReader& row, uint32_t count, Part part) {
-        return sort_collected(collect(row, guess_floor(row, count, 0), kHighestKey, count, part), count);
+        return sort_collected(collect(row, guess_floor(row, count, 0), kHighestKey, count, part));
     }
 
     Key* list() { return list_; }
 
+    // Whether the row that was last sorted has a NaN. Sorting looks at every block anyway.
+    bool saw_nan() const { return saw_nan_; }
+
 private:
-    // The k-th highest of the blocks' bests is reached by at least k tokens, one in each of those blocks. Where the
-    // bests are only upper bounds, penalties may have lowered some of those tokens, so half as many again are taken.
-    // Each further attempt takes a little over twice as many blocks, and the last takes the whole row.
-    Key guess_floor(RowReader& row, uint32_t count, uint32_t attempt) {
-        const uint32_t first_rank = row.fetcher.may_be_below_summaries() ? count + count / 2 : count;
-        const uint32_t rank = ((first_rank + 4) << attempt) - 4, blocks = row.summaries.block_count();
+    // The r-th highest of the blocks' bests is reached by at least r tokens, one in each of those blocks. Where the
+    // bests are only upper bounds, penalties may have lowered some of those tokens, so half as many again are aimed at.
+    // Some blocks then hold several, so it takes fewer blocks than tokens. Each further attempt aims at over twice as
+    // many, and the last takes the whole row.
+    [[gnu::noinline]] Key guess_floor(RowReader& row, uint32_t count, uint32_t attempt) {
+        const uint32_t blocks = row.summaries.block_count(), spare = count / 2 + 8;
+        const uint32_t tokens = ((count + (row.fetcher.may_be_below_summaries() ? spare : 0) + 4) << attempt) - 4;
+        const uint32_t rank = std::max(count + attempt, 2 * tokens * blocks / (2 * blocks + tokens));
+        Order* bests = block_bests_;
+        uint32_t nans = 0;
+        row.summaries.for_each_block(
+            [&](uint32_t, const Record& record) { *bests++ = record.block.best, nans |= record.block.has_nan; });
+        saw_nan_ = nans;
         if (rank > blocks) return kLowestKey;
-        row.summaries.for_each_block([&](uint32_t i, const BlockSummary& block) { block_bests_[i] = block.best; });
-        std::nth_element(block_bests_, block_bests_ + rank - 1, block_bests_ + blocks, std::greater<Order>());
-        return std::max(floor_at(block_bests_[rank - 1]), kLowestKey);
+        return std::max(floor_at(value_at_place(block_bests_, blocks, rank - 1)), kLowestKey);
     }
 
-    // Gathers keys in the list, unsorted. Whenever it holds twice as many as are wanted, only the best `wanted`
-    // stay, and the last of them becomes the floor: no key under that can be among the first any more.
-    uint32_t collect(RowReader& row, Key floor, Key below, uint32_t wanted, Part part) {
+    // Gathers up to `wanted` keys in the list. Once it is full, it is kept as a heap with its lowest key on top, which
+    // is then the floor: no key under that can be among the first any more.
+    [[gnu::noinline]] uint32_t collect(RowReader& row, Key floor, Key below, uint32_t wanted, Part part) {
         uint32_t found = 0;
         for (row.start(floor, part); const uint32_t count = row.next();) {
             for (uint32_t i = 0; i < count; i++) {
-                if (row.key(i) < below) list_[found++] = row.key(i);
+                const Key key = row.key(i);
+                if (key >= below) continue;
+                if (found < wanted) {
+                    list_[found++] = key;
+                    if (found == wanted) make_heap(found);
+                } else if (key > list_[0]) {
+                    sink(0, key, wanted);
+                }
             }
-            if (found >= 2 * wanted) {
-                std::nth_element(list_, list_ + wanted - 1, list_ + found, std::greater<Key>());
-                found = wanted;
-                row.raise_floor(list_[wanted - 1]);
+            if (found == wanted) row.raise_floor(list_[0]);
+        }
+        return found;
+    }
+
+    // Shell's sort: insertion among keys a wide gap apart, and then with ever narrower gaps.
+    [[gnu::noinline]] uint32_t sort_collected(uint32_t found) {
+        for (uint32_t gap = (found / 4) | 1; gap; gap = gap == 1 ? 0 : (gap / 4) | 1) {
+            for (Key *next = list_ + gap, *const second = next; next < list_ + found; next++) {
+                const Key key = *next;
+                if (*(next - gap) > key) continue;
+                Key* hole = next;
+                do *hole = *(hole - gap), hole -= gap;
+                while (hole >= second && *(hole - gap) < key);
+                *hole = key;
             }
         }
         return found;
     }
 
-    uint32_t sort_collected(uint32_t found, uint32_t wanted) {
-        std::sort(list_, list_ + found, std::greater<Key>());
-        return std::min(found, wanted);
+    void make_heap(uint32_t size) {
+        for (uint32_t place = size / 2; place--;) sink(place, list_[place], size);
     }
 
-    Key list_[2 * kMostSorted + RowReader::kMostKeys];
+    // Puts `key` at `place` of the heap, or as far below it as it belongs.
+    [[gnu::noinline]] void sink(uint32_t place, Key key, uint32_t size) {
+        for (uint32_t child; (child = 2 * place + 1) < size; place = child) {
+            child += child + 1 < size && list_[child + 1] < list_[child];
+            if (key < list_[child]) break;
+            list_[place] = list_[child];
+        }
+        list_[place] = key;
+    }
+
+    bool saw_nan_;
+    Key list_[kMostSorted];
     Order block_bests_[kMostBlocks];
 };
 

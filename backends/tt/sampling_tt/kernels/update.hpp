@@ -1,7 +1,9 @@
-// The kernel that changes slots between steps. A launch either stores patches from the host, or appends tokens.
+// The kernel that changes slots between steps. A launch stores patches from the host, appends tokens, brings the bans
+// up to date, or makes a row table from the caller's `rows`.
 #pragma once
 
 #include "history.hpp"
+#include "rows.hpp"
 
 namespace sampling::update {
 
@@ -14,46 +16,75 @@ struct alignas(64) Patch {
 class Kernel {
 public:
     void run(const Arguments& arguments, uint32_t worker) {
-        for (uint32_t index = worker; index < arguments.patch_count; index += arguments.workers) {
-            read(arguments.patches, index, 0, &patch_, arguments.patches.page_size);
-            wait_for_reads();
-            if (patch_.slot == kNone) continue;
-            write(arguments.state, patch_.slot, patch_.offset, patch_.words, sizeof(patch_.words));
-            wait_for_writes();
-        }
-        if (worker < arguments.rows) table_.open(arguments);
-        for (uint32_t row = worker; row < arguments.rows; row += arguments.workers) {
-            if (table_.entry(row) != kNone && drew_a_token(arguments, row)) append_row(arguments, row);
+        arguments_ = &arguments;
+        table_.open(arguments);
+        slots_.open(arguments.row_table, 0, 4 * (kRowTableHeader + arguments.max_rows), arguments.max_requests);
+        for (uint32_t item = worker; item < arguments.rows; item += arguments.workers) {
+            if (arguments.update == Update::kStorePatches) store_patch(item);
+            else if (arguments.update == Update::kStartBans) start_bans(item);
+            else if (arguments.update == Update::kSelectRows) select_row(item);
+            else append_row(table_[item]);
         }
     }
 
 private:
-    bool drew_a_token(const Arguments& arguments, uint32_t row) {
-        if (!arguments.status.page_size) return true;
-        words_.open(arguments.status, 0, 0, arguments.rows);
-        return words_[row] <= Status::kNan;
+    void store_patch(uint32_t index) {
+        read(arguments_->patches, index, 0, &patch_, arguments_->patches.page_size);
+        wait_for_reads();
+        if (patch_.slot == kNone) return;
+        write(arguments_->state, patch_.slot, patch_.offset, patch_.words, sizeof(patch_.words));
+        wait_for_writes();
     }
 
-    // With no tokens at all, this still brings the row's bans up to date.
-    void append_row(const Arguments& arguments, uint32_t row) {
-        const uint32_t slot = table_.entry(row) >> kSlotShift;
-        read_header(arguments, slot, header_);
-        history_.open(arguments, slot, table_.shard, header_);
-        const Words& given = arguments.appended;
-        const uint32_t first = given.page_stride ? 0 : row;
-        words_.open(given.buffer, row * given.page_stride, 0, first + given.length);
-        for (uint32_t i = first; i < first + given.length; i++) {
+    // The bans of a slot whose settings are not new come out as they were.
+    void start_bans(uint32_t slot) {
+        const uint32_t entry = slots_[slot];
+        if (entry == kNone || !(entry & ScanMode::kHasBans)) return;
+        open_history({0, entry, 0, true});
+        history_.close();
+    }
+
+    // The host has not read `rows`. A row is idle if its slot is out of range, is empty, or came before (4.5).
+    void select_row(uint32_t number) {
+        const Arguments& arguments = *arguments_;
+        words_.open(arguments.given_rows, 0, 0, arguments.given_row_count);
+        const uint32_t slot = number < arguments.given_row_count ? words_[number] : kNone;
+        uint32_t entry = slot < arguments.max_requests ? slots_[slot] : kNone;
+        for (uint32_t earlier = 0; earlier < number && entry != kNone; earlier++) {
+            if (words_[earlier] == slot) entry = kNone;
+        }
+        writer_.write(0, arguments.row_table, arguments.table_page, kRowTableHeader + number, entry);
+        wait_for_writes();
+    }
+
+    void append_row(const Row& row) {
+        const Arguments& arguments = *arguments_;
+        if (!row.has_logits) return;
+        if (arguments.status.page_size && read_word(arguments.status, 0, row.number, word_) > Status::kNan) return;
+        open_history(row);
+        const Numbers& given = arguments.appended;
+        const uint32_t first = given.has_page_per_row ? 0 : row.number, end = first + arguments.appended_count;
+        words_.open(given.buffer, given.has_page_per_row ? row.number : 0, 0, end);
+        for (uint32_t i = first; i < end; i++) {
             if (words_[i] >= arguments.vocab_size) continue;
-            if (arguments.undo) history_.take_back(words_[i]);
+            if (arguments.update == Update::kTakeBack) history_.take_back(words_[i]);
             else history_.append(words_[i]);
         }
         history_.close();
     }
 
+    void open_history(const Row& row) {
+        table_.read_header(row, header_);
+        history_.open(*arguments_, row.slot(), table_.shard, header_);
+    }
+
+    const Arguments* arguments_;
     Patch patch_;
     RowTable table_;
     SlotHeader header_;
-    Window<uint32_t, 64> words_;
+    Window<uint32_t, 64> words_, slots_;
+    Window<uint32_t, 16> word_;
+    WordWriter<1> writer_;
     History history_;
 };
 

@@ -1,0 +1,42 @@
+"""Tensors that are set aside before any trace exists, for later calls to use again and again.
+
+A trace writes to addresses that were free when it ended, so a tensor that is allocated later is never safe.
+"""
+
+import contextlib
+import sys
+from collections import defaultdict
+from collections.abc import Iterator
+
+from ._chips import Chips, Tensor, TensorSpec
+
+
+class Reserve:
+    def __init__(self, chips: Chips) -> None:
+        self._chips = chips
+        self._tensors: defaultdict[TensorSpec, list[Tensor]] = defaultdict(list)
+        self._is_filling = False
+
+    @contextlib.contextmanager
+    def filling(self) -> Iterator[None]:
+        """Whatever is allocated meanwhile stays in the reserve."""
+        self._is_filling = True
+        try:
+            yield
+        finally:
+            self._is_filling = False
+
+    def empty(self, spec: TensorSpec) -> Tensor:
+        """A tensor of the reserve that nobody else holds, or else a new one."""
+        own = self._tensors.get(spec, [])
+        for place in range(len(own)):
+            # The list and this call's argument are the two references that a free tensor has.
+            if sys.getrefcount(own[place]) == 2 and self._chips.is_allocated(own[place]):
+                return own[place]
+        tensor = self._chips.empty(spec)
+        if self._is_filling:
+            self._tensors[spec].append(tensor)
+        return tensor
+
+    def clear(self) -> None:
+        self._tensors.clear()
