@@ -62,6 +62,7 @@ def test_mistakes_are_named(command, tmp_path):
     for flags, complaint in [
         (["--modes", "top-p-real"], "give --logits FILE"),
         (["--modes", "top_p"], "invalid choice"),
+        (["--modes", "verify", "--captured"], "cannot time the mode verify"),
         (["--rows", 0], "--rows must be"),
         (["--rows", 100_000, "--vocab-size", 128_256], "--rows must be at most 16,743"),
         (["--vocab-size", 8], "--vocab-size must be"),
@@ -72,3 +73,22 @@ def test_mistakes_are_named(command, tmp_path):
     ]:
         outcome = command(*SMALL, *flags)
         assert (outcome.status, outcome.out) == (2, "") and complaint in outcome.err, outcome.err
+
+
+def test_captured_steps_are_replays_whose_tokens_are_checked(command, monkeypatch):
+    capture, replays = TorchRefBackend.capture, []
+
+    def counting(backend, *buffers):
+        replay = capture(backend, *buffers)
+        return lambda: replays.append(1) or replay()
+
+    monkeypatch.setattr(TorchRefBackend, "capture", counting)
+    outcome = command(*SMALL, "--rows", 2, "--modes", "full+bitmask", "--captured")
+    assert outcome.status == 0 and "in 16 replays and one copy" in outcome.out, outcome.err
+    assert len(replays) == 1 + 9 * 16
+
+    monkeypatch.setattr(
+        TorchRefBackend, "capture", lambda backend, logits, *rest: capture(backend, logits.roll(1, 1), *rest)
+    )
+    outcome = command(*SMALL, "--modes", "greedy", "--captured")
+    assert (outcome.status, outcome.out) == (1, "") and "gives wrong tokens" in outcome.err

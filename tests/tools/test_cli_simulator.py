@@ -1,4 +1,4 @@
-"""`generate --backend tt`, as part of the tt simulator tier."""
+"""`generate` and `checkup` on `tt`, as part of the tt simulator tier."""
 
 import importlib.util
 import json
@@ -54,3 +54,19 @@ def test_the_real_model_writes_json_with_drafts_verified_on_the_chip(command, tm
     assert process.returncode == 0, process.stderr.decode()
     assert json.loads(process.stdout) in ({"city": "Paris"}, {"city": "Rome"})
     assert process.stdout.decode() == command(*arguments, "--backend", "torch_ref", "--device", "cpu").out
+
+
+def test_a_checkup_says_that_it_was_simulated_and_what_did_not_run(command, tmp_path, monkeypatch):
+    monkeypatch.setenv("TT_METAL_SLOW_DISPATCH_MODE", "1")
+    small = ["--case", "recording_counts_nothing", "--case", "bias_is_added", "--modes", "greedy"]
+    outcome = command("checkup", *small, "--rows", 2, "--vocab-size", 256, "--json", tmp_path / "report.json")
+    assert outcome.status == 0, outcome.out + outcome.err
+    text = (tmp_path / "report.json").read_text()
+    report = json.loads(text)
+    (findings,) = report["findings"]
+    assert (findings["device"]["kind"], findings["device"]["can_trace"]) == ("simulator", False)
+    assert findings["device"]["architecture"] in ("BLACKHOLE", "WORMHOLE_B0")
+    cells = [(cell["outcome"], cell["times_are_meaningless"]) for cell in findings["cells"]]
+    assert cells == [("passed", True), ("not run", None)]
+    assert [line.split(": ")[1] for line in report["not_run"]] == ["1 case", "1 traced cell"]
+    assert os.environ["TT_METAL_SIMULATOR"] not in text

@@ -12,11 +12,18 @@ from sampling_core import BackendUnavailable, SamplingError, __version__
 
 from . import backends, conformance
 from .bench import command as bench
+from .checkup import command as checkup
 from .generate import command as generate
 from .terminal import FAILURE, MISTAKE, CommandError, note
 from .values import closest
 
-_SUBCOMMANDS = {"generate": generate, "backends": backends, "conformance": conformance, "bench": bench}
+_SUBCOMMANDS = {
+    "generate": generate,
+    "backends": backends,
+    "conformance": conformance,
+    "bench": bench,
+    "checkup": checkup,
+}
 
 # What a shell reports for a program that SIGINT or SIGPIPE ended.
 _INTERRUPTED = 130

@@ -3,6 +3,7 @@
 import argparse
 import importlib.util
 import itertools
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -37,29 +38,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--rows", type=int, nargs="+", metavar="N", help="default: 1 8 32 128 512 on a GPU, else 1 32")
     add("--vocab-size", type=int, nargs="+", default=[128_256], metavar="N", help="default: 128256")
     add("--logits", type=Path, metavar="FILE", help="a model's rows, from torch.save, for the -real modes")
+    add("--captured", action="store_true", help="time the replays of Sampler.capture, by the host's clock")
     add("--json", type=Path, metavar="FILE", help="write the results as JSON")
 
 
 def run(arguments: argparse.Namespace) -> int:
     modes = _checked_modes(arguments)
-    for count in arguments.rows or ():
-        integer("--rows", count, 1)
-    for size in arguments.vocab_size:
-        integer("--vocab-size", size, LIKELY_TOKENS, BackendConfig.max_vocab_size)
+    check_sizes(arguments.rows or (), arguments.vocab_size)
     if arguments.json is not None:
         check_writable("--json", arguments.json)
     divert_native_output()
-    bench = Bench(arguments.backend, arguments.device, arguments.logits and read_logits(arguments.logits))
+    recorded = arguments.logits and read_logits(arguments.logits)
+    bench = Bench(arguments.backend, arguments.device, recorded, arguments.captured)
     rows = sorted(set(arguments.rows or (_ROWS_ON_A_GPU if bench.on_gpu else _ROWS_ELSEWHERE)))
     entries = []
     lines = [
         (name, bench.vocab_size_of(MODES[name], size)) for size in arguments.vocab_size for name in modes
     ]
-    widest = max(size for _, size in lines)
-    if rows[-1] * widest > _MOST_LOGITS:
-        raise CommandError(
-            f"--rows must be at most {_MOST_LOGITS // widest:,} at a vocabulary of {widest:,}, got {rows[-1]}"
-        )
+    check_logit_count(rows[-1], max(size for _, size in lines))
     for name, size in dict.fromkeys(lines):
         note(f"timing {name} at vocabulary {size:,}")
         for count in rows:
@@ -82,6 +78,19 @@ def run(arguments: argparse.Namespace) -> int:
         if arguments.json is not None:
             write_reports([("--json", arguments.json, as_json(bench, entries))])
     return 0
+
+
+def check_sizes(rows: Sequence[int], vocab_sizes: Sequence[int]) -> None:
+    for size in vocab_sizes:
+        integer("--vocab-size", size, LIKELY_TOKENS, BackendConfig.max_vocab_size)
+    for count in rows:
+        integer("--rows", count, 1)
+
+
+def check_logit_count(rows: int, vocab_size: int) -> None:
+    if rows * vocab_size > _MOST_LOGITS:
+        most = _MOST_LOGITS // vocab_size
+        raise CommandError(f"--rows must be at most {most:,} at a vocabulary of {vocab_size:,}, got {rows}")
 
 
 def read_logits(path: Path) -> torch.Tensor:
@@ -110,4 +119,7 @@ def _checked_modes(arguments: argparse.Namespace) -> list[str]:
     for name in arguments.modes:
         if name not in (*usable, "all"):
             raise CommandError(f"the mode {name} needs a model's rows: give --logits FILE")
+        if arguments.captured and name != "all" and MODES[name].drafts:
+            raise CommandError(f"--captured cannot time the mode {name}, since capture records only a step")
+    usable = [name for name in usable if not (arguments.captured and MODES[name].drafts)]
     return usable if "all" in arguments.modes else list(arguments.modes)

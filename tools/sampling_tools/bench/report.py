@@ -24,8 +24,7 @@ class Entry:
 def heading(bench: Bench) -> str:
     device = bench.device_info
     kind = "" if device.kind == "hardware" else f" ({device.kind}: not the times of any hardware)"
-    method = "in a CUDA graph" if bench.in_graphs else "with its result's copy to the host"
-    return f"{bench.backend} on {device.name}{kind}\nµs a step {method}: median (slowest)"
+    return f"{bench.backend} on {device.name}{kind}\nµs a step {bench.method}: median (slowest)"
 
 
 def as_table(entries: list[Entry]) -> Table:
@@ -46,6 +45,7 @@ def as_json(bench: Bench, entries: list[Entry]) -> str:
         "backend": bench.backend,
         "device": dataclasses.asdict(bench.device_info),
         "in_graphs": bench.in_graphs,
+        "method": bench.method,
         "versions": {
             name: version
             for name in ("sampling-core", "torch", "triton", "ttnn")

@@ -11,11 +11,12 @@ import torch
 from sampling_conformance import Mismatch, ShadowedSampler
 from sampling_core import Sampler, StepResult
 
-from .timing import Graph, Timing, calls_in_a_graph, time_on_the_host
+from .timing import REPLAYS, Graph, Timing, calls_in_a_graph, time_on_the_host
 from .workloads import Batch, Mode, make_batch
 
 CHECKED_ROWS = 8
 """The specification takes milliseconds a row, so only so many are checked, spread over the batch."""
+_REPLAYS_PER_COPY = 16
 
 
 class WrongTokens(Exception):
@@ -23,17 +24,33 @@ class WrongTokens(Exception):
 
 
 class Bench:
-    """Times one backend on one device. `recorded` has the rows for the modes with real logits."""
+    """Times one backend on one device. `recorded` has the rows for the modes with real logits.
 
-    def __init__(self, backend: str, device: str | None, recorded: torch.Tensor | None = None) -> None:
+    With `captured`, the steps are replays of `Sampler.capture`.
+    """
+
+    def __init__(
+        self, backend: str, device: str | None, recorded: torch.Tensor | None = None, captured: bool = False
+    ) -> None:
         with Sampler(backend, vocab_size=1, max_requests=1, device=device) as sampler:
             self.backend, self.device_info = sampler.backend_name, sampler.device_info
             self.on_gpu = isinstance(sampler.device, torch.device) and sampler.device.type == "cuda"
-            self.in_graphs = self.on_gpu and "caller_graphs" in sampler.capabilities.features
+            self.in_graphs = self.on_gpu and not captured and "caller_graphs" in sampler.capabilities.features
             self._batch_device = sampler.device if self.on_gpu else torch.device("cpu")
-        self._device, self._recorded = device, recorded
+        self._device, self._recorded, self._captured = device, recorded, captured
+        # Off hardware a step may take many seconds, and its time means nothing, so few are made.
+        self._repeats, replays = (
+            (REPLAYS, _REPLAYS_PER_COPY) if self.device_info.kind == "hardware" else (1, 2)
+        )
+        self._steps_per_copy = replays if captured else 1
         if self.on_gpu:
             torch.cuda.set_device(self._batch_device)
+
+    @property
+    def method(self) -> str:
+        if self._captured:
+            return f"in {self._steps_per_copy} replays and one copy of the result to the host"
+        return "in a CUDA graph" if self.in_graphs else "with its result's copy to the host"
 
     def vocab_size_of(self, mode: Mode, asked: int) -> int:
         return self._recorded.shape[1] if self._recorded is not None and mode.logits == "real" else asked
@@ -48,8 +65,10 @@ class Bench:
     def time(self, batches: list[Batch]) -> Timing:
         checked = slice(0, None, math.ceil(len(batches[0].requests) / CHECKED_ROWS))
         with contextlib.ExitStack() as stack:
-            calls = [self._call(stack.enter_context(self._sampler(batch)), batch) for batch in batches]
+            samplers = [stack.enter_context(self._sampler(batch)) for batch in batches]
+            # This comes before any capture, since a trace may overwrite what is allocated after it.
             expected = self._specified_tokens(batches[0].part(checked))
+            calls = list(map(self._call, samplers, batches))
             if self.in_graphs:
                 with self._sampler(batches[0]) as spare:
                     # This compiles the kernels, without appending to a history that will be timed.
@@ -58,7 +77,15 @@ class Bench:
             tokens = (graph.results[0] if self.in_graphs else calls[0]()).cpu().tokens[checked]
             if not torch.equal(tokens, expected):
                 raise WrongTokens(f"the batch gave {tokens.tolist()}, and its rows alone {expected.tolist()}")
-            return graph.time() if self.in_graphs else time_on_the_host(lambda: calls[0]().cpu())
+            return graph.time() if self.in_graphs else self._time_by_clock(calls[0])
+
+    def _time_by_clock(self, call: Callable[[], StepResult[Any]]) -> Timing:
+        def steps() -> None:
+            for _ in range(self._steps_per_copy):
+                result = call()
+            result.cpu()  # This waits for the device.
+
+        return time_on_the_host(steps, self._repeats, self._steps_per_copy)
 
     def _sizes(self, batch: Batch) -> dict[str, Any]:
         return {
@@ -74,6 +101,8 @@ class Bench:
         sampler.prepare_step(batch.requests)
         tensors = (batch.logits, batch.drafts, batch.bitmask)
         logits, drafts, bitmask = (None if each is None else sampler.from_torch(each) for each in tensors)
+        if self._captured:
+            return sampler.capture(logits, bitmask)
         if drafts is None:
             return functools.partial(sampler.step, logits, bitmask)
         return functools.partial(sampler.verify, logits, drafts, bitmask)

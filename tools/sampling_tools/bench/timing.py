@@ -60,10 +60,11 @@ class Graph:
         return Timing.of(seconds)
 
 
-def time_on_the_host(call: Callable[[], object], repeats: int = REPLAYS) -> Timing:
+def time_on_the_host(call: Callable[[], object], repeats: int = REPLAYS, steps: int = 1) -> Timing:
+    """The time of a step, if `call` makes `steps` of them."""
     seconds = []
     for _ in range(repeats):
         start = time.perf_counter()
         call()
-        seconds.append(time.perf_counter() - start)
+        seconds.append((time.perf_counter() - start) / steps)
     return Timing.of(seconds)

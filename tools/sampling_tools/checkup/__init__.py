@@ -1,0 +1,1 @@
+"""What `sampling-core checkup` runs. docs/tt-card.md is its guide."""
