@@ -1,124 +1,84 @@
-"""Counts the simulator clocks of a step of the tt backend, beside those of one plain pass over the logits.
+"""Counts the work of a step of the tt backend on the simulator, on a real card's grid (docs/tt.md).
 
-The simulator prints its clock count as it exits, so each figure is a run of N + 1 steps less a run of N.
-It runs one instruction a clock on every RISC-V core and moves data at once: these are not times on silicon.
+Work is the simulator's clocks plus the rounds that it leaves uncharged. It is not a time on silicon.
 Every step's tokens are checked against the specification.
 """
 
 import argparse
 import os
-import re
-import runpy
-import subprocess
 import sys
 from typing import Any
 
 import torch
 
 from sampling_conformance import ShadowedSampler
-from sampling_tools.bench.workloads import COMMON_MODES, Mode, make_batch
+from sampling_tools.bench.workloads import MODES, PENALTIES, Mode, make_batch
 
-BASELINE = "one pass"
-
-# Each row's maximum, if positive: a load and a comparison for each logit, on one processor of each core.
-ONE_PASS = """
-#include "api/dataflow/dataflow_api.h"
-
-void kernel_main() {
-    const InterleavedAddrGen<true> logits{get_common_arg_val<uint32_t>(0), 2048};
-    const uint32_t first = get_arg_val<uint32_t>(0), count = get_arg_val<uint32_t>(1);
-    const uint32_t tiles = get_write_ptr(0);
-    for (uint32_t i = 0; i < count; i++)
-        noc_async_read(logits.get_noc_addr(first + i), tiles + 2048 * i, 2048);
-    noc_async_read_barrier();
-    for (uint32_t row = 0; row < 32; row++) {
-        const auto* line = reinterpret_cast<const int16_t*>(tiles) + (row & 16) * 32 + (row & 15) * 16;
-        int32_t most = 0;
-        for (const int16_t* end = line + 1024 * count; line != end; line += 1024) {
-#pragma GCC unroll 32
-            for (uint32_t i = 0; i < 32; i++) most = std::max<int32_t>(most, line[(i & 16) * 16 + (i & 15)]);
-        }
-        reinterpret_cast<volatile int32_t*>(tiles + 2048 * count)[row] = most;
-    }
+ROWS, STEPS = 32, 2
+CARD_GRIDS = {"BLACKHOLE": (11, 10), "WORMHOLE_B0": (8, 7)}
+ALL_MODES = MODES | {
+    "greedy+penalties": MODES["greedy"].changed(**PENALTIES),
+    "full+logprob": MODES["full"].changed(logprobs=0),
+    "top-p+penalties": MODES["top-p"].changed(**PENALTIES),
 }
-"""
+DEFAULT_MODES = ["greedy", "greedy+penalties", "full", "full+bitmask", "min-p", "temperature", "top-p"]
+DEFAULT_MODES += ["full+logprob"]
 
 
-def run_one_pass(mesh: Any, logits: Any) -> None:
-    import ttnn
+def measure(mode: Mode, vocab_size: int, mesh: Any, cores: Any) -> tuple[int, int]:
+    """A step's clocks and its uncharged rounds. The probes take a run of their own, of the same steps."""
+    from tt_probes import Probes
 
-    grid, tiles = mesh.compute_with_storage_grid_size(), logits.padded_shape[-1] // 32
-    share = -(-tiles // (grid.x * grid.y))
-    arguments, starts = ttnn.RuntimeArgs(), range(0, tiles, share)
-    for core, first in enumerate(starts):
-        arguments[core % grid.x][core // grid.x] = [first, min(share, tiles - first)]
-    cores = ttnn.num_cores_to_corerangeset(len(starts), grid, row_wise=True)
-    kernel = ttnn.KernelDescriptor(
-        kernel_source=ONE_PASS,
-        source_type=ttnn.KernelDescriptor.SourceType.SOURCE_CODE,
-        core_ranges=cores,
-        runtime_args=arguments,
-        common_runtime_args=[logits.buffer_address()],
-        config=ttnn.ReaderConfigDescriptor(),
-    )
-    formats = [ttnn.CBFormatDescriptor(0, ttnn.bfloat16, 2048)]
-    room = ttnn.CBDescriptor(total_size=2048 * (share + 1), core_ranges=cores, format_descriptors=formats)
-    ttnn.generic_op([logits, logits], ttnn.ProgramDescriptor(kernels=[kernel], semaphores=[], cbs=[room]))
-    ttnn.synchronize_device(mesh)
-
-
-def run_steps(mode: str, steps: int, vocab_size: int) -> None:
-    batch = make_batch(COMMON_MODES.get(mode, Mode()), 32, vocab_size, torch.device("cpu"))
-    with ShadowedSampler("tt", vocab_size=vocab_size, max_requests=32) as shadow:
+    batch, probes = make_batch(mode, ROWS, vocab_size, torch.device("cpu")), Probes(mesh, cores)
+    options = {"sub_core_grids": cores}
+    with ShadowedSampler(
+        "tt", vocab_size=vocab_size, max_requests=ROWS, device=mesh, backend_options=options
+    ) as shadow:
         sampler = shadow.sampler
-        on_device = sampler.from_torch(batch.logits)
+        inputs = [
+            None if each is None else sampler.from_torch(each) for each in (batch.logits, batch.bitmask)
+        ]
+        sampler.warm_up(lambda: sampler.step(*inputs))
         shadow.prepare_step(batch.requests)
-        for _ in range(steps):
-            if mode == BASELINE:
-                run_one_pass(sampler.device, on_device)
-            else:
-                shadow.check_step(sampler.step(on_device), batch.logits)
+        before, start = probes.clock(), probes.clock()
+        results = [sampler.step(*inputs) for _ in range(STEPS)]
+        # Reading the clock takes clocks too.
+        clocks = probes.clock() - start - (start - before)
+        for result in results:
+            shadow.check_step(result, batch.logits, batch.bitmask)
 
-
-def run_script(path: str, launches: int, vocab_size: int) -> None:
-    import ttnn
-
-    launch = ttnn.generic_op
-    ttnn.generic_op = lambda *arguments: [launch(*arguments) for _ in range(launches)]
-    sys.argv = [path, str(vocab_size)]
-    runpy.run_path(path, run_name="__main__")
-
-
-def clocks_of_run(mode: str, steps: int) -> int:
-    command = [sys.executable, *sys.argv, "--modes", mode, "--run", str(steps)]
-    finished = subprocess.run(command, capture_output=True, text=True, timeout=1800)
-    if finished.returncode:
-        sys.exit(finished.stdout + finished.stderr)
-    return int(re.findall(r"^\[(\d+)\]", finished.stdout, re.MULTILINE)[-1])
+        sampler.release_all()
+        sampler.prepare_step(batch.requests)
+        with probes.counting_uncharged() as uncharged:
+            for _ in range(STEPS):
+                sampler.step(*inputs)
+    return clocks // STEPS, sum(uncharged) // STEPS
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    modes = ["full", "temperature", "greedy"]
-    parser.add_argument("--modes", nargs="+", choices=[BASELINE, *COMMON_MODES], default=modes)
-    parser.add_argument(
-        "--baseline", metavar="SCRIPT", help="another one pass: it takes the vocabulary, and calls generic_op"
-    )
-    parser.add_argument("--vocab-size", type=int, default=131_072)
-    parser.add_argument("--run", type=int, help=argparse.SUPPRESS)
+    plain = [name for name, mode in ALL_MODES.items() if mode.logits != "real" and not mode.drafts]
+    parser.add_argument("--modes", nargs="+", choices=plain, default=DEFAULT_MODES)
+    parser.add_argument("--vocab-size", type=int, nargs="+", default=[131_072])
     arguments = parser.parse_args()
     if not os.environ.get("TT_METAL_SIMULATOR"):
         sys.exit("this benchmark needs the simulator: set TT_METAL_SIMULATOR, as docs/tt.md describes")
-    if arguments.run and arguments.baseline and arguments.modes == [BASELINE]:
-        return run_script(arguments.baseline, arguments.run, arguments.vocab_size)
-    if arguments.run:
-        return run_steps(arguments.modes[0], arguments.run, arguments.vocab_size)
-    print(f"simulator clocks of one step, 32 rows by {arguments.vocab_size:,} in bfloat16")
-    clocks = {}
-    for mode in dict.fromkeys([BASELINE, *arguments.modes]):
-        shorter, longer = (clocks_of_run(mode, steps) for steps in (1, 2))
-        clocks[mode] = longer - shorter
-        print(f"{mode:<14}{clocks[mode]:>10,}{clocks[mode] / clocks[BASELINE]:>7.2f} passes", flush=True)
+    os.environ |= {"TT_METAL_SLOW_DISPATCH_MODE": "1", "TT_METAL_DISABLE_SFPLOADMACRO": "1"}
+    os.environ |= {"TT_LOGGER_LEVEL": "error", "LOGURU_LEVEL": "WARNING", "TT_METAL_INSPECTOR": "0"}
+    import ttnn
+
+    mesh = ttnn.open_mesh_device(ttnn.MeshShape(1, 1))
+    width, height = CARD_GRIDS[mesh.arch().name]
+    cores = ttnn.CoreRangeSet([ttnn.CoreRange(ttnn.CoreCoord(0, 0), ttnn.CoreCoord(width - 1, height - 1))])
+    print(f"One step of {ROWS} rows in bfloat16, on {width * height} cores of a simulated {mesh.arch().name}")
+    print(f"{'vocabulary':>10}  {'mode':<18}{'clocks':>10}{'uncharged':>10}{'work':>10}")
+    for vocab_size in arguments.vocab_size:
+        for name in arguments.modes:
+            clocks, rounds = measure(ALL_MODES[name], vocab_size, mesh, cores)
+            print(
+                f"{vocab_size:>10,}  {name:<18}{clocks:>10,}{rounds:>10,}{clocks + rounds:>10,}", flush=True
+            )
+    ttnn.close_mesh_device(mesh)
 
 
 if __name__ == "__main__":

@@ -284,7 +284,7 @@ class SlotSampler:
         """Run `calls`, which makes the calls that you will make later, so that those need not compile.
 
         It may run several times, and must come before any request. Have it return its results: a backend
-        that must not allocate later then sets aside memory for twice as many.
+        that must not allocate later then sets aside memory for three times as many.
         """
         self._open.require_whole()
         if not callable(calls):

@@ -28,6 +28,8 @@ from ._state import State
 from ._tensors import Tensors
 
 _ENGINE_FEATURES = ("device_rows", "positions", "verify_packed", "kept", "score")
+# A loop holds its last step's result while it takes the next one, and a captured step holds another.
+_HELD_RESULTS = 3
 
 
 class TTBackend(Backend[Tensor]):
@@ -131,15 +133,14 @@ class TTBackend(Backend[Tensor]):
         return result
 
     def warm_up(self, calls: Callable[[], object]) -> None:
-        """Each exchange has its own programs and tensors. The caller may hold two results at a time."""
+        """Each exchange has its own programs and tensors."""
         self._refuse_while_recording("warm_up")
         try:
             with self._reserve.filling():
                 for exchange in self._exchanges():
                     self._forced_exchange = exchange
-                    held = calls()
-                    calls()
-                    del held
+                    held = [calls() for _ in range(_HELD_RESULTS)]
+                    held.clear()
         finally:
             self._forced_exchange = None
 
@@ -162,12 +163,14 @@ class TTBackend(Backend[Tensor]):
             for exchange in exchanges:
                 launch(exchange, False, result if out is None else self._results.of_step(rows))
 
+        traces: list[Trace] = []
+
         def replay() -> StepResult[Tensor]:
             needed = max(self._state.exchange(selection.slots is None), exchanges[0])
-            self._traces[replay][exchanges.index(needed)].replay()
+            traces[exchanges.index(needed)].replay()
             return result
 
-        traces = self._traces[replay] = []
+        self._traces[replay] = traces
         try:
             for exchange in exchanges:
                 traces.append(self._chips.record(functools.partial(launch, exchange, True, result)))

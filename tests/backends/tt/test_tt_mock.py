@@ -21,7 +21,10 @@ CLUSTERS = {
     [
         ("P150", "mock_one_chip.py"),
         ("P150", "mock_own_mesh.py"),
+        ("P150", "mock_beside_a_model.py"),
         ("N150", "mock_one_chip.py"),
+        ("N150", "mock_beside_a_model.py"),
+        ("N300", "mock_own_mesh.py"),
         ("N300", "mock_fabric.py"),
         ("T3K", "mock_fabric.py"),
     ],

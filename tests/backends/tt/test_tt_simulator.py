@@ -13,16 +13,31 @@ IS_MESH = bool(os.environ.get("TT_METAL_MOCK_CLUSTER_DESC_PATH"))
 FAST_DISPATCH = {name: value for name, value in os.environ.items() if name != "TT_METAL_SLOW_DISPATCH_MODE"}
 # The quicker way on a simulator, but it has no traces.
 SLOW_DISPATCH = FAST_DISPATCH | {"TT_METAL_SLOW_DISPATCH_MODE": "1"}
+# With this, ttnn refuses a replay that could overwrite a buffer which was allocated after its trace.
+TRACKED = FAST_DISPATCH | {"TT_METAL_TRACE_ALLOC_TRACKING": "1"}
+# The watcher checks every transfer's addresses, and each processor's stack.
+WATCHED = SLOW_DISPATCH | {"TT_METAL_WATCHER": "1"}
 CHECKS = (
     {"simulated_mesh.py": SLOW_DISPATCH}
     if IS_MESH
-    else {"simulated_one_chip.py": SLOW_DISPATCH, "simulated_traces.py": FAST_DISPATCH}
+    else {
+        "simulated_one_chip.py": SLOW_DISPATCH,
+        "simulated_traces.py": TRACKED,
+        "simulated_beside_a_model.py": TRACKED,
+    }
 )
 
 
 @pytest.mark.parametrize("checks", CHECKS)
 def test_on_the_simulator(checks, tmp_path):
     assert " passed" in run_checks(checks, CHECKS[checks], tmp_path, 900)
+
+
+def test_the_watcher_finds_no_fault_in_any_kernel(tmp_path):
+    environment = WATCHED | {"TT_METAL_LOGS_PATH": str(tmp_path)}
+    assert " passed" in run_checks("simulated_one_chip.py", environment, tmp_path, 900, "-k", "one_core")
+    (log,) = tmp_path.rglob("watcher.log")
+    assert "OVERFLOW" not in log.read_text()
 
 
 def conformance(environment, folder, *arguments):

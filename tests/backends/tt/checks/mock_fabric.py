@@ -3,7 +3,17 @@
 import math
 
 import pytest
-from tt_setting import bytes_in_use, cores, opened, random_logits, requests, ttnn
+from tt_setting import (
+    KINDS,
+    bytes_in_use,
+    compiling_and_allocating_nothing,
+    cores,
+    long_request,
+    opened,
+    random_logits,
+    requests,
+    ttnn,
+)
 
 from sampling_core import InvalidParams, Sampler
 from sampling_tt._layout import CANDIDATE_WORDS
@@ -90,6 +100,44 @@ def test_collectives_take_sub_core_grids(build, gathered):
             sampler.prepare_step(requests(kind))
             sampler.step(sampler.from_torch(random_logits(ROWS, VOCAB)))
     assert len(gathered) == 2
+
+
+def test_collectives_are_told_the_sub_device(build, monkeypatch):
+    named, all_gather = [], ttnn.all_gather
+
+    def spy(*arguments, **options):
+        named.append(options["subdevice_id"])
+        return all_gather(*arguments, **options)
+
+    monkeypatch.setattr(ttnn, "all_gather", spy)
+    # ttnn crashes if a mock is divided, so this names the one sub-device that it has from the start.
+    with build({"sub_device_id": 0}) as sampler:
+        for kind in ("greedy", "top_p"):
+            sampler.prepare_step(requests(kind))
+            sampler.step(sampler.from_torch(random_logits(ROWS, VOCAB)))
+    assert named == [ttnn.SubDeviceId(0)] * 2
+
+
+def test_collectives_keep_their_semaphores_out_of_ordinary_l1(mesh_and_axis, build):
+    mesh = mesh_and_axis[0]
+    mesh.clear_program_cache()
+    before = bytes_in_use(mesh)[1]
+    with build() as sampler:
+        logits = sampler.from_torch(random_logits(ROWS, VOCAB))
+        sampler.warm_up(lambda: sampler.step(logits))
+        assert bytes_in_use(mesh)[1] == before
+        assert ttnn.get_memory_view(mesh, ttnn.BufferType.L1_SMALL).total_bytes_allocated_per_bank
+
+
+def test_no_exchange_compiles_or_allocates_after_the_warm_up(mesh_and_axis, build):
+    with build() as sampler:
+        logits = sampler.from_torch(random_logits(ROWS, VOCAB))
+        sampler.warm_up(lambda: sampler.step(logits))
+        with compiling_and_allocating_nothing(mesh_and_axis[0]):
+            for request in [*requests(*KINDS), long_request(VOCAB)]:
+                sampler.prepare_step([request])
+                result = sampler.step(logits)
+        assert list(result.tokens.shape) == [ROWS]
 
 
 def test_widths_and_axes_that_do_not_fit_are_refused(mesh_and_axis, build):

@@ -41,14 +41,14 @@ def logits(sampler):
 
 @pytest.fixture
 def launches(monkeypatch):
-    """The kernel descriptors of every launch."""
-    seen, describe = [], ttnn.KernelDescriptor
+    """The descriptor of each launch's data-movement kernel, which has the same cores as the others."""
+    seen, launch = [], ttnn.generic_op
 
-    def spy(**fields):
-        seen.append(fields)
-        return describe(**fields)
+    def spy(tensors, program, **options):
+        seen.append(program.kernels[0])
+        return launch(tensors, program, **options)
 
-    monkeypatch.setattr(ttnn, "KernelDescriptor", spy)
+    monkeypatch.setattr(ttnn, "generic_op", spy)
     return seen
 
 
@@ -56,17 +56,12 @@ def test_every_kernel_compiles_and_launches(sampler, logits, launches):
     bitmask = sampler.from_torch(torch.full((32, VOCAB // 32), -1, dtype=torch.int32))
     sampler.accumulate_counts(sampler.sample(sampler.apply_penalties(logits, bitmask), raw=logits))
     tokens = sampler.step(logits, bitmask).tokens
-    names = {dict(launch["defines"])["SAMPLING_KERNEL"] for launch in launches}
-    assert names == {"scan", "penalties", "shortlist", "finish", "update"}
+    sampler.kept(logits)
+    sampler.score(logits, tokens)
+    names = {dict(launch.defines)["SAMPLING_KERNEL"].partition(":")[0] for launch in launches}
+    assert names == {"scan", "weigh", "penalties", "shortlist", "finish", "update", "keep", "score"}
     assert (list(tokens.shape), tokens.dtype, tokens.layout) == ([32], ttnn.uint32, ttnn.ROW_MAJOR_LAYOUT)
     assert sampler.device_info.kind == "mock"
-
-
-def test_a_large_scan_takes_the_compute_processors(mesh, launches):
-    with Sampler("tt", vocab_size=32_768, max_requests=8, device=mesh) as sampler:
-        sampler.prepare_step(requests(*KINDS))
-        sampler.step(sampler.from_torch(random_logits(32, 32_768)))
-    assert sum("helper.cpp" in launch["kernel_source"] for launch in launches) == 1
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -122,11 +117,11 @@ def test_a_start_without_memory_leaves_nothing(mesh):
 
 
 def test_a_start_that_fails_halfway_leaves_nothing(mesh, monkeypatch):
-    def fail(*arguments):
+    def fail(*arguments, **options):
         raise RuntimeError("the link is down")
 
     before = bytes_in_use(mesh)
-    monkeypatch.setattr(ttnn, "to_device", fail)
+    monkeypatch.setattr(ttnn, "copy_host_to_device_tensor", fail)
     # The error is held, and with it the frames that made the state.
     with pytest.raises(RuntimeError, match="link is down") as _held:
         Sampler("tt", vocab_size=VOCAB, device=mesh)
@@ -146,7 +141,7 @@ def test_kernels_keep_to_sub_core_grids(mesh, launches, form):
     with Sampler("tt", vocab_size=VOCAB, device=mesh, backend_options={"sub_core_grids": allowed}) as sampler:
         sampler.prepare_step(requests(*KINDS))
         sampler.step(on_chips(mesh, random_logits(32, VOCAB)[None, None], dtype, memory=memory))
-    used = {(core.x, core.y) for each in launches for core in ttnn.corerange_to_cores(each["core_ranges"])}
+    used = {(core.x, core.y) for each in launches for core in ttnn.corerange_to_cores(each.core_ranges)}
     assert used == {(1, 1), (2, 1), (4, 2)}
 
 
@@ -158,6 +153,9 @@ def test_kernels_keep_to_sub_core_grids(mesh, launches, form):
         {"sub_core_grids": cores((0, 0, 40, 0))},
         {"vocab_axis": 2},
         {"vocab_axis": True},
+        {"command_queue": 2},
+        {"command_queue": 1},
+        {"sub_device_id": "workers"},
     ],
 )
 def test_bad_options_are_refused(mesh, options):

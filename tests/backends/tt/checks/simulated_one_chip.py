@@ -2,7 +2,17 @@
 
 import pytest
 import torch
-from tt_setting import KINDS, cores, logit_forms, on_chips, opened, random_logits, requests, ttnn
+from tt_setting import (
+    KINDS,
+    compiling_and_allocating_nothing,
+    cores,
+    logit_forms,
+    on_chips,
+    opened,
+    random_logits,
+    requests,
+    ttnn,
+)
 
 from sampling_conformance import ShadowedSampler
 from sampling_core import Request, Sampler, Status
@@ -40,6 +50,18 @@ def test_logits_in_each_form(mesh, sampler, form):
     assert torch.equal(sampler.to_torch(logits).float(), values)
 
 
+def test_bfloat8_b_is_read_as_it_is(mesh):
+    vocab, batch = 1000, requests(*KINDS)
+    logits = on_chips(mesh, random_logits(6, vocab)[None, None], ttnn.bfloat8_b)
+    with ShadowedSampler("tt", vocab_size=vocab, max_requests=6, device=mesh) as shadow:
+        sampler = shadow.sampler
+        sampler.warm_up(lambda: sampler.step(logits))
+        shadow.prepare_step(batch)
+        with compiling_and_allocating_nothing(mesh):
+            result = sampler.step(logits)
+        assert not shadow.check_step(result, sampler.to_torch(logits)).status.any()
+
+
 def test_128_rows(mesh):
     batch = [Request(row, params) for row, params in enumerate(KINDS["top_k"].fork(128))]
     values = random_logits(128, VOCAB)
@@ -49,7 +71,7 @@ def test_128_rows(mesh):
     assert [tokens.tolist()] == expected_tokens(batch, values)
 
 
-def test_helpers_serve_several_items_in_turn(mesh):
+def test_one_core_serves_every_kind_of_request(mesh):
     vocab, options = 2500, {"sub_core_grids": cores((0, 0, 0, 0))}
     batch, values = requests(*KINDS, None), random_logits(7, vocab)
     with ShadowedSampler(
@@ -58,6 +80,9 @@ def test_helpers_serve_several_items_in_turn(mesh):
         shadow.prepare_step(batch)
         for logits in (values, values.float()):
             assert shadow.step(logits).status.tolist() == [Status.OK] * 6 + [Status.IDLE]
+        shadow.kept(values)
+        shadow.score(values, torch.arange(7), top=2)
+        shadow.apply_penalties(values)
 
 
 def test_sub_core_grids_change_no_token(mesh):

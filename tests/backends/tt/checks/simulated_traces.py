@@ -1,10 +1,20 @@
-"""Traces on one simulated chip, against eager steps of the torch_ref backend."""
+"""Traces on one simulated chip, against torch_ref. ttnn's allocation tracker watches every replay."""
 
 import pytest
 import torch
-from tt_setting import bytes_in_use, cores, on_chips, opened, random_logits, recording, requests, ttnn
+from tt_setting import (
+    bytes_in_use,
+    compiling_and_allocating_nothing,
+    long_request,
+    on_chips,
+    opened,
+    random_logits,
+    recording,
+    requests,
+    ttnn,
+)
 
-from sampling_core import Sampler, StepOrderError
+from sampling_core import Sampler, SlotSampler, StepOrderError
 
 VOCAB, ROWS = 1024, 4
 # Requests move, sit out, join and leave. The logits repeat, so that penalties and positions decide.
@@ -12,7 +22,7 @@ BATCHES = [
     requests("greedy", "top_k"),
     requests("greedy", "top_k"),
     requests("top_k", None, "unfiltered", "greedy"),
-    requests("min_p", "top_p", "logprobs"),
+    [*requests("min_p", "top_p", "logprobs"), long_request(VOCAB)],
     requests("greedy", "unfiltered", "top_k", "min_p"),
 ]
 
@@ -25,7 +35,7 @@ def mesh():
 
 @pytest.fixture
 def sampler(mesh):
-    with Sampler("tt", vocab_size=VOCAB, max_requests=6, device=mesh) as sampler:
+    with Sampler("tt", vocab_size=VOCAB, max_requests=8, device=mesh) as sampler:
         yield sampler
 
 
@@ -61,10 +71,7 @@ def test_capture_counts_nothing_and_follows_the_requests(mesh, sampler, dtype):
 @pytest.mark.parametrize("dtype", [ttnn.bfloat16, ttnn.bfloat8_b], ids=str)
 def test_a_step_in_the_callers_trace_follows_the_requests(mesh, sampler, dtype):
     logits = on_chips(mesh, random_logits(ROWS, VOCAB)[None, None], dtype)
-    sampler.prepare_step(BATCHES[0])
-    sampler.prepare_step([])
-    sampler.step(logits)  # The warm-up, which must count nothing for the requests that sit out.
-    sampler.prepare_step(BATCHES[0])
+    sampler.warm_up(lambda: sampler.step(logits))
     with recording(mesh) as trace:
         result = sampler.step(logits)
 
@@ -86,8 +93,7 @@ def test_speculation_makes_no_host_transfer(mesh, sampler):
     def speculate():
         return sampler.propose(first, drafts), sampler.verify(logits, drafts)
 
-    sampler.prepare_step([])
-    speculate()
+    sampler.warm_up(speculate)
     sampler.prepare_step(BATCHES[-1])
     # ttnn refuses every read and write of the host's while it records.
     with recording(mesh) as trace:
@@ -116,7 +122,7 @@ def test_close_frees_the_traces(mesh):
     logits = on_chips(mesh, random_logits(ROWS, VOCAB)[None, None], ttnn.bfloat8_b)
 
     def capture_and_close():
-        with Sampler("tt", vocab_size=VOCAB, max_requests=6, device=mesh) as sampler:
+        with Sampler("tt", vocab_size=VOCAB, max_requests=8, device=mesh) as sampler:
             sampler.capture(logits)
         return sampler
 
@@ -126,14 +132,78 @@ def test_close_frees_the_traces(mesh):
     assert bytes_in_use(mesh) == before
 
 
-def test_a_trace_of_a_scan_with_helpers_replays(mesh):
-    values, options = random_logits(ROWS, VOCAB), {"sub_core_grids": cores((0, 0, 0, 0))}
+def test_the_tracker_is_on(mesh, sampler):
+    replay = sampler.capture(sampler.from_torch(random_logits(ROWS, VOCAB)))
+    sampler.prepare_step([])
+    _allocated_behind_the_trace = sampler.from_torch(random_logits(ROWS, VOCAB))
+    with pytest.raises(RuntimeError, match="corrupt"):
+        replay()
+
+
+def test_eager_steps_and_new_requests_may_come_between_replays(mesh, sampler):
+    values = random_logits(ROWS, VOCAB)
+    logits = sampler.from_torch(values)
+    sampler.warm_up(lambda: sampler.step(logits))
+    replay = sampler.capture(logits)
     with (
-        Sampler("tt", vocab_size=VOCAB, max_requests=6, device=mesh, backend_options=options) as sampler,
         Sampler("torch_ref", vocab_size=VOCAB, device="cpu") as reference,
+        compiling_and_allocating_nothing(mesh),
     ):
-        replay = sampler.capture(sampler.from_torch(values))
         for batch in BATCHES[2:]:
             for each in (sampler, reference):
                 each.prepare_step(batch)
-            assert replay().cpu().tokens.tolist() == reference.step(values).tokens.tolist()
+            eager, replayed = sampler.step(logits), replay()
+            for result in (eager, replayed):
+                assert result.cpu().tokens.tolist() == reference.step(values).tokens.tolist()
+
+
+def test_a_released_replay_frees_its_trace_and_is_refused(mesh, sampler):
+    logits = sampler.from_torch(random_logits(ROWS, VOCAB))
+    sampler.prepare_step(BATCHES[0])
+    before = bytes_in_use(mesh)[2]
+    replay = sampler.capture(logits)
+    assert bytes_in_use(mesh)[2] > before
+    replay.release()
+    assert bytes_in_use(mesh)[2] == before
+    with pytest.raises(StepOrderError, match="released"):
+        replay()
+
+
+def test_the_engine_calls_make_no_host_transfer(mesh):
+    values = random_logits(5, VOCAB)
+    given = {
+        "logits": values,
+        "rows": torch.tensor([3, 0], dtype=torch.int32),
+        "five_rows": torch.tensor([0, -1, 3, 3, 99], dtype=torch.int32),
+        "positions": torch.arange(10, 15, dtype=torch.int32),
+        "inputs": values.argmax(1).roll(1).int(),
+        "offsets": torch.tensor([0, 3, 5], dtype=torch.int32),
+    }
+
+    def calls(sampler, logits, rows, five_rows, positions, inputs, offsets):
+        return (
+            sampler.kept(logits, five_rows),
+            sampler.score(logits, inputs, top=2).ranks,
+            sampler.step(logits, five_rows, positions).tokens,
+            sampler.verify_packed(logits, rows, inputs, offsets, 3).tokens,
+        )
+
+    def admit(sampler):
+        for slot, request in zip((3, 0), requests("greedy", "top_p"), strict=True):
+            sampler.admit(slot, request.params, request.prompt)
+        sampler.prepare_step()
+
+    with SlotSampler("tt", vocab_size=VOCAB, max_requests=8, device=mesh) as sampler:
+        on_chip = {name: sampler.from_torch(each) for name, each in given.items()}
+        sampler.warm_up(lambda: calls(sampler, **on_chip))
+        with recording(mesh) as trace:
+            results = calls(sampler, **on_chip)
+        try:
+            admit(sampler)
+            ttnn.execute_trace(mesh, trace)
+        finally:
+            ttnn.release_trace(mesh, trace)
+        got = [sampler.to_torch(each).tolist() for each in results]
+    with SlotSampler("torch_ref", vocab_size=VOCAB, max_requests=8, device="cpu") as reference:
+        admit(reference)
+        assert got == [each.tolist() for each in calls(reference, **given)]

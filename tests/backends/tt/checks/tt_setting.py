@@ -1,11 +1,12 @@
 """What the checks share. They run on real ttnn, in the children of test_tt_mock and test_tt_simulator."""
 
 import contextlib
+from unittest import mock
 
 import torch
 
 from sampling_core import Request, SamplingParams
-from sampling_tt._mesh import ttnn  # Loaded with the backend's quiet settings.
+from sampling_tt._ttnn import ttnn  # Loaded with the backend's quiet settings.
 
 # One request for each way of drawing, and so for each exchange on a mesh.
 KINDS = {
@@ -22,13 +23,29 @@ def requests(*kinds):
     return [kind and Request(kind, KINDS[kind], prompt=[1, 2]) for kind in kinds]
 
 
+def long_request(vocab_size):
+    """It has a long prompt, and every table that a request can have."""
+    params = SamplingParams(
+        seed=6,
+        top_p=0.9,
+        repetition_penalty=1.25,
+        logit_bias=dict.fromkeys(range(0, vocab_size, 5), 0.5),
+        bad_words=[[1, 2]],
+        min_tokens=999,
+        stop_token_ids=[7],
+        logprobs=3,
+    )
+    return Request("long", params, prompt=list(range(200)), output=[5, 1])
+
+
 def random_logits(rows, width, seed=0):
     return (2 * torch.randn(rows, width, generator=torch.Generator().manual_seed(seed))).bfloat16()
 
 
 @contextlib.contextmanager
-def opened(*shape):
-    mesh = ttnn.open_mesh_device(ttnn.MeshShape(*shape), trace_region_size=16 * 2**20)
+def opened(*shape, **options):
+    options = {"trace_region_size": 16 * 2**20, "l1_small_size": 32 * 1024} | options
+    mesh = ttnn.open_mesh_device(ttnn.MeshShape(*shape), **options)
     try:
         yield mesh
     finally:
@@ -73,3 +90,11 @@ def bytes_in_use(mesh):
     kinds = ttnn.BufferType.DRAM, ttnn.BufferType.L1, ttnn.BufferType.TRACE
     views = [ttnn.get_memory_view(mesh, kind) for kind in kinds]
     return [view.total_bytes_allocated_per_bank * view.num_banks for view in views]
+
+
+@contextlib.contextmanager
+def compiling_and_allocating_nothing(mesh):
+    programs, memory = mesh.num_program_cache_entries(), bytes_in_use(mesh)
+    with mock.patch.object(ttnn, "allocate_tensor_on_device", side_effect=AssertionError("it allocated")):
+        yield
+    assert (mesh.num_program_cache_entries(), bytes_in_use(mesh)) == (programs, memory)
