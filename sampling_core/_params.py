@@ -54,8 +54,14 @@ class SamplingParams:
 
     def __post_init__(self) -> None:
         # Most fields have their defaults, and a server builds these at every admission.
-        given = ((name, getattr(self, name)) for name in checks.FIELDS)
-        self._take({name: _checked(name, value) for name, value in given if not _is_default(name, value)})
+        self._take(
+            {
+                name: _checked(name, value)
+                for name, default in _DEFAULTS.items()
+                if (value := getattr(self, name)) is not default
+                and (type(value) is not type(default) or value != default)
+            }
+        )
 
     def _take(self, checked: Mapping[str, object]) -> SamplingParams:
         """Sets fields whose values are checked already, on parameters that no caller holds yet."""
@@ -142,11 +148,6 @@ def require_params(params: object) -> SamplingParams:
 def fixed_seed(params: SamplingParams) -> int | None:
     """The 64-bit seed that `params` asks for, or None if it is left to the OS."""
     return None if params.seed is None or params.seed == -1 else params.seed % 2**64
-
-
-def _is_default(name: str, value: object) -> bool:
-    default = _DEFAULTS[name]
-    return value is default or (type(value) is type(default) and value == default)
 
 
 def _checked(name: str, value: object) -> object:
