@@ -130,7 +130,7 @@ class SlotSampler:
 
     @changes_state
     def prepare_step(self) -> None:
-        """Send what was staged to the device, in one copy. It costs nothing if nothing was."""
+        """Send what was staged to the device, all at once. It costs nothing if nothing was."""
         self._open.require_whole()
         if self._slots.staged:
             with phase("prepare_step"):

@@ -97,6 +97,7 @@ class Launcher:
                 if table.lengths:
                     shares = min(math.ceil(max(table.lengths) / _UPLOAD_SHARE), _MAX_UPLOAD_SHARES)
                     kernel.launch((), (len(table.lengths), shares, 1), stream, arguments)
+            self._state.mailbox.mark_read()
 
     def write_adjusted(self, draw: Draw, adjusted: Tensor) -> None:
         groups, row_count = self._groups, adjusted.shape[0]

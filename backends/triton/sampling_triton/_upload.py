@@ -1,4 +1,4 @@
-"""Packs a plan into the one copy that takes it to the device. `_kernels/upload.py` unpacks it there.
+"""Packs a plan into one buffer, which `_kernels/upload.py` unpacks into the slots.
 
 A server waits for this at every admission, so tokens are sent as they are and counted on the device.
 """
@@ -9,7 +9,6 @@ import weakref
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 import triton.language as tl
 
 from sampling_core.backend import BackendConfig, Settings, StepPlan, TokenHistory
@@ -17,6 +16,7 @@ from sampling_core.backend import BackendConfig, Settings, StepPlan, TokenHistor
 from ._kernels import layout
 from ._kernels.arguments import Upload
 from ._kernels.numerics import FLOAT_MAX
+from ._mailbox import Mailbox
 from ._state import State
 
 # The slot's header in the order of layout.py: from FLAGS on, and from SEED_LOW on.
@@ -45,7 +45,7 @@ class Table:
 
 class Uploader:
     def __init__(self, config: BackendConfig, state: State) -> None:
-        self._config, self._geometry, self._device = config, state.geometry, state.device
+        self._config, self._geometry, self._mailbox = config, state.geometry, state.mailbox
         self._seen_start = self._array_start(layout.SEEN)
         # SEEN and COUNTS are neighbours.
         self._counted_words = self._array_start(layout.BIAS_VALUES) - self._seen_start
@@ -54,7 +54,7 @@ class Uploader:
         self._planned_rows = 0
 
     def send(self, plan: StepPlan) -> SentPlan:
-        """Start the copy. `Launcher.write_plan` then puts its words in place."""
+        """Post the plan. `Launcher.write_plan` then puts its words in place."""
         packer, geometry = _Packer(), self._geometry
         # Rows that only the last plan had become idle.
         if row_slots := plan.slots + (-1,) * (self._planned_rows - len(plan.slots)):
@@ -63,7 +63,7 @@ class Uploader:
             self._pack_history(packer, slot, history)
         for slot, settings in plan.settings.items():
             self._pack_settings(packer, slot, settings)
-        sent = packer.send(self._device)
+        sent = packer.send(self._mailbox)
         self._planned_rows = len(plan.slots)
         return sent
 
@@ -189,16 +189,11 @@ class _Packer:
         self._with_moving_bans.fields.append(slot)
         self._with_moving_bans.lengths.append(1)
 
-    def send(self, device: torch.device) -> SentPlan:
+    def send(self, mailbox: Mailbox) -> SentPlan:
         self._bytes += bytes(len(self._bytes) % 8)  # The tables' int64s must be aligned.
         tables = self._writes, self._histories, self._with_moving_bans
         starts = [self._add(struct.pack(f"{len(table.fields)}q", *table.fields)) for table in tables]
-        # torch keeps a pinned buffer out of use until the stream has copied it.
-        staged = torch.empty(
-            len(self._bytes) // 4, dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda"
-        )
-        staged.numpy()[:] = np.frombuffer(self._bytes, np.int32)
-        return SentPlan(Upload(staged.to(device, non_blocking=True), *starts), *tables)
+        return SentPlan(Upload(mailbox.post(self._bytes), *starts), *tables)
 
     def _add(self, words: bytes) -> int:
         """Returns where the words start."""
