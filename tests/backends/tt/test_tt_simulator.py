@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 
 import pytest
 from tt_children import require, run_checks, run_python
@@ -35,9 +36,10 @@ def test_on_the_simulator(checks, tmp_path):
 
 def test_the_watcher_finds_no_fault_in_any_kernel(tmp_path):
     environment = WATCHED | {"TT_METAL_LOGS_PATH": str(tmp_path)}
-    assert " passed" in run_checks("simulated_one_chip.py", environment, tmp_path, 900, "-k", "one_core")
+    assert " passed" in run_checks("simulated_watched.py", environment, tmp_path, 900)
     (log,) = tmp_path.rglob("watcher.log")
-    assert "OVERFLOW" not in log.read_text()
+    free_stack = re.findall(r"highest stack usage: (\d+) bytes free", log.read_text())
+    assert min(map(int, free_stack)) >= 256
 
 
 def conformance(environment, folder, *arguments):

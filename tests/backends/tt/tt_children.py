@@ -50,9 +50,9 @@ def run_python(arguments, environment, folder, seconds):
         return printed
 
 
-def run_checks(file_name, environment, folder, seconds, *options):
+def run_checks(file_name, environment, folder, seconds):
     """Runs a file of `checks/` under pytest, and returns its last line."""
     arguments = ["-m", "pytest", HERE / "checks" / file_name, "-v", "--tb=short", "-p", "no:cacheprovider"]
     # Without --capture=sys, the last words of a simulator that aborts would be lost.
-    printed = run_python([*arguments, "--capture=sys", *options], environment, folder, seconds)
+    printed = run_python([*arguments, "--capture=sys"], environment, folder, seconds)
     return next(line for line in reversed(printed.splitlines()) if line.startswith("="))

@@ -80,9 +80,6 @@ def test_one_core_serves_every_kind_of_request(mesh):
         shadow.prepare_step(batch)
         for logits in (values, values.float()):
             assert shadow.step(logits).status.tolist() == [Status.OK] * 6 + [Status.IDLE]
-        shadow.kept(values)
-        shadow.score(values, torch.arange(7), top=2)
-        shadow.apply_penalties(values)
 
 
 def test_sub_core_grids_change_no_token(mesh):
