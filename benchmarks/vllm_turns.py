@@ -29,7 +29,7 @@ from sampling_core import SlotSampler  # noqa: E402
 from sampling_engines.vllm._params import translate  # noqa: E402
 
 DEVICE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")
-PROMPT_LENGTH, MAX_DRAFTS, ROUNDS = 800, 4, 3
+PROMPT_LENGTH, MAX_DRAFTS, ROUNDS = 800, 4, 25
 TOP_P = {"temperature": 0.6, "top_p": 0.9}
 MODES: dict[str, dict[str, Any]] = {
     "greedy": {"temperature": 0},
@@ -120,7 +120,7 @@ def turn(runner: Runner, logits: torch.Tensor, batch: Any) -> list[list[int]]:
 
 
 def microseconds(calls: list[Callable[[], object]], turns: int) -> list[float]:
-    """Each call's median. Their rounds alternate, so that a drift of the machine reaches them alike."""
+    """Each call's median. Short rounds alternate, so that a drift of the machine reaches them alike."""
     wait = torch.cuda.synchronize if ON_GPU else lambda: None
     seconds: list[list[float]] = [[] for _ in calls]
     for _ in range(ROUNDS):
@@ -160,7 +160,7 @@ def main() -> None:
     parser.add_argument("--rows", type=int, nargs="+", default=[1, 32, 256])
     parser.add_argument("--modes", nargs="+", choices=MODES, default=list(MODES))
     parser.add_argument("--vocab-size", type=int, default=128_256)
-    parser.add_argument("--turns", type=int, default=41, help=f"in each of {ROUNDS} rounds")
+    parser.add_argument("--turns", type=int, default=5, help=f"in each of {ROUNDS} rounds")
     parser.add_argument("--json", type=Path)
     options = parser.parse_args()
     device = (
