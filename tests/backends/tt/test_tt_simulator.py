@@ -6,7 +6,10 @@ import re
 
 import pytest
 from tt_children import require, run_checks, run_python
-from tt_lacks import needs_what_tt_lacks
+from tt_lacks import needs_traces, needs_what_tt_lacks
+
+from sampling_conformance.cases import all_cases
+from sampling_conformance.runner.selection import select
 
 require("simulator", "TT_METAL_SIMULATOR")
 
@@ -56,10 +59,12 @@ def test_quick_conformance(tmp_path):
     outcomes = conformance(SLOW_DISPATCH, tmp_path)
     assert outcomes
     for name, outcome in outcomes.items():
-        if not name.startswith("capture."):
-            assert outcome == ("unsupported" if needs_what_tt_lacks(name) else "passed"), name
+        is_refused = needs_what_tt_lacks(name) or needs_traces(name)
+        assert outcome == ("unsupported" if is_refused else "passed"), name
 
 
 @pytest.mark.skipif(IS_MESH, reason="capture on a mesh needs the fabric, which the simulator lacks")
 def test_trace_conformance(tmp_path):
-    assert set(conformance(FAST_DISPATCH, tmp_path, "--case", "capture.*").values()) == {"passed"}
+    names = [case.name for case in select(all_cases(), "quick", []) if needs_traces(case.name)]
+    outcomes = conformance(TRACKED, tmp_path, *(f"--case={name}" for name in names))
+    assert outcomes == dict.fromkeys(names, "passed")

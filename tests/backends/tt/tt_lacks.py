@@ -8,3 +8,7 @@ _NEEDS = {case.name: case.needs for case in all_cases()}
 
 def needs_what_tt_lacks(case_name):
     return not LACKING.isdisjoint(_NEEDS[case_name].features)
+
+
+def needs_traces(case_name):
+    return "capture" in _NEEDS[case_name].features
