@@ -83,11 +83,11 @@ class TTBackend(Backend[Tensor]):
         self._state.idle_row(row)
 
     def apply_penalties(self, logits: Tensor, bitmask: Tensor | None) -> Tensor:
-        return self._launcher.adjust(self._batch_of(logits), self._draw_of(logits, bitmask))
+        return self._launcher.adjust(self._batch_of(logits), self._draw_of(logits, bitmask), is_result=True)
 
     def sample(self, adjusted: Tensor, raw: Tensor | None) -> StepResult[Tensor]:
-        raw = None if raw is None else self._chips.readable(raw)
-        return self._draw(Draw(self._chips.readable(adjusted), adjust=False, raw=raw), self._exchange())
+        raw = None if raw is None else self._readable(raw)
+        return self._draw(Draw(self._readable(adjusted), adjust=False, raw=raw), self._exchange())
 
     def accumulate_counts(self, tokens: Tensor, status: Tensor | None = None, undo: bool = False) -> None:
         rows, *count = self.describe("tokens", tokens)[0]
@@ -206,8 +206,11 @@ class TTBackend(Backend[Tensor]):
     def _batch_of(self, logits: Tensor) -> Arguments:
         return self._launcher.select(self.describe("logits", logits)[0][0], self.row_selection)
 
+    def _readable(self, logits: Tensor) -> Tensor:
+        return self._chips.readable(logits, self._reserve.empty)
+
     def _draw_of(self, logits: Tensor, bitmask: Tensor | None, commit: bool = False) -> Draw:
-        return Draw(self._chips.readable(logits), adjust=True, commit=commit, bitmask=bitmask)
+        return Draw(self._readable(logits), adjust=True, commit=commit, bitmask=bitmask)
 
     def _draw(self, draw: Draw, exchange: Exchange, out: Tensor | None = None) -> StepResult[Tensor]:
         batch = self._batch_of(draw.logits)

@@ -53,8 +53,8 @@ class Chips(Protocol):
     def spec_of(self, name: str, tensor: object) -> TensorSpec:
         """Raises `InvalidParams`, naming the tensor, unless it is on these chips."""
 
-    def readable(self, logits: Tensor) -> Tensor:
-        """The logits themselves, or a copy made on the device in a form that the kernels read."""
+    def readable(self, logits: Tensor, empty: Callable[[TensorSpec], Tensor]) -> Tensor:
+        """The logits themselves, or if the kernels cannot read those, a copy in a tensor from `empty`."""
 
     def buffer(self, tensor: Tensor) -> Buffer: ...
 

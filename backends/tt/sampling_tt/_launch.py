@@ -85,13 +85,13 @@ class Launcher:
         )
         self._launch(UPDATE, arguments)
 
-    def adjust(self, batch: Arguments, draw: Draw, keep_nans: bool = False) -> Tensor:
-        """Each shard's adjusted logits, in a new tensor."""
+    def adjust(self, batch: Arguments, draw: Draw, is_result: bool) -> Tensor:
+        """Each shard's adjusted logits. Unless they are the call's result, they keep their NaNs."""
         width = self._geometry.shard_width
-        adjusted = self._reserve.empty(TensorSpec((1, 1, batch.rows, width), "float32", True))
+        adjusted = self._reserve.empty(TensorSpec((1, 1, batch.rows, width), "float32", True), is_result)
         arguments = self._with_inputs(batch, draw, TokenScope.OWN_SHARD)._replace(
             adjusted=self._views.tiles(adjusted),
-            keep_nans=keep_nans,
+            keep_nans=not is_result,
             blocks=math.ceil(width / (TILE * PENALTY_CHUNKS)),
         )
         self._launch(PENALTIES, arguments)
@@ -208,7 +208,7 @@ class Launcher:
             return draw
         adjusted, raw = draw.logits, draw.raw
         if draw.adjust:
-            adjusted = self.adjust(batch, draw, keep_nans=True)
+            adjusted = self.adjust(batch, draw, is_result=False)
             raw = draw.logits if exchange == Exchange.ALL_LOGITS else None
         if isinstance(raw, Position):
             raw = raw._replace(tensor=self._gather(raw.tensor, -1))

@@ -127,11 +127,13 @@ class Mesh:
     def is_allocated(self, tensor: Tensor) -> bool:
         return bool(tensor.is_allocated())
 
-    def readable(self, logits: Tensor) -> Tensor:
+    def readable(self, logits: Tensor, empty: Callable[[TensorSpec], Tensor]) -> Tensor:
         if not logits.is_sharded():
             return logits
+        copy = empty(self.spec_of("logits", logits))
         with ttnn.command_queue(self._queue):
-            return self._keep_for_trace(ttnn.sharded_to_interleaved(logits, ttnn.DRAM_MEMORY_CONFIG))
+            ttnn.to_memory_config(self._keep_for_trace(logits), ttnn.DRAM_MEMORY_CONFIG, output_tensor=copy)
+        return copy
 
     def buffer(self, tensor: Tensor) -> Buffer:
         if not tensor.logical_volume():

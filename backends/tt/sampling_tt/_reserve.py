@@ -14,7 +14,7 @@ from ._chips import Chips, Tensor, TensorSpec
 class Reserve:
     def __init__(self, chips: Chips) -> None:
         self._chips = chips
-        self._tensors: defaultdict[TensorSpec, list[Tensor]] = defaultdict(list)
+        self._tensors: defaultdict[tuple[TensorSpec, bool], list[Tensor]] = defaultdict(list)
         self._is_filling = False
 
     @contextlib.contextmanager
@@ -26,16 +26,19 @@ class Reserve:
         finally:
             self._is_filling = False
 
-    def empty(self, spec: TensorSpec) -> Tensor:
-        """A tensor of the reserve that nobody else holds, or else a new one."""
-        own = self._tensors.get(spec, [])
+    def empty(self, spec: TensorSpec, is_result: bool = False) -> Tensor:
+        """A tensor of the reserve that nobody else holds, or else a new one.
+
+        Results are kept apart, since a caller's trace goes on writing to the others without holding them.
+        """
+        own = self._tensors.get((spec, is_result), [])
         for place in range(len(own)):
             # The list and this call's argument are the two references that a free tensor has.
             if sys.getrefcount(own[place]) == 2 and self._chips.is_allocated(own[place]):
                 return own[place]
         tensor = self._chips.empty(spec)
         if self._is_filling:
-            self._tensors[spec].append(tensor)
+            self._tensors[spec, is_result].append(tensor)
         return tensor
 
     def clear(self) -> None:

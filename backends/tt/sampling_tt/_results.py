@@ -46,4 +46,4 @@ class Results:
         )
 
     def _empty(self, dtype: str, *shape: int) -> Tensor:
-        return self._reserve.empty(TensorSpec(shape, dtype, False))
+        return self._reserve.empty(TensorSpec(shape, dtype, False), is_result=True)

@@ -165,7 +165,7 @@ class HostChips:
             raise InvalidParams(f"{name} must be the backend's tensor")
         return tensor.spec
 
-    def readable(self, logits):
+    def readable(self, logits, empty):
         return logits
 
     def buffer(self, tensor):

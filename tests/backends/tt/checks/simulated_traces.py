@@ -5,6 +5,7 @@ import torch
 from tt_setting import (
     bytes_in_use,
     compiling_and_allocating_nothing,
+    logit_forms,
     long_request,
     on_chips,
     opened,
@@ -14,7 +15,7 @@ from tt_setting import (
     ttnn,
 )
 
-from sampling_core import Sampler, SlotSampler, StepOrderError
+from sampling_core import Request, Sampler, SamplingParams, SlotSampler, StepOrderError
 
 VOCAB, ROWS = 1024, 4
 # Requests move, sit out, join and leave. The logits repeat, so that penalties and positions decide.
@@ -155,6 +156,26 @@ def test_eager_steps_and_new_requests_may_come_between_replays(mesh, sampler):
             eager, replayed = sampler.step(logits), replay()
             for result in (eager, replayed):
                 assert result.cpu().tokens.tolist() == reference.step(values).tokens.tolist()
+
+
+def test_a_replay_on_sharded_logits_leaves_an_eager_result_alone(mesh, sampler):
+    values, memory = random_logits(32, VOCAB).float(), logit_forms(VOCAB)["l1_sharded"][1]
+    logits, other = (
+        on_chips(mesh, values[None, None], ttnn.float32, memory=memory),
+        sampler.from_torch(-values),
+    )
+    sampler.warm_up(lambda: (sampler.step(logits), sampler.apply_penalties(other)))
+    with recording(mesh) as trace:
+        result = sampler.step(logits)
+    try:
+        with compiling_and_allocating_nothing(mesh):
+            sampler.prepare_step([Request("a", SamplingParams(temperature=0))])
+            adjusted = sampler.apply_penalties(other)
+            ttnn.execute_trace(mesh, trace)
+    finally:
+        ttnn.release_trace(mesh, trace)
+    assert result.cpu().tokens[0] == values[0].argmax()
+    assert torch.equal(sampler.to_torch(adjusted)[0], -values[0])
 
 
 def test_a_released_replay_frees_its_trace_and_is_refused(mesh, sampler):
