@@ -22,7 +22,7 @@ ALL_MODES = MODES | {
     "top-p+penalties": MODES["top-p"].changed(**PENALTIES),
 }
 DEFAULT_MODES = ["greedy", "greedy+penalties", "full", "full+bitmask", "min-p", "temperature", "top-p"]
-DEFAULT_MODES += ["full+logprob"]
+DEFAULT_MODES += ["full+logprob", "top-p+penalties"]
 
 
 def measure(mode: Mode, vocab_size: int, mesh: Any, cores: Any) -> tuple[int, int]:

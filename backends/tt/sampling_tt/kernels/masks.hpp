@@ -9,15 +9,16 @@ namespace sampling {
 
 class PieceMasks {
 public:
-    // Returns false if all tokens are plain, and then nothing else may be called. Without `adjust` only padding is
-    // left out. With it, so are the bans and, in rows with ScanMode::kAdjusts, the marked tokens.
-    bool open(const Arguments& arguments, RowTable& table, const Piece& piece, bool adjust) {
+    // Returns the tile from which on jobs need masks, or kNone if all tokens are plain. Nothing else may be called for
+    // earlier tiles. Without `adjust` only padding is left out, which lies in the last job. With it, so are the bans
+    // and, in rows with ScanMode::kAdjusts, the marked tokens.
+    uint32_t open(const Arguments& arguments, RowTable& table, const Piece& piece, bool adjust) {
         arguments_ = &arguments, table_ = &table, piece_ = &piece;
-        const bool has_padding = table.columns.lanes(piece.first_chunk + piece.chunks - 1) != ~0u;
-        const bool asked = arguments.masked || piece.modes & ScanMode::kNeedsMasks;
-        if (!has_padding && !(adjust && asked)) return false;
-        load(adjust);
-        return true;
+        adjust = adjust && (arguments.masked || piece.modes & ScanMode::kNeedsMasks);
+        if (!adjust && table.columns.lanes(piece.first_chunk + piece.chunks - 1) == ~0u) return kNone;
+        const uint32_t masked_from = adjust ? 0 : (piece.chunks - 1) / kJobTiles * kJobTiles;
+        load(adjust, masked_from);
+        return masked_from;
     }
 
     // Writes the masks of a batch's tiles for the vector unit. Those past its last tile get rubbish.
@@ -58,13 +59,18 @@ private:
 
     uint32_t* plain_words(uint32_t place) { return plain_[place] + before_plain_; }
 
-    [[gnu::noinline]] void load(bool adjust) {
+    [[gnu::noinline]] void load(bool adjust, uint32_t from) {
         const Piece& piece = *piece_;
         with_marks_ = 0, adjusted_place_ = kNone;
         const uint32_t first_word = table_->columns.first / kChunk + piece.first_chunk;
         before_plain_ = first_word % 16;
-        if (adjust && arguments_->masked) load_grammar(first_word);
-        else for (uint32_t place = 0; place < piece.count; place++) std::fill_n(plain_words(place), piece.chunks, ~0u);
+        if (adjust && arguments_->masked) {
+            load_grammar(first_word);
+        } else {
+            for (uint32_t place = 0; place < piece.count; place++) {
+                std::fill(plain_words(place) + from, plain_words(place) + piece.chunks, ~0u);
+            }
+        }
         const uint32_t last = piece.chunks - 1, last_lanes = table_->columns.lanes(piece.first_chunk + last);
         for (uint32_t place = 0; place < piece.count; place++) plain_words(place)[last] &= last_lanes;
         if (!adjust) return;

@@ -16,7 +16,7 @@ public:
         table_.open(arguments);
         const Tiles& tiles = arguments.raw_only ? arguments.raw : arguments.logits;
         piece_.for_each(arguments, tiles, table_, worker, [&] { scan_piece(); });
-        start_job(job_of(JobKind::kNoMoreJobs, 0, false));
+        start_job(job_of(JobKind::kNoMoreJobs, 0));
     }
 
     void prepare(Batch batch) {
@@ -51,15 +51,16 @@ private:
         }
     }
 
+    // Returns false if it left out nothing but padding.
     [[gnu::noinline]] bool summarise(bool adjust) {
-        const bool is_masked = masks_.open(*arguments_, table_, piece_, adjust);
+        const uint32_t masked_from = masks_.open(*arguments_, table_, piece_, adjust);
         for (uint32_t place = 0; place < piece_.count; place++) {
             BlockSummary& block = records_[place].block;
             block.best = kMinusInfinity, block.has_nan = false;
             block.weight_low = Vectors::result_of(piece_.lines[place]);
         }
-        stream_.run(*this, piece_, job_of(JobKind::kFindBests, 0xFF, is_masked));
-        return is_masked;
+        stream_.run(*this, piece_, job_of(JobKind::kFindBests, 0xFF), masked_from);
+        return masked_from == 0;
     }
 
     // The words after a block's last chunk are -inf, so that a reader may take four at a time.

@@ -16,10 +16,10 @@ struct Batch {
 template <typename Pass>
 class JobStream {
 public:
-    void run(Pass& pass, const Piece& piece, Job job) {
+    void run(Pass& pass, const Piece& piece, Job job, uint32_t masked_from = kNone) {
         pass_ = &pass, is_waiting_ = false;
         for (uint32_t first = 0; first < piece.chunks; first += kJobTiles, job.room ^= 1) {
-            job.tiles = std::min(kJobTiles, piece.chunks - first);
+            job.tiles = std::min(kJobTiles, piece.chunks - first), job.is_masked = first >= masked_from;
             if (job.kind != JobKind::kHash) piece.request_tiles(first, job.tiles, logits_room(job.room));
             wait_for_reads();
             pass.prepare({job, first});
@@ -48,9 +48,9 @@ private:
     bool is_waiting_;
 };
 
-inline Job job_of(JobKind kind, uint32_t groups, bool is_masked) {
+inline Job job_of(JobKind kind, uint32_t groups) {
     Job job{};
-    job.kind = kind, job.groups = groups, job.is_masked = is_masked;
+    job.kind = kind, job.groups = groups;
     return job;
 }
 

@@ -19,7 +19,7 @@ public:
         table_.open(arguments);
         const Tiles& tiles = arguments.raw_only ? arguments.raw : arguments.logits;
         if (table_.may_have(kWantedModes)) piece_.for_each(arguments, tiles, table_, worker, [&] { weigh_piece(); });
-        start_job(job_of(JobKind::kNoMoreJobs, 0, false));
+        start_job(job_of(JobKind::kNoMoreJobs, 0));
     }
 
     void prepare(Batch batch) {
@@ -86,7 +86,7 @@ private:
             set_constant(place, 0, Stream(headers_[place].progress).state());
             records_[place].block.best = ~0u;
         });
-        stream_.run(*this, piece_, job_of(JobKind::kHash, groups_, false));
+        stream_.run(*this, piece_, job_of(JobKind::kHash, groups_));
         store(SummarySet::kLeastHashes, 0, arguments_->record_bytes);
     }
 
@@ -116,10 +116,10 @@ private:
             set_constant(place, 1, float32_of(make_real(scale.mantissa >> 2, scale.exponent + 4), kInfinityBits));
             records_[place].set_weight(0);
         });
-        const bool is_masked = masks_.open(*arguments_, table_, piece_, !of_raw && arguments_->adjust);
-        job_ = job_of(kind, groups_, is_masked), has_listed_ = false;
-        if (is_masked) std::fill_n(listed_, kTile, 0);
-        stream_.run(*this, piece_, job_);
+        const uint32_t masked_from = masks_.open(*arguments_, table_, piece_, !of_raw && arguments_->adjust);
+        job_ = job_of(kind, groups_), has_listed_ = false;
+        if (masked_from != kNone) std::fill_n(listed_, kTile, 0);
+        stream_.run(*this, piece_, job_, masked_from);
         if (has_listed_) weigh_listed();
         store(set, offsetof(BlockSummary, weight_low), sizeof(Weight));
     }
@@ -132,7 +132,7 @@ private:
             listed_[place] = 0;
         }
         Job job = job_;
-        job.is_listed = true, job.is_masked = false, job.tiles = 1, has_listed_ = false;
+        job.is_listed = true, job.tiles = 1, has_listed_ = false;
         stream_.start({job, 0});
         stream_.drain();
     }
