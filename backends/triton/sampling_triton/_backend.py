@@ -155,7 +155,7 @@ class TritonBackend(Backend[Tensor]):
         if self._on_gpu:
             # torch may hand the memory out again at once, while another stream still runs a step on it.
             torch.cuda.synchronize(self.device)
-        del self._launcher, self._state
+        del self._launcher, self._uploader, self._state
 
     def _draw(self, draw: Draw, out: Tensor | None = None) -> StepResult[Tensor]:
         result = self._new_result(draw.logits.shape[:-1], out)

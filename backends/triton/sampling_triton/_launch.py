@@ -20,7 +20,7 @@ from ._kernels.keep import keep
 from ._kernels.scan import scan
 from ._kernels.score import finish_scored, scan_scored
 from ._kernels.summaries import THREADS, WARP
-from ._kernels.upload import count_tokens, start_moving_bans, write_words
+from ._kernels.upload import start_moving_bans, write_plan
 from ._kernels.write_adjusted import PROGRAM_TOKENS, write_adjusted, write_stop_ids
 from ._state import State
 from ._upload import SentPlan
@@ -35,9 +35,6 @@ _SCAN_REGISTERS = 72
 # than it would be alone. With 255 only one fits, which is better while there is a multiprocessor for each.
 _PAIRED_FINISH_REGISTERS = 128
 _LONE_FINISH_REGISTERS = 255
-# A long entry of an upload is shared out, with about this many words or tokens for each program.
-_UPLOAD_SHARE = 16_384
-_MAX_UPLOAD_SHARES = 64
 
 
 class Draw(NamedTuple):
@@ -83,21 +80,16 @@ class Launcher:
         self._write_adjusted = Kernel(write_adjusted)
         self._write_stop_ids = Kernel(write_stop_ids)
         self._append = Kernel(append)
-        self._write_words = Kernel(write_words)
-        self._count_tokens = Kernel(count_tokens)
+        self._write_plan = Kernel(write_plan)
         self._start_moving_bans = Kernel(start_moving_bans)
 
     def write_plan(self, plan: SentPlan) -> None:
         arguments = plan.upload, self._slots
-        kernels = self._write_words, self._count_tokens, self._start_moving_bans
         with self._on_device as stream:
-            for kernel, table in zip(
-                kernels, (plan.writes, plan.histories, plan.with_moving_bans), strict=True
-            ):
-                if table.lengths:
-                    shares = min(math.ceil(max(table.lengths) / _UPLOAD_SHARE), _MAX_UPLOAD_SHARES)
-                    kernel.launch((), (len(table.lengths), shares, 1), stream, arguments)
-            self._state.mailbox.mark_read()
+            if plan.entry_count:
+                self._write_plan.launch((), (plan.entry_count, plan.shares, 1), stream, arguments)
+            if plan.slots_with_moving_bans:
+                self._start_moving_bans.launch((), (plan.slots_with_moving_bans, 1, 1), stream, arguments)
 
     def write_adjusted(self, draw: Draw, adjusted: Tensor) -> None:
         groups, row_count = self._groups, adjusted.shape[0]

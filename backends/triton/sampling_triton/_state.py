@@ -10,7 +10,6 @@ from sampling_core.backend import BackendConfig
 from ._compile import Address
 from ._kernels import layout
 from ._kernels.arguments import Scratch, Slots
-from ._mailbox import Mailbox
 
 
 @dataclass(frozen=True)
@@ -42,7 +41,7 @@ class State:
     """One allocation, made once, so that a recorded step finds every later request in the same place."""
 
     def __init__(self, config: BackendConfig, device: torch.device) -> None:
-        self.device, self.mailbox = device, Mailbox(device)
+        self.device = device
         self.geometry = geometry = Geometry.of(config)
         words = geometry.scratch_start + config.max_requests * geometry.scratch_size
         self.memory = memory = torch.empty(words, dtype=torch.int32, device=device)

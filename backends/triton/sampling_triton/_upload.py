@@ -19,9 +19,15 @@ from ._kernels.numerics import FLOAT_MAX
 from ._mailbox import Mailbox
 from ._state import State
 
-# The slot's header in the order of layout.py: from FLAGS on, and from SEED_LOW on.
+# The slot's header from FLAGS on, in the order of layout.py.
 _SETTINGS_HEADER = struct.Struct("<if i 5f 4i f")
-_HISTORY_HEADER = struct.Struct("<Q 2i")
+# The entries of the tables, whose fields `_kernels/upload.py` names.
+_WRITE = struct.Struct("<3q")
+_HISTORY = struct.Struct("<qQq 5q 5q")
+_SLOT = struct.Struct("<q")
+_NO_TOKENS = 0, 0, 0, 0, 0
+# An entry is at most about as long as the vocabulary, and has a program for this many tokens of that.
+_SHARE = 16_384
 
 _Pieces = list[tuple[int, bytes]]
 """Places in a slot, each with the words that start there."""
@@ -29,29 +35,20 @@ _Pieces = list[tuple[int, bytes]]
 
 class SentPlan(NamedTuple):
     upload: Upload
-    writes: "Table"
-    histories: "Table"
-    with_moving_bans: "Table"
-
-
-class Table:
-    """One of an upload's tables, as the fields of all its entries in a row."""
-
-    def __init__(self) -> None:
-        self.fields: list[int] = []
-        self.lengths: list[int] = []
-        """How many words or tokens each entry is about."""
+    entry_count: int
+    """Of writes and histories together."""
+    shares: int
+    """How many programs each of them has."""
+    slots_with_moving_bans: int
 
 
 class Uploader:
     def __init__(self, config: BackendConfig, state: State) -> None:
-        self._config, self._geometry, self._mailbox = config, state.geometry, state.mailbox
-        self._seen_start = self._array_start(layout.SEEN)
-        # SEEN and COUNTS are neighbours.
-        self._counted_words = self._array_start(layout.BIAS_VALUES) - self._seen_start
+        self._config, self._geometry, self._mailbox = config, state.geometry, Mailbox(state.device)
         # Most requests share their settings with others, so each is turned into words only once.
         self._pieces: weakref.WeakKeyDictionary[Settings, _Pieces] = weakref.WeakKeyDictionary()
         self._planned_rows = 0
+        self._shares = math.ceil(config.vocab_size / _SHARE)
 
     def send(self, plan: StepPlan) -> SentPlan:
         """Post the plan. `Launcher.write_plan` then puts its words in place."""
@@ -60,33 +57,20 @@ class Uploader:
         if row_slots := plan.slots + (-1,) * (self._planned_rows - len(plan.slots)):
             packer.write(geometry.row_slots_start, struct.pack(f"<{len(row_slots)}i", *row_slots))
         for slot, history in plan.token_histories.items():
-            self._pack_history(packer, slot, history)
+            packer.replace_history(slot, history, self._config.conventions.repetition_sees_prompt)
         for slot, settings in plan.settings.items():
-            self._pack_settings(packer, slot, settings)
-        sent = packer.send(self._mailbox)
+            if (pieces := self._pieces.get(settings)) is None:
+                pieces = self._pieces[settings] = self._pieces_of(settings)
+            for place, words in pieces:
+                packer.write(slot * geometry.slot_size + place, words)
+            if settings.has_moving_bans:
+                packer.start_moving_bans(slot)
+        sent = packer.send(self._mailbox, self._shares)
         self._planned_rows = len(plan.slots)
         return sent
 
     def _array_start(self, array: tl.constexpr) -> int:
         return int(layout.ARRAYS.value + self._geometry.chunk_count * array.value)
-
-    def _pack_history(self, packer: "_Packer", slot: int, history: TokenHistory) -> None:
-        start, (seed, prompt, output) = slot * self._geometry.slot_size, history
-        prompt_length, output_length = prompt.shape[0], output.shape[0]
-        packer.write(start + layout.SEED_LOW.value, _HISTORY_HEADER.pack(seed, prompt_length, output_length))
-        packer.clear(start + self._seen_start, self._counted_words)
-        if prompt_length and self._config.conventions.repetition_sees_prompt:
-            packer.count(slot, prompt, prompt_length, is_output=False)
-        if output_length:
-            packer.count(slot, output, output_length, is_output=True)
-
-    def _pack_settings(self, packer: "_Packer", slot: int, settings: Settings) -> None:
-        if (pieces := self._pieces.get(settings)) is None:
-            pieces = self._pieces[settings] = self._pieces_of(settings)
-        for place, words in pieces:
-            packer.write(slot * self._geometry.slot_size + place, words)
-        if settings.has_moving_bans:
-            packer.start_moving_bans(slot)
 
     def _pieces_of(self, settings: Settings) -> _Pieces:
         """Tables that the flags leave unread are not written."""
@@ -161,42 +145,39 @@ def _header(settings: Settings, flags: int) -> bytes:
 
 
 class _Packer:
-    """Collects the words and the tables of one upload. `_kernels/upload.py` names the entries' fields."""
+    """Collects the words and the tables of one plan."""
 
     def __init__(self) -> None:
-        self._bytes = bytearray(4)  # The first word is the zero that `clear` repeats.
-        self._writes, self._histories, self._with_moving_bans = Table(), Table(), Table()
+        self._words = bytearray()
+        self._writes: list[bytes] = []
+        self._histories: list[bytes] = []
+        self._with_moving_bans: list[bytes] = []
 
     def write(self, target: int, words: bytes) -> None:
-        length = len(words) // 4
-        self._writes.fields += target, length, self._add(words), 1
-        self._writes.lengths.append(length)
+        self._writes.append(_WRITE.pack(target, len(words) // 4, len(self._words) // 4))
+        self._words += words
 
-    def clear(self, target: int, length: int) -> None:
-        self._writes.fields += target, length, 0, 0
-        self._writes.lengths.append(length)
-
-    def count(self, slot: int, ids: Any, length: int, is_output: bool) -> None:
-        if isinstance(ids, np.ndarray):
-            source = 0, self._add(ids.tobytes()), 1, 1
-        else:
-            words = ids.itemsize // 4
-            source = ids.data_ptr(), 0, ids.stride()[0] * words, words
-        self._histories.fields += slot, is_output, length, *source
-        self._histories.lengths.append(length)
+    def replace_history(self, slot: int, history: TokenHistory, counts_prompt: bool) -> None:
+        seed, prompt, output = history
+        counted = self._tokens(prompt) if counts_prompt else _NO_TOKENS
+        self._histories.append(_HISTORY.pack(slot, seed, prompt.shape[0], *counted, *self._tokens(output)))
 
     def start_moving_bans(self, slot: int) -> None:
-        self._with_moving_bans.fields.append(slot)
-        self._with_moving_bans.lengths.append(1)
+        self._with_moving_bans.append(_SLOT.pack(slot))
 
-    def send(self, mailbox: Mailbox) -> SentPlan:
-        self._bytes += bytes(len(self._bytes) % 8)  # The tables' int64s must be aligned.
-        tables = self._writes, self._histories, self._with_moving_bans
-        starts = [self._add(struct.pack(f"{len(table.fields)}q", *table.fields)) for table in tables]
-        return SentPlan(Upload(mailbox.post(self._bytes), *starts), *tables)
+    def send(self, mailbox: Mailbox, shares: int) -> SentPlan:
+        self._words += bytes(len(self._words) % 8)  # The tables' int64s must be aligned.
+        starts = []
+        for table in (self._writes, self._histories, self._with_moving_bans):
+            starts.append(len(self._words) // 4)
+            self._words += b"".join(table)
+        upload = Upload._make((*mailbox.post(self._words), *starts, len(self._writes)))
+        return SentPlan(upload, len(self._writes) + len(self._histories), shares, len(self._with_moving_bans))
 
-    def _add(self, words: bytes) -> int:
-        """Returns where the words start."""
-        start = len(self._bytes) // 4
-        self._bytes += words
-        return start
+    def _tokens(self, ids: Any) -> tuple[int, ...]:
+        if isinstance(ids, np.ndarray):
+            source = len(self._words) // 4
+            self._words += ids.tobytes()
+            return len(ids), 0, source, 1, 1
+        words = ids.itemsize // 4
+        return ids.numel(), ids.data_ptr(), 0, ids.stride()[0] * words, words

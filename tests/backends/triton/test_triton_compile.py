@@ -17,8 +17,7 @@ KERNELS = {
     "scan_scored",
     "finish_scored",
     "append",
-    "write_words",
-    "count_tokens",
+    "write_plan",
     "start_moving_bans",
 }
 

@@ -87,7 +87,8 @@ def test_plans_queued_behind_other_work_each_keep_their_own_contents(sampler, lo
     torch.cuda._sleep(200_000_000)
     results = []
     for token in range(40):
-        sampler.prepare_step([Request(token, SamplingParams(allowed_token_ids=[token]))])
+        # The prompts are long enough to fill several of the mailbox's buffers.
+        sampler.prepare_step([Request(token, SamplingParams(allowed_token_ids=[token]), [0] * 200 * token)])
         results.append(sampler.step(logits))
         sampler.release(token)
     assert [result.tokens[0].item() for result in results] == list(range(40))

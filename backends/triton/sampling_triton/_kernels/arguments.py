@@ -141,10 +141,12 @@ class Scores(NamedTuple):
 
 
 class Upload(NamedTuple):
-    """A plan, once it is on the device. `upload.py` describes its three tables."""
+    """A plan, where the device can read it. `upload.py` describes its three tables."""
 
-    start: Pointer  # int32
-    # Where each table starts, in words. Their entries are int64.
+    buffer: Pointer  # int32
+    start: Int64  # the plan's first word in the buffer. All other places count words from there.
+    # Where each table starts. Their fields are int64.
     writes: Int64
     histories: Int64
     with_moving_bans: Int64
+    write_count: Int32

@@ -1,7 +1,7 @@
 """The kernels of `prepare_step`, which write a plan into the slots. They run in the order they stand in.
 
-A plan arrives as words, followed by three tables. Each kernel has a program, or several that share the work,
-for every entry of its table.
+A plan arrives as words, followed by three tables. Each entry of a table has a program, or several that take
+its rounds in turn. A launch costs the host more than all else in an admission, so most plans need only one.
 """
 
 from typing import NamedTuple
@@ -12,92 +12,149 @@ import triton.language as tl
 from .arguments import Slots, Upload
 from .batch import load_integers
 from .history import update_moving_bans
-from .layout import ARRAYS, COUNTS, OUTPUT_LENGTH, SEEN, TAIL, TAIL_LENGTH
+from .layout import (
+    ARRAYS,
+    CHUNK,
+    COUNTS,
+    OUTPUT_LENGTH,
+    PROMPT_LENGTH,
+    SEED_HIGH,
+    SEED_LOW,
+    SEEN,
+    TAIL,
+    TAIL_LENGTH,
+)
 
-WORDS_PER_ROUND = tl.constexpr(2048)
-TOKENS_PER_ROUND = tl.constexpr(1024)
+# How many words or tokens a program takes at a time. It divides a block, so COUNTS is made of whole rounds.
+ROUND = tl.constexpr(2048)
 
 
 class Write(NamedTuple):
-    """An entry of `Upload.writes`: words that go from the upload into the backend's memory."""
+    """An entry of `Upload.writes`: words that go from the plan into the backend's memory."""
 
     target: int
     length: int
     source: int
-    source_step: int  # 0 repeats one word
+
+
+class NewHistory(NamedTuple):
+    """The start of an entry of `Upload.histories`. The prompt's `Tokens` follow, and then the output's."""
+
+    slot: int
+    seed: int
+    prompt_length: int  # The prompt's `Tokens` are empty if the repetition penalty does not see it.
 
 
 class Tokens(NamedTuple):
-    """An entry of `Upload.histories`: a prompt or an output that is to be counted."""
+    """Ids that are to be counted."""
 
-    slot: int
-    is_output: int
     length: int
-    address: int  # of a tensor that was on the device already. If it is 0, the ids are in the upload.
+    address: int  # of a tensor that was on the device already. If it is 0, the ids are in the plan.
     source: int  # where they start there
     stride: int  # in words
     words: int  # in an element
 
 
 WRITE_FIELDS = tl.constexpr(len(Write._fields))
-TOKENS_FIELDS = tl.constexpr(len(Tokens._fields))
+PROMPT_FIELD = tl.constexpr(len(NewHistory._fields))
+OUTPUT_FIELD = tl.constexpr(PROMPT_FIELD.value + len(Tokens._fields))
+HISTORY_FIELDS = tl.constexpr(OUTPUT_FIELD.value + len(Tokens._fields))
 
 
 @triton.jit
-def _own_entry(upload: Upload, table: tl.tensor, FIELDS: tl.constexpr) -> tl.tensor:
-    """A pointer to the first field of this program's entry."""
-    return (upload.start + table).to(tl.pointer_type(tl.int64)) + tl.program_id(0).to(tl.int64) * FIELDS
+def _entry(table: tl.tensor, number: tl.tensor, FIELDS: tl.constexpr) -> tl.tensor:
+    """A pointer to the first field of an entry."""
+    return table.to(tl.pointer_type(tl.int64)) + number.to(tl.int64) * FIELDS
 
 
 @triton.jit
-def write_words(upload: Upload, slots: Slots) -> None:
-    """The grid is (writes, programs for each). The backend's memory begins with the slots."""
-    entry = _own_entry(upload, upload.writes, WRITE_FIELDS)
-    write = Write(tl.load(entry), tl.load(entry + 1), tl.load(entry + 2), tl.load(entry + 3))
-    start = tl.program_id(1) * WORDS_PER_ROUND
+def _copy_words(plan: tl.tensor, entry: tl.tensor, slots: Slots) -> None:
+    """The backend's memory begins with the slots."""
+    write = Write(tl.load(entry), tl.load(entry + 1), tl.load(entry + 2))
+    start = tl.program_id(1) * ROUND
     while write.length > start:
-        places = start + tl.arange(0, WORDS_PER_ROUND)
-        words = tl.load(upload.start + write.source + places * write.source_step, mask=places < write.length)
+        places = start + tl.arange(0, ROUND)
+        words = tl.load(plan + write.source + places, mask=places < write.length)
         tl.store(slots.start + write.target + places, words, mask=places < write.length)
-        start += tl.num_programs(1) * WORDS_PER_ROUND
+        start += tl.num_programs(1) * ROUND
 
 
 @triton.jit
-def count_tokens(upload: Upload, slots: Slots) -> None:
-    """Add tokens to SEEN and COUNTS, which are zero by now. The grid is (histories, programs for each).
+def _clear_own_counts(slot: tl.tensor, slots: Slots) -> None:
+    seen, counts = slot + ARRAYS + slots.chunk_count * SEEN, slot + ARRAYS + slots.chunk_count * COUNTS
+    start = tl.program_id(1) * ROUND
+    while start < slots.chunk_count * CHUNK:
+        tl.store(seen + start // CHUNK + tl.arange(0, ROUND // CHUNK), 0)
+        tl.store(counts + start + tl.arange(0, ROUND), 0)
+        start += tl.num_programs(1) * ROUND
+
+
+@triton.jit
+def _count_own_tokens(
+    plan: tl.tensor, fields: tl.tensor, slot: tl.tensor, slots: Slots, IS_OUTPUT: tl.constexpr
+) -> tl.tensor:
+    """Returns how many ids there are.
 
     A prompt sets a count's lowest bit, and an output adds to the bits above it, so their order is free.
     """
-    entry = _own_entry(upload, upload.histories, TOKENS_FIELDS)
-    own = Tokens(
-        tl.load(entry),
-        tl.load(entry + 1),
-        tl.load(entry + 2),
-        tl.load(entry + 3),
-        tl.load(entry + 4),
-        tl.load(entry + 5),
-        tl.load(entry + 6),
+    tokens = Tokens(
+        tl.load(fields), tl.load(fields + 1), tl.load(fields + 2), tl.load(fields + 3), tl.load(fields + 4)
     )
-    slot = slots.start + own.slot * slots.slot_size
-    address = tl.where(own.address == 0, (upload.start + own.source).to(tl.int64), own.address)
-    start = tl.program_id(1).to(tl.int64) * TOKENS_PER_ROUND
-    while start < own.length:
-        places = start + tl.arange(0, TOKENS_PER_ROUND)
-        ids = load_integers(address, places * own.stride, own.words, places < own.length)
+    seen, counts = slot + ARRAYS + slots.chunk_count * SEEN, slot + ARRAYS + slots.chunk_count * COUNTS
+    address = tl.where(tokens.address == 0, (plan + tokens.source).to(tl.int64), tokens.address)
+    start = tl.zeros((), tl.int64)
+    while start < tokens.length:
+        places = start + tl.arange(0, ROUND)
+        ids = load_integers(address, places * tokens.stride, tokens.words, places < tokens.length)
         is_token = (ids >= 0) & (ids < slots.vocab_size)
-        seen, counts = slot + ARRAYS + slots.chunk_count * SEEN, slot + ARRAYS + slots.chunk_count * COUNTS
-        tl.atomic_or(seen + (ids >> 5), 1 << (ids & 31), mask=is_token, sem="relaxed")
-        if own.is_output != 0:
-            tl.atomic_add(counts + ids, 2, mask=is_token, sem="relaxed")
-            is_recent = (places < own.length) & (places >= own.length - TAIL_LENGTH)
-            tl.store(slot + TAIL + places % TAIL_LENGTH, tl.where(is_token, ids, -1), mask=is_recent)
+        is_own = is_token & (ids // ROUND % tl.num_programs(1) == tl.program_id(1))
+        tl.atomic_or(seen + (ids >> 5), 1 << (ids & 31), mask=is_own, sem="relaxed")
+        if IS_OUTPUT:
+            tl.atomic_add(counts + ids, 2, mask=is_own, sem="relaxed")
+            if tl.program_id(1) == 0:
+                is_recent = (places < tokens.length) & (places >= tokens.length - TAIL_LENGTH)
+                tl.store(slot + TAIL + places % TAIL_LENGTH, tl.where(is_token, ids, -1), mask=is_recent)
         else:
-            tl.atomic_or(counts + ids, 1, mask=is_token, sem="relaxed")
-        start += tl.num_programs(1) * TOKENS_PER_ROUND
+            tl.atomic_or(counts + ids, 1, mask=is_own, sem="relaxed")
+        start += ROUND
+    return tokens.length
+
+
+@triton.jit
+def _replace_history(plan: tl.tensor, entry: tl.tensor, slots: Slots) -> None:
+    """A count must be cleared before it is added to, and the programs of a launch cannot wait for each other.
+
+    So they share out the vocabulary, and not the history. Each reads every id, and counts only those whose
+    words it has cleared itself.
+    """
+    new = NewHistory(tl.load(entry), tl.load(entry + 1), tl.load(entry + 2))
+    slot = slots.start + new.slot * slots.slot_size
+    _clear_own_counts(slot, slots)
+    tl.debug_barrier()
+    _count_own_tokens(plan, entry + PROMPT_FIELD, slot, slots, False)
+    output_length = _count_own_tokens(plan, entry + OUTPUT_FIELD, slot, slots, True)
+    if tl.program_id(1) == 0:
+        tl.store(slot + SEED_LOW, new.seed.to(tl.int32))
+        tl.store(slot + SEED_HIGH, (new.seed >> 32).to(tl.int32))
+        tl.store(slot + PROMPT_LENGTH, new.prompt_length.to(tl.int32))
+        tl.store(slot + OUTPUT_LENGTH, output_length.to(tl.int32))
+
+
+@triton.jit
+def write_plan(upload: Upload, slots: Slots) -> None:
+    """The grid is (writes and then histories, programs for each)."""
+    plan, number = upload.buffer + upload.start, tl.program_id(0)
+    if number < upload.write_count:
+        _copy_words(plan, _entry(plan + upload.writes, number, WRITE_FIELDS), slots)
+    else:
+        _replace_history(
+            plan, _entry(plan + upload.histories, number - upload.write_count, HISTORY_FIELDS), slots
+        )
 
 
 @triton.jit
 def start_moving_bans(upload: Upload, slots: Slots) -> None:
     """Decide new stop ids and bad words by the output so far. The grid is (slots with moving bans,)."""
-    slot = slots.start + tl.load(_own_entry(upload, upload.with_moving_bans, 1)) * slots.slot_size
+    entry = _entry(upload.buffer + upload.start + upload.with_moving_bans, tl.program_id(0), 1)
+    slot = slots.start + tl.load(entry) * slots.slot_size
     update_moving_bans(slot, slots.chunk_count, tl.load(slot + OUTPUT_LENGTH))
