@@ -82,7 +82,7 @@ class SamplingParams:
     def fork(self, n: int) -> list[SamplingParams]:
         """Parameters for `n` completions of one prompt: seed + i each, or all unseeded."""
         count = checks.integer("n", n, 1)
-        seed = fixed_seed(self)
+        seed = fixed_seed(self.seed)
         if seed is None:
             return [self] * count
         # dataclasses.replace would check a vocabulary-sized list again for each one.
@@ -145,9 +145,9 @@ def require_params(params: object) -> SamplingParams:
     return params
 
 
-def fixed_seed(params: SamplingParams) -> int | None:
-    """The 64-bit seed that `params` asks for, or None if it is left to the OS."""
-    return None if params.seed is None or params.seed == -1 else params.seed % 2**64
+def fixed_seed(seed: int | None) -> int | None:
+    """The 64-bit seed that a request asks for, or None if it is left to the OS."""
+    return None if seed is None or seed == -1 else seed % 2**64
 
 
 def _checked(name: str, value: object) -> object:

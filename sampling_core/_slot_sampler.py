@@ -76,6 +76,7 @@ class SlotSampler:
         self._open = opened = OpenBackend(backend, self._config, salts, process_group)
         self._backend, self._offer, self._slots = opened.backend, opened.offer, opened.slots
         self._gather = opened.logits.gather
+        self._counting_device = self.device if "device_counts" in self.capabilities.features else None
         self._check = TensorChecks(self._offer, self._config, opened.logits.describe)
         # The results that accumulate_counts takes, each with the list of rows that it was drawn for.
         self._current_results: weakref.WeakKeyDictionary[StepResult[Any], list[int] | None]
@@ -102,8 +103,18 @@ class SlotSampler:
         return self._backend.capabilities
 
     @changes_state
-    def admit(self, slot: int, params: SamplingParams, prompt: TokenIds = (), output: TokenIds = ()) -> None:
+    def admit(
+        self,
+        slot: int,
+        params: SamplingParams,
+        prompt: TokenIds = (),
+        output: TokenIds = (),
+        *,
+        seed: int | None = None,
+    ) -> None:
         """Stage a request, which replaces all that `slot` held.
+
+        `seed` takes the place of `params.seed`, so that many requests can share one `params`.
 
         An id of the prompt that lies outside the vocabulary is a placeholder: it counts for the position
         alone. A backend that counts on its device reads tensors there at `prepare_step`, and checks none of
@@ -111,10 +122,10 @@ class SlotSampler:
         """
         self._open.require_whole()
         slot = checks.integer("slot", slot, 0, self._config.max_requests - 1)
-        device = self.device if "device_counts" in self.capabilities.features else None
         try:
-            tokens = engine_history(prompt, output, self._config.vocab_size, device)
-            self._slots.stage_admission(slot, params, *tokens)
+            prompt, output = engine_history(prompt, output, self._config.vocab_size, self._counting_device)
+            seed = None if seed is None else checks.seed("seed", seed)
+            self._slots.stage_admission(slot, params, prompt, output, seed)
         except SamplingError as error:
             raise type(error)(f"slot {slot}: {error}") from None
 

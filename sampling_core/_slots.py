@@ -2,19 +2,17 @@
 
 import secrets
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 from ._backend import Backend
+from ._encoder import Encoder
 from ._errors import InvalidParams
 from ._offer import Offer
-from ._params import SamplingParams, fixed_seed, require_params
+from ._params import SamplingParams, fixed_seed
 from ._plan import BackendConfig, Settings, StepPlan, TokenHistory
-from ._requests.encode import count_on_host, encode_settings
-
-_MOST_ENCODINGS = 256
-_SCALARS = frozenset({int, float, type(None)})
+from ._requests.encode import count_on_host
 
 
 @dataclass(slots=True)
@@ -58,7 +56,7 @@ class Slots:
         self.rows: list[int] = []
         """Each row's slot as the backend has it, or -1."""
         self._row_of_slot: dict[int, int] = {}
-        self._encodings: dict[Hashable, tuple[SamplingParams, Settings]] = {}
+        self._encoder = Encoder(offer, config)
         self.discard_staged()
 
     def discard_staged(self) -> None:
@@ -68,17 +66,17 @@ class Slots:
         self._staged_seeds: dict[int, int] = {}
         # The last seed that each asked seed led to, so that equal seeds do not each walk the whole chain.
         self._last_salted: dict[int, int] = {}
-        # Lists can be too long to hash or to keep, so parameters with any are known by their identity, for
-        # one plan. Holding them keeps that identity from being reused.
-        self._staged_encodings: dict[Hashable, tuple[SamplingParams, Settings]] = {}
+        self._encoder.end_plan()
 
     def find(self, slot: int) -> LiveRequest | None:
         """The slot's request, once the staged changes are sent."""
         return self.staged[slot].request if slot in self.staged else self.live.get(slot)
 
-    def stage_admission(self, slot: int, params: SamplingParams, prompt: Any, output: Any) -> LiveRequest:
+    def stage_admission(
+        self, slot: int, params: SamplingParams, prompt: Any, output: Any, seed: int | None = None
+    ) -> LiveRequest:
         """`prompt` and `output` are checked already, and in a form that `TokenHistory` takes."""
-        settings, asked = self._encode(params), fixed_seed(params)
+        settings, asked = self._encoder.encode(params), fixed_seed(params.seed if seed is None else seed)
         seed = self._new_seed(self._admitted + self._staged_admissions) if asked is None else asked
         if self._salt_seeds:
             seed = self._hold_seed(seed, self.find(slot))
@@ -95,8 +93,8 @@ class Slots:
             # This is harmless even if the change is discarded, and lets the next step compare by identity.
             request.params = params
             return
-        settings = self._encode(params)
-        if fixed_seed(params) not in (None, request.seed, request.asked_seed):
+        settings = self._encoder.encode(params)
+        if fixed_seed(params.seed) not in (None, request.seed, request.asked_seed):
             raise InvalidParams(f"it is live with seed {request.seed}, not {params.seed}; {advice}")
         self.staged[request.slot] = _Change(request, params, settings, earlier.history if earlier else None)
 
@@ -169,19 +167,6 @@ class Slots:
             slots = rowless[start : start + most_rows]
             self._send_plan(slots, {slot: self.staged[slot] for slot in slots})
         return {slot: change for slot, change in self.staged.items() if slot in self._row_of_slot}
-
-    def _encode(self, params: SamplingParams) -> Settings:
-        """Most requests differ from an earlier one in their seed alone, which is no part of the settings."""
-        values = vars(require_params(params)) | {"seed": None}
-        known, key = self._staged_encodings, cast(Hashable, id(params))
-        if _SCALARS.issuperset(map(type, values.values())):
-            known, key = self._encodings, (*values, *values.values())
-        if (found := known.get(key)) is None:
-            self._offer.check_params(params)
-            if len(self._encodings) >= _MOST_ENCODINGS:
-                self._encodings.clear()
-            found = known[key] = params, encode_settings(params, self._config)
-        return found[1]
 
     def _hold_seed(self, wanted: int, replaced: LiveRequest | None) -> int:
         """The first seed, from `wanted` on, that no other request holds."""

@@ -60,6 +60,11 @@ def integer(field: str, value: object, low: int, high: int | None = None, accept
     raise invalid(field, value, accepted or span)
 
 
+def seed(field: str, value: object) -> int:
+    """A seed, which engines hold as int64 or as uint64."""
+    return integer(field, value, -(2**63), 2**64 - 1, "an integer in [-2^63, 2^64)")
+
+
 def items(field: str, value: object, accepted: str) -> list[object]:
     """The members of a list, tuple, set, array or tensor."""
     members = value.tolist() if isinstance(value, np.ndarray | torch.Tensor) else value
@@ -219,6 +224,6 @@ FIELDS: dict[str, Callable[[str, Any], object]] = {
     "min_tokens": partial(integer, low=0),
     "stop_token_ids": token_tuple,
     "logprobs": partial(integer, low=0),
-    "seed": partial(integer, low=-(2**63), high=2**64 - 1, accepted="an integer in [-2^63, 2^64)"),
+    "seed": seed,
 }
 """The check of each field of SamplingParams. It takes the name to refuse a value under, and the value."""

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import pickle
+import weakref
 
 import numpy as np
 import pytest
@@ -57,6 +58,9 @@ BAD_CALLS = [
     (lambda s: s.admit(0, BIASED, ZEROS[None]), InvalidParams, r"prompt .* one axis, got shape \[1, 2\]"),
     (lambda s: s.admit(0, BIASED, [], [4]), InvalidParams, "output must be token ids from 0 to 3"),
     (lambda s: s.admit(0, SamplingParams(logprobs=21)), CapacityError, "slot 0: logprobs .*max_logprobs"),
+    (lambda s: s.admit(0, BIASED, seed=2**64), InvalidParams, "slot 0: seed must be an integer in"),
+    (lambda s: s.admit(0, BIASED, seed="7"), InvalidParams, "slot 0: seed must be an integer in"),
+    (lambda s: s.admit(0, BIASED, seed=True), InvalidParams, "slot 0: seed must be an integer in"),
     (lambda s: s.update(1, BIASED), InvalidParams, "slot 1 holds no request"),
     (lambda s: s.update(0, None), InvalidParams, "slot 0: params must be a SamplingParams"),
     (lambda s: s.update(0, SamplingParams(seed=8)), InvalidParams, "seed 7, not 8; .* new request, admit it"),
@@ -272,3 +276,38 @@ def test_requests_share_settings_only_if_they_differ_in_their_seed_alone():
             sampler.admit(0, SamplingParams(presence_penalty=turn, logit_bias=bias, seed=turn), output=[0])
             sampler.prepare_step()
             assert sampler.apply_penalties(logits, [0]).tolist() == [[2 - turn, 1.5 if bias else 1]]
+
+
+@pytest.mark.parametrize("salts", [False, True])
+@pytest.mark.parametrize("own_seed", [None, 3])
+def test_a_seed_given_at_admission_acts_as_that_of_the_parameters(own_seed, salts):
+    seeds, shared = [0, 0, -2, 2**64 - 1, np.int64(9)], SamplingParams(seed=own_seed)
+    rows, logits = range(len(seeds)), torch.zeros(len(seeds), 1000)
+    given, plain = (SlotSampler("torch_ref", vocab_size=1000, salt_duplicate_seeds=salts) for _ in range(2))
+    for slot, seed in enumerate(seeds):
+        given.admit(slot, shared, seed=seed)
+        plain.admit(slot, SamplingParams(seed=seed))
+    for sampler in (given, plain):
+        sampler.update(1, SamplingParams(top_k=900, seed=0))
+        sampler.prepare_step()
+    assert [given.seed_of(slot) for slot in rows] == [plain.seed_of(slot) for slot in rows]
+    assert given.step(logits, rows).tokens.tolist() == plain.step(logits, rows).tokens.tolist()
+
+
+def test_a_seed_of_minus_one_at_admission_leaves_it_to_the_os():
+    sampler = ready()
+    for slot in range(3):
+        sampler.admit(slot, COUNTING, seed=-1)
+    assert len({COUNTING.seed, *map(sampler.seed_of, range(3))}) == 4
+
+
+def test_a_sampler_keeps_few_past_parameters_and_none_with_lists():
+    sampler, past = ready(), []
+    for turn in range(1000):
+        params = SamplingParams(presence_penalty=turn, allowed_token_ids=[1] if turn < 100 else None)
+        past.append(weakref.ref(params))
+        sampler.admit(0, params)
+        sampler.prepare_step()
+        if turn == 99:
+            assert [each() for each in past if each()] == [params]
+    assert sum(each() is not None for each in past) <= 257
