@@ -87,7 +87,7 @@ class Workload:
         row, tokens = self.names.index(name), ours.requests[name].tokens[PROMPT_LENGTH:]
         logits = torch.cat((self.logits[row : row + 1], self.runs[name])).cpu()
         with SlotSampler("torch_ref", vocab_size=logits.shape[1], max_requests=1, device="cpu") as reference:
-            reference.admit(0, translate(self.params[row], row), self.prompt)
+            reference.admit(0, translate(self.params[row]), self.prompt, seed=row)
             reference.prepare_step()
             return tokens == [reference.step(each[None], [0]).tokens.item() for each in logits[: len(tokens)]]
 

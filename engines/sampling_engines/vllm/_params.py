@@ -1,6 +1,9 @@
 """Translates a request's parameters, and keeps from the worker those that it could not hold."""
 
 import copy
+import dataclasses
+import functools
+import operator
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,27 +11,33 @@ from vllm.exceptions import VLLMValidationError
 
 from sampling_core import SamplingParams
 
+_NUMBERS = (
+    *("temperature", "top_k", "top_p", "min_p"),
+    *("repetition_penalty", "frequency_penalty", "presence_penalty"),
+)
+_numbers_of = operator.attrgetter(*_NUMBERS)
 
-def translate(params: Any, seed: int) -> SamplingParams:
-    """`params` are vLLM's. The seed is the one that its worker chose, which is the same on every rank."""
+
+def translate(params: Any) -> SamplingParams:
+    """`params` are vLLM's. The seed is left out, so that most requests get parameters that exist already."""
+    # Named ids take the place of the top-n list, and are scored apart from the step.
+    numbers, logprobs = _numbers_of(params), 0 if params.logprob_token_ids else params.logprobs
     stop_ids = params.all_stop_token_ids if params.min_tokens else None
-    return SamplingParams(
-        temperature=params.temperature,
-        top_k=params.top_k,
-        top_p=params.top_p,
-        min_p=params.min_p,
-        repetition_penalty=params.repetition_penalty,
-        frequency_penalty=params.frequency_penalty,
-        presence_penalty=params.presence_penalty,
+    if not (params.logit_bias or params.allowed_token_ids or params.bad_words_token_ids or stop_ids):
+        return _without_lists(numbers, logprobs)
+    return dataclasses.replace(
+        _without_lists(numbers, logprobs),
         logit_bias=params.logit_bias or None,
         allowed_token_ids=params.allowed_token_ids or None,
         bad_words=params.bad_words_token_ids or None,
         min_tokens=params.min_tokens if stop_ids else 0,
         stop_token_ids=list(stop_ids) if stop_ids else None,
-        # Named ids take the place of the top-n list, and are scored apart from the step.
-        logprobs=0 if params.logprob_token_ids else params.logprobs,
-        seed=seed % 2**64,
     )
+
+
+@functools.lru_cache(maxsize=256)
+def _without_lists(numbers: tuple[Any, ...], logprobs: int | None) -> SamplingParams:
+    return SamplingParams(**dict(zip(_NUMBERS, numbers, strict=True)), logprobs=logprobs)
 
 
 def with_signed_seed(params: Any) -> Any:

@@ -107,14 +107,15 @@ class Requests:
     def _admit(self, slot: int, params: Any) -> str | None:
         """Returns the library's reason if it refuses the request."""
         table, states = self._stock.req_states, self._stock.sampling_states
-        # This writes only on the host. It also chooses the seed of a request that has none.
+        # This writes only on the host. It also chooses a seed if there is none, the same on every rank.
         states.add_request(slot, params)
+        seed = states.seeds.np.item(slot) % 2**64
         tokens = self._token_rows[slot]
         prompt_length, length = table.prompt_len.np.item(slot), table.prefill_len.np.item(slot)
         try:
-            ours = translate(params, states.seeds.np.item(slot))
+            ours = translate(params)
             output = tokens[prompt_length:length] if length > prompt_length else ()
-            self._core.admit(slot, ours, tokens[:prompt_length], output)
+            self._core.admit(slot, ours, tokens[:prompt_length], output, seed=seed)
         except SamplingError as error:
             # A message quotes the request's values, so the log gets only the parameter that it names.
             name = next(iter(_PARAMETER.findall(str(error))), "parameters")
