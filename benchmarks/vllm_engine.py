@@ -1,10 +1,14 @@
 """Tokens a second of vLLM's whole offline engine, with and without the plugin (docs/vllm.md).
 
 The model has the shape of Llama 3.2 1B, and random weights. It runs on torch's own operators and on Triton
-attention, without torch.compile, so vLLM's compiled extension is not needed. Each side gets a new process.
+attention, without torch.compile, so vLLM's compiled extension is not needed. Each side gets a process of its
+own, and they take turns, so that a drift of the machine reaches them alike.
 """
 
 import argparse
+import contextlib
+import gc
+import itertools
 import json
 import multiprocessing
 import os
@@ -44,7 +48,10 @@ MODES: dict[str, dict[str, Any]] = {
     },
 }
 OPERATORS = ("rms_norm", "fused_add_rms_norm", "rotary_embedding", "rotary_embedding_query_only")
-PROMPT_LENGTH, REPEATS = 32, 3
+PROMPT_LENGTH = 32
+
+engine: Any = None
+"""In a side's process, its engine."""
 
 
 def randomize(model: torch.nn.Module) -> None:
@@ -57,7 +64,10 @@ def randomize(model: torch.nn.Module) -> None:
             weight.data.normal_(std=(3 if "lm_head" in name else 1) / weight.shape[1] ** 0.5)
 
 
-def start_engine(folder: str, options: argparse.Namespace) -> Any:
+def start_engine(backend: str, folder: str, options: argparse.Namespace) -> None:
+    """An empty `backend` is stock."""
+    global engine
+    os.environ["SAMPLING_CORE_BACKEND"] = backend
     if not ON_GPU:
         vllm_on_cpu.adapt()
     from vllm import LLM
@@ -76,6 +86,7 @@ def start_engine(folder: str, options: argparse.Namespace) -> Any:
         max_num_seqs=max(options.rows),
         max_num_batched_tokens=max(options.rows) * PROMPT_LENGTH + options.tokens,
         kv_cache_memory_bytes=2**32 if ON_GPU else 2**26,
+        gpu_memory_utilization=0.2,  # vLLM wants this share to be free, and two engines share the GPU.
         enable_extensible_kv_cache=False,
         enable_prefix_caching=False,
         enforce_eager=not options.graphs,
@@ -89,35 +100,43 @@ def start_engine(folder: str, options: argparse.Namespace) -> Any:
         },
     )
     engine.apply_model(randomize)
-    return engine
-
-
-def run(backend: str, folder: str, options: argparse.Namespace) -> dict[tuple[str, int], tuple[float, Any]]:
-    """For each workload, the median tokens a second and the tokens. An empty `backend` is stock."""
-    os.environ["SAMPLING_CORE_BACKEND"] = backend
-    engine = start_engine(folder, options)
-    from vllm import SamplingParams
-
     through_us = engine.collective_rpc(lambda worker: hasattr(worker.model_runner.sampler, "end_start_up"))
     assert through_us == [bool(backend)], "install sampling-core with pip, so that vLLM finds its plugin"
-    results = {}
-    for mode in options.modes:
-        for rows in options.rows:
-            prompts = [{"prompt_token_ids": list(range(row, row + PROMPT_LENGTH))} for row in range(rows)]
-            length = {"max_tokens": options.tokens, "ignore_eos": True, "detokenize": False}
-            params = [SamplingParams(seed=row, **length, **MODES[mode]) for row in range(rows)]
-            rates = []
-            for _ in range(1 + REPEATS):  # The first one compiles kernels.
-                start = time.perf_counter()
-                outputs = engine.generate(prompts, params, use_tqdm=False)
-                tokens = [list(output.outputs[0].token_ids) for output in outputs]
-                rates.append(sum(map(len, tokens)) / (time.perf_counter() - start))
-            results[mode, rows] = statistics.median(rates[1:]), tokens
-            print(
-                f"{backend or 'stock'}: {mode}, {rows} rows: {[round(rate) for rate in rates[1:]]}",
-                flush=True,
-            )
-    return results
+
+
+def generate(mode: str, rows: int, length: int) -> tuple[float, list[list[int]]]:
+    """Tokens a second, and each request's tokens."""
+    from vllm import SamplingParams
+
+    prompts = [{"prompt_token_ids": list(range(row, row + PROMPT_LENGTH))} for row in range(rows)]
+    options = {"max_tokens": length, "ignore_eos": True, "detokenize": False} | MODES[mode]
+    params = [SamplingParams(seed=row, **options) for row in range(rows)]
+    # A full collection takes as long as dozens of steps, and would fall into one side's run by chance.
+    gc.collect()
+    start = time.perf_counter()
+    outputs = engine.generate(prompts, params, use_tqdm=False)
+    seconds = time.perf_counter() - start
+    tokens = [list(output.outputs[0].token_ids) for output in outputs]
+    return sum(map(len, tokens)) / seconds, tokens
+
+
+def measure(
+    sides: list[ProcessPoolExecutor], mode: str, rows: int, options: argparse.Namespace
+) -> dict[str, Any]:
+    def run_both() -> list[tuple[float, list[list[int]]]]:
+        return [side.submit(generate, mode, rows, options.tokens).result() for side in sides]
+
+    # The first run compiles kernels, so only its tokens count.
+    (_, stock_tokens), (_, our_tokens) = run_both()
+    stock, ours = zip(*([rate for rate, _ in run_both()] for _ in range(options.repeats)), strict=True)
+    return {
+        "mode": mode,
+        "rows": rows,
+        "stock": statistics.median(stock),
+        "ours": statistics.median(ours),
+        "ratios": sorted(mine / theirs for theirs, mine in zip(stock, ours, strict=True)),
+        "equal_requests": sum(theirs == mine for theirs, mine in zip(stock_tokens, our_tokens, strict=True)),
+    }
 
 
 def main() -> None:
@@ -129,6 +148,7 @@ def main() -> None:
     parser.add_argument(
         "--graphs", action="store_true", help="replay the model's decode steps as CUDA graphs"
     )
+    parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--json", type=Path)
     options = parser.parse_args()
     os.environ |= {
@@ -138,21 +158,23 @@ def main() -> None:
     }
     os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     os.environ |= {} if ON_GPU else vllm_on_cpu.ENVIRONMENT
-    sides = []
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(MODEL if ON_GPU else MODEL | DRY_RUN))
-        for backend in ("", options.backend):
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                sides.append(process.submit(run, backend, folder, options).result())
-
     device = torch.cuda.get_device_name() if ON_GPU else "the CPU, with a tiny model: no rates to report"
-    print(f"On {device}. Tokens a second: stock, ours, and ours over stock.")
     entries = []
-    for (mode, rows), (stock, stock_tokens) in sides[0].items():
-        ours, our_tokens = sides[1][mode, rows]
-        equal = sum(theirs == mine for theirs, mine in zip(stock_tokens, our_tokens, strict=True))
-        entries.append({"mode": mode, "rows": rows, "stock": stock, "ours": ours, "equal_requests": equal})
-        print(f"{mode:<8}{rows:4} rows{stock:9.0f}{ours:9.0f}{ours / stock:7.2f}  | {equal} equal")
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        Path(folder, "config.json").write_text(json.dumps(MODEL if ON_GPU else MODEL | DRY_RUN))
+        sides = []
+        for backend in ("", options.backend):
+            sides.append(stack.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))))
+            sides[-1].submit(start_engine, backend, folder, options).result()
+        print(f"On {device}. Tokens a second: stock, ours, ours over stock, and that ratio's range.")
+        for mode, rows in itertools.product(options.modes, options.rows):
+            entries.append(entry := measure(sides, mode, rows, options))
+            stock, ours, ratios = entry["stock"], entry["ours"], entry["ratios"]
+            print(
+                f"{mode:<8}{rows:4} rows{stock:9.0f}{ours:9.0f}{ours / stock:7.2f}",
+                f"({ratios[0]:.2f} to {ratios[-1]:.2f})  | {entry['equal_requests']} equal",
+                flush=True,
+            )
     if options.json:
         report = {"device": device, "graphs": options.graphs, "tokens": options.tokens, "entries": entries}
         options.json.write_text(json.dumps(report, indent=1))
