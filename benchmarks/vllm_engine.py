@@ -81,7 +81,7 @@ def start_engine(backend: str, folder: str, options: argparse.Namespace) -> None
         folder,
         load_format="dummy",
         skip_tokenizer_init=True,
-        dtype="bfloat16",
+        dtype="bfloat16" if ON_GPU else "float32",  # On some CPUs bfloat16 needs vLLM's extension.
         max_model_len=PROMPT_LENGTH + options.tokens,
         max_num_seqs=max(options.rows),
         max_num_batched_tokens=max(options.rows) * PROMPT_LENGTH + options.tokens,
