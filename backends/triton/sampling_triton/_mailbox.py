@@ -53,7 +53,8 @@ class Mailbox:
         """Returns a test of whether every kernel that was launched before this call has ended."""
         if not self._on_gpu:
             return lambda: True
-        return torch.cuda.current_stream(self._device).record_event().query
+        event: torch.cuda.Event = torch.cuda.current_stream(self._device).record_event()
+        return event.query
 
     def _new_buffer(self, size: int) -> _Buffer:
         words = torch.empty(size // 4, dtype=torch.int32, device="cpu", pin_memory=self._on_gpu)

@@ -32,27 +32,27 @@ ROUND = tl.constexpr(2048)
 class Write(NamedTuple):
     """An entry of `Upload.writes`: words that go from the plan into the backend's memory."""
 
-    target: int
-    length: int
-    source: int
+    target: tl.tensor
+    length: tl.tensor
+    source: tl.tensor
 
 
 class NewHistory(NamedTuple):
     """The start of an entry of `Upload.histories`. The prompt's `Tokens` follow, and then the output's."""
 
-    slot: int
-    seed: int
-    prompt_length: int  # The prompt's `Tokens` are empty if the repetition penalty does not see it.
+    slot: tl.tensor
+    seed: tl.tensor
+    prompt_length: tl.tensor  # The prompt's `Tokens` are empty if the repetition penalty does not see it.
 
 
 class Tokens(NamedTuple):
     """Ids that are to be counted."""
 
-    length: int
-    address: int  # of a tensor that was on the device already. If it is 0, the ids are in the plan.
-    source: int  # where they start there
-    stride: int  # in words
-    words: int  # in an element
+    length: tl.tensor
+    address: tl.tensor  # of a tensor that was on the device already. If it is 0, the ids are in the plan.
+    source: tl.tensor  # where they start there
+    stride: tl.tensor  # in words
+    words: tl.tensor  # in an element
 
 
 WRITE_FIELDS = tl.constexpr(len(Write._fields))
