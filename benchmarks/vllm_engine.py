@@ -111,7 +111,7 @@ def generate(mode: str, rows: int, length: int) -> tuple[float, list[list[int]]]
     prompts = [{"prompt_token_ids": list(range(row, row + PROMPT_LENGTH))} for row in range(rows)]
     options = {"max_tokens": length, "ignore_eos": True, "detokenize": False} | MODES[mode]
     params = [SamplingParams(seed=row, **options) for row in range(rows)]
-    # A full collection takes as long as dozens of steps, and would fall into one side's run by chance.
+    # Otherwise an earlier run's garbage might be collected within this one.
     gc.collect()
     start = time.perf_counter()
     outputs = engine.generate(prompts, params, use_tqdm=False)

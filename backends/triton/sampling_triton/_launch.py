@@ -35,6 +35,8 @@ _SCAN_REGISTERS = 72
 # than it would be alone. With 255 only one fits, which is better while there is a multiprocessor for each.
 _PAIRED_FINISH_REGISTERS = 128
 _LONE_FINISH_REGISTERS = 255
+# Each entry of a plan has a program for every this many tokens of the vocabulary.
+_PLAN_SHARE = 16_384
 
 
 class Draw(NamedTuple):
@@ -62,6 +64,7 @@ class Launcher:
         self._device = device = state.device
         self._on_device = _OnDevice(device.index) if device.type == "cuda" else _InInterpreter()
         self._blocks = state.geometry.chunk_count // layout.BLOCK_CHUNKS.value
+        self._plan_shares = math.ceil(config.vocab_size / _PLAN_SHARE)
         # From sm_90 on, a launch can start while the one before it still runs.
         self._overlaps = nvidia_arch is not None and nvidia_arch >= 90
         on_nvidia = device.type == "cuda" and nvidia_arch is not None
@@ -87,7 +90,7 @@ class Launcher:
         arguments = plan.upload, self._slots
         with self._on_device as stream:
             if plan.entry_count:
-                self._write_plan.launch((), (plan.entry_count, plan.shares, 1), stream, arguments)
+                self._write_plan.launch((), (plan.entry_count, self._plan_shares, 1), stream, arguments)
             if plan.slots_with_moving_bans:
                 self._start_moving_bans.launch((), (plan.slots_with_moving_bans, 1, 1), stream, arguments)
 

@@ -26,8 +26,6 @@ _WRITE = struct.Struct("<3q")
 _HISTORY = struct.Struct("<qQq 5q 5q")
 _SLOT = struct.Struct("<q")
 _NO_TOKENS = 0, 0, 0, 0, 0
-# An entry is at most about as long as the vocabulary, and has a program for this many tokens of that.
-_SHARE = 16_384
 
 _Pieces = list[tuple[int, bytes]]
 """Places in a slot, each with the words that start there."""
@@ -37,8 +35,6 @@ class SentPlan(NamedTuple):
     upload: Upload
     entry_count: int
     """Of writes and histories together."""
-    shares: int
-    """How many programs each of them has."""
     slots_with_moving_bans: int
 
 
@@ -48,7 +44,6 @@ class Uploader:
         # Most requests share their settings with others, so each is turned into words only once.
         self._pieces: weakref.WeakKeyDictionary[Settings, _Pieces] = weakref.WeakKeyDictionary()
         self._planned_rows = 0
-        self._shares = math.ceil(config.vocab_size / _SHARE)
 
     def send(self, plan: StepPlan) -> SentPlan:
         """Post the plan. `Launcher.write_plan` then puts its words in place."""
@@ -65,7 +60,7 @@ class Uploader:
                 packer.write(slot * geometry.slot_size + place, words)
             if settings.has_moving_bans:
                 packer.start_moving_bans(slot)
-        sent = packer.send(self._mailbox, self._shares)
+        sent = packer.send(self._mailbox)
         self._planned_rows = len(plan.slots)
         return sent
 
@@ -154,8 +149,7 @@ class _Packer:
         self._with_moving_bans: list[bytes] = []
 
     def write(self, target: int, words: bytes) -> None:
-        self._writes.append(_WRITE.pack(target, len(words) // 4, len(self._words) // 4))
-        self._words += words
+        self._writes.append(_WRITE.pack(target, len(words) // 4, self._add(words)))
 
     def replace_history(self, slot: int, history: TokenHistory, counts_prompt: bool) -> None:
         seed, prompt, output = history
@@ -165,19 +159,21 @@ class _Packer:
     def start_moving_bans(self, slot: int) -> None:
         self._with_moving_bans.append(_SLOT.pack(slot))
 
-    def send(self, mailbox: Mailbox, shares: int) -> SentPlan:
+    def send(self, mailbox: Mailbox) -> SentPlan:
         self._words += bytes(len(self._words) % 8)  # The tables' int64s must be aligned.
-        starts = []
-        for table in (self._writes, self._histories, self._with_moving_bans):
-            starts.append(len(self._words) // 4)
-            self._words += b"".join(table)
+        tables = self._writes, self._histories, self._with_moving_bans
+        starts = [self._add(b"".join(table)) for table in tables]
         upload = Upload._make((*mailbox.post(self._words), *starts, len(self._writes)))
-        return SentPlan(upload, len(self._writes) + len(self._histories), shares, len(self._with_moving_bans))
+        return SentPlan(upload, len(self._writes) + len(self._histories), len(self._with_moving_bans))
 
     def _tokens(self, ids: Any) -> tuple[int, ...]:
         if isinstance(ids, np.ndarray):
-            source = len(self._words) // 4
-            self._words += ids.tobytes()
-            return len(ids), 0, source, 1, 1
+            return len(ids), 0, self._add(ids.tobytes()), 1, 1
         words = ids.itemsize // 4
         return ids.numel(), ids.data_ptr(), 0, ids.stride()[0] * words, words
+
+    def _add(self, words: bytes) -> int:
+        """Returns where the words start."""
+        start = len(self._words) // 4
+        self._words += words
+        return start

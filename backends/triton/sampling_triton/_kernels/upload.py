@@ -1,7 +1,7 @@
 """The kernels of `prepare_step`, which write a plan into the slots. They run in the order they stand in.
 
 A plan arrives as words, followed by three tables. Each entry of a table has a program, or several that take
-its rounds in turn. A launch costs the host more than all else in an admission, so most plans need only one.
+its rounds in turn. Admission waits for each launch, so the first kernel serves two of the tables.
 """
 
 from typing import NamedTuple
