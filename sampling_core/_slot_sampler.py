@@ -81,6 +81,7 @@ class SlotSampler:
         # The results that accumulate_counts takes, each with the list of rows that it was drawn for.
         self._current_results: weakref.WeakKeyDictionary[StepResult[Any], list[int] | None]
         self._current_results = weakref.WeakKeyDictionary()
+        self._may_append = True
 
     @property
     def backend_name(self) -> str:
@@ -158,7 +159,7 @@ class SlotSampler:
         self, logits: Any, rows: Any, positions: Any = None, bitmask: Any = None, out: Any = None
     ) -> StepResult[Any]:
         """Draw a token for each row and append it to the row's request. `out` receives the tokens."""
-        batch = self._checked_rows(rows)
+        batch = self._checked_rows(rows, appends=True)
         self._select(batch, positions, self._check_step(logits, bitmask, out, batch))
         with phase("step"):
             return self._committed(self._backend.step(self._gather(logits), bitmask, out))
@@ -187,7 +188,7 @@ class SlotSampler:
     @changes_state
     def accumulate_counts(self, tokens: Any, rows: Any) -> None:
         """Append a result of `sample` or `propose`, or a tensor of ids (`[rows]` or `[rows, m]`)."""
-        batch = self._checked_rows(rows)
+        batch = self._checked_rows(rows, appends=True)
         if not isinstance(tokens, StepResult):
             ids, status = tokens, None
         elif tokens in self._current_results and self._current_results[tokens] == batch.listed:
@@ -223,7 +224,7 @@ class SlotSampler:
         self, logits: Any, rows: Any, drafts: Any, bitmask: Any = None, positions: Any = None
     ) -> StepResult[Any]:
         """Step through `[rows, n + 1, width]` logits while the tokens equal the `[rows, n]` drafts."""
-        batch = self._checked_rows(rows)
+        batch = self._checked_rows(rows, appends=True)
         leading = self._check.logits("logits", logits, batch, axes=3)
         self._check.exact_tokens("drafts", drafts, (leading[0], leading[1] - 1))
         self._check.bitmask(bitmask, leading)
@@ -248,7 +249,7 @@ class SlotSampler:
         Request r, whose slot is `rows[r]`, owns the logits from `offsets[r]` up to `offsets[r + 1]`.
         `inputs[i]` is the draft that led to row i. The result has `max_length` places for each request.
         """
-        batch = self._checked_rows(rows)
+        batch = self._checked_rows(rows, appends=True)
         self._offer.require_feature("verify_packed", "verify_packed")
         if parents is not None:
             self._offer.refuse("parents: verify_packed takes chains of drafts, and no trees")
@@ -294,15 +295,18 @@ class SlotSampler:
     def warm_up(self, calls: Callable[[], object]) -> None:
         """Run `calls`, which makes the calls that you will make later, so that those need not compile.
 
-        It may run several times, and must come before any request. Have it return its results: a backend
-        that must not allocate later then sets aside memory for three times as many.
+        It may run several times, so once there are requests it may not append to them, and what it draws is
+        of no use. Have it return its results: a backend that must not allocate later then sets aside memory
+        for three times as many.
         """
         self._open.require_whole()
         if not callable(calls):
             raise invalid("calls", calls, "a function, such as lambda: sampler.step(logits)")
-        if self._slots.live or self._slots.staged:
-            raise StepOrderError("warm_up must come before any request, since its steps would append to them")
-        self._backend.warm_up(calls)
+        self._may_append = not (self._slots.live or self._slots.staged)
+        try:
+            self._backend.warm_up(calls)
+        finally:
+            self._may_append = True
 
     def capture(
         self, logits: Any, rows: Any, positions: Any = None, bitmask: Any = None, out: Any = None
@@ -360,7 +364,7 @@ class SlotSampler:
     def _replay(
         self, recording: Callable[[], StepResult[Any]], rows: Any, positions: Any, leading: tuple[int, ...]
     ) -> StepResult[Any]:
-        batch = self._checked_rows(rows)
+        batch = self._checked_rows(rows, appends=True)
         if batch.needed > leading[0]:
             raise CapacityError(
                 f"the batch has {batch.needed} rows, but this replay was captured for {leading[0]}: "
@@ -376,8 +380,10 @@ class SlotSampler:
             raise InvalidParams(f"slot {slot} holds no request: admit one first")
         return request
 
-    def _checked_rows(self, rows: Any) -> Batch:
+    def _checked_rows(self, rows: Any, appends: bool = False) -> Batch:
         self._open.require_whole()
+        if appends and not self._may_append:
+            raise StepOrderError("a warm_up that appends must come before any request: use propose after one")
         if rows is DECLARED_ROWS:
             return Batch(len(self._slots.rows))
         if self._slots.staged:

@@ -22,14 +22,33 @@ def test_a_warm_up_makes_its_calls_on_idle_rows_and_changes_no_token():
     assert warmed.step(LOGITS).tokens.tolist() == cold.step(LOGITS).tokens.tolist()
 
 
-def test_a_warm_up_after_a_request_is_refused_and_leaves_the_batch():
-    sampler, slots = build(), build(SlotSampler)
-    sampler.prepare_step([Request("a", PARAMS)])
+TOKEN = torch.tensor([3])
+APPENDING = {
+    "step": lambda sampler: sampler.step(LOGITS),
+    "accumulate_counts": lambda sampler: sampler.accumulate_counts(TOKEN),
+    "verify": lambda sampler: sampler.verify(LOGITS.expand(1, 2, 64), TOKEN[None]),
+    "verify_packed": lambda sampler: sampler.verify_packed(LOGITS, TOKEN, torch.tensor([0, 1]), 1),
+    "replay": lambda sampler: sampler.capture(LOGITS)(),
+}
+
+
+@pytest.mark.parametrize("call", APPENDING)
+def test_a_warm_up_after_a_request_may_propose_but_not_append(call):
+    warmed, cold = build(), build()
+    for sampler in (warmed, cold):
+        sampler.prepare_step([Request("a", PARAMS)])
+    warmed.warm_up(lambda: warmed.propose(LOGITS))
+    with pytest.raises(StepOrderError, match="before any request"):
+        warmed.warm_up(lambda: APPENDING[call](warmed))
+    for _ in range(4):
+        assert warmed.step(LOGITS).tokens.tolist() == cold.step(LOGITS).tokens.tolist()
+
+
+def test_a_warm_up_does_not_append_to_a_request_that_is_only_staged():
+    slots = build(SlotSampler)
     slots.admit(0, PARAMS)
-    for each in (sampler, slots):
-        with pytest.raises(StepOrderError, match="before any request"):
-            each.warm_up(pytest.fail)
-    assert sampler.step(LOGITS).status.tolist() == [Status.OK]
+    with pytest.raises(StepOrderError, match="before any request"):
+        slots.warm_up(lambda: (slots.prepare_step(), slots.step(LOGITS, [0])))
 
 
 def test_a_warm_up_takes_a_function_and_not_its_result():
