@@ -85,22 +85,23 @@ class Mesh:
 
     def send(self, parts: Sequence[torch.Tensor], tiled: bool = False) -> Tensor:
         return ttnn.to_device(
-            self._on_host(parts, tiled), self.device, ttnn.DRAM_MEMORY_CONFIG, queue_id=self._queue
+            self._on_host(parts, tiled, self._axis),
+            self.device,
+            ttnn.DRAM_MEMORY_CONFIG,
+            queue_id=self._queue,
         )
 
     def overwrite(self, target: Tensor, parts: Sequence[torch.Tensor]) -> None:
         tiled = target.layout == ttnn.TILE_LAYOUT
         if not tiled and len(parts[0]) < target.shape[0]:
             target = ttnn.narrow(target, 0, 0, len(parts[0]))  # This is a view, and allocates nothing.
-        ttnn.copy_host_to_device_tensor(self._on_host(parts, tiled), target, cq_id=self._queue)
+        ttnn.copy_host_to_device_tensor(self._on_host(parts, tiled, self._axis), target, cq_id=self._queue)
 
     def fetch(self, tensor: Tensor) -> list[torch.Tensor]:
         if self._is_own and self.device is not OwnMesh.device:
             raise StepOrderError("the sampler has closed the mesh that it opened: read results before that")
         self.spec_of("to_torch's argument", tensor)
-        on_each_chip = ttnn.get_device_tensors(ttnn.from_device(tensor, queue_id=self._queue))
-        spacing = self._shape[1] if self._axis == 0 else 1
-        parts = [on_each_chip[shard * spacing].to_torch() for shard in range(self.shards)]
+        parts = [part.to_torch() for part in self._parts_by_group(tensor)[0]]
         return [part.bfloat16() for part in parts] if tensor.dtype == ttnn.bfloat8_b else parts
 
     def spec_of(self, name: str, tensor: object) -> TensorSpec:
@@ -159,7 +160,7 @@ class Mesh:
 
     def gather(self, tensor: Tensor, axis: int, into: Tensor) -> None:
         if not self._has_fabric:
-            return self.overwrite(into, [torch.cat(self.fetch(tensor), axis)])
+            return self._gather_through_host(tensor, axis, into)
         ttnn.all_gather(
             tensor,
             axis % len(tensor.shape),
@@ -198,6 +199,19 @@ class Mesh:
             if self._is_own:
                 OwnMesh.release()
 
+    def _parts_by_group(self, tensor: Tensor) -> list[list[Tensor]]:
+        """Each chip's part, on the host. A group is a line of the mesh that holds one whole vocabulary."""
+        parts = ttnn.get_device_tensors(ttnn.from_device(tensor, queue_id=self._queue))
+        chips = torch.arange(len(parts)).view(self._shape).movedim(self._axis, 1)
+        return [[parts[chip] for chip in group] for group in chips.tolist()]
+
+    def _gather_through_host(self, tensor: Tensor, axis: int, into: Tensor) -> None:
+        """Groups may serve different requests, so each gets its own parts alone, as from `all_gather`."""
+        groups = self._parts_by_group(tensor)
+        joined = [torch.cat([part.to_torch() for part in group], axis) for group in groups]
+        on_host = self._on_host(joined, into.layout == ttnn.TILE_LAYOUT, 1 - self._axis, into.dtype)
+        ttnn.copy_host_to_device_tensor(on_host, into, cq_id=self._queue)
+
     def _warn_of_exchange(self) -> None:
         if not self._has_fabric:
             message = "the fabric is off, so shards exchange through the host: slowly, and with no traces"
@@ -212,11 +226,13 @@ class Mesh:
             self._recording.used.append(tensor)
         return tensor
 
-    def _on_host(self, parts: Sequence[torch.Tensor], tiled: bool) -> Tensor:
+    def _on_host(self, parts: Sequence[torch.Tensor], tiled: bool, along: int, dtype: Any = None) -> Tensor:
         if len(parts) == 1:
             mapper = ttnn.ReplicateTensorToMesh(self.device)
         else:
-            dims = [-1 if axis == self._axis else None for axis in range(2)]
+            dims = [-1 if axis == along else None for axis in range(2)]
             mapper = ttnn.ShardTensor2dMesh(self.device, self._shape, dims)
         layout = ttnn.TILE_LAYOUT if tiled else ttnn.ROW_MAJOR_LAYOUT
-        return ttnn.from_torch(torch.cat(list(parts), -1).contiguous(), layout=layout, mesh_mapper=mapper)
+        return ttnn.from_torch(
+            torch.cat(list(parts), -1).contiguous(), dtype, layout=layout, mesh_mapper=mapper
+        )
