@@ -5,7 +5,7 @@ import os
 import re
 
 import pytest
-from tt_children import require, run_checks, run_python
+from tt_children import ADAPTER_TESTS, require, run_checks, run_python
 from tt_lacks import needs_traces, needs_what_tt_lacks
 
 from sampling_conformance.cases import all_cases
@@ -35,6 +35,17 @@ CHECKS = (
 @pytest.mark.parametrize("checks", CHECKS)
 def test_on_the_simulator(checks, tmp_path):
     assert " passed" in run_checks(checks, CHECKS[checks], tmp_path, 900)
+
+
+@pytest.mark.parametrize(
+    ("checks", "shape"),
+    [("", "1x2"), ("simulated_groups.py", "2x1")]
+    if IS_MESH
+    else [("", "1x1"), ("simulated_in_traces.py", "1x1")],
+)
+def test_the_adapter_for_tt_metal(checks, shape, tmp_path):
+    environment = (SLOW_DISPATCH if shape == "1x2" else TRACKED) | {"SAMPLING_TT_MESH": shape}
+    assert " passed" in run_checks(ADAPTER_TESTS / checks, environment, tmp_path, 1800)
 
 
 def test_the_watcher_finds_no_fault_in_any_kernel(tmp_path):

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 HERE = Path(__file__).parent
+ADAPTER_TESTS = HERE.parents[1] / "engines/tt_metal"
 
 
 def require(tier, variable):
@@ -51,7 +52,7 @@ def run_python(arguments, environment, folder, seconds):
 
 
 def run_checks(file_name, environment, folder, seconds):
-    """Runs a file of `checks/` under pytest, and returns its last line."""
+    """Runs a file of `checks/`, or a whole path, under pytest, and returns its last line."""
     arguments = ["-m", "pytest", HERE / "checks" / file_name, "-v", "--tb=short", "-p", "no:cacheprovider"]
     # Without --capture=sys, the last words of a simulator that aborts would be lost.
     printed = run_python([*arguments, "--capture=sys"], environment, folder, seconds)

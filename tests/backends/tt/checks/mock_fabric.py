@@ -1,14 +1,17 @@
 """Mock meshes with the fabric on: ttnn checks and compiles each collective, and moves nothing."""
 
 import math
+import types
 
 import pytest
+import torch
 from tt_setting import (
     KINDS,
     bytes_in_use,
     compiling_and_allocating_nothing,
     cores,
     long_request,
+    on_chips,
     opened,
     random_logits,
     requests,
@@ -16,6 +19,7 @@ from tt_setting import (
 )
 
 from sampling_core import InvalidParams, Sampler
+from sampling_engines import tt_metal
 from sampling_tt._layout import CANDIDATE_WORDS
 from sampling_tt._mesh import Mesh
 
@@ -151,3 +155,26 @@ def test_widths_and_axes_that_do_not_fit_are_refused(mesh_and_axis, build):
     if axis is not None:
         with pytest.raises(InvalidParams, match="vocab_axis"):
             Sampler("tt", vocab_size=VOCAB, device=mesh)
+
+
+def test_tt_metals_generator_compiles_all_in_precompile_with_one_group_or_many(
+    mesh_and_axis, shards, gathered
+):
+    mesh, axis = mesh_and_axis
+    groups, width = mesh.get_num_devices() // shards, 256 // shards
+    args = types.SimpleNamespace(
+        vocab_size=VOCAB, padded_vocab_size=256, sampling_all_gather_axis=axis, sampling_dp=groups
+    )
+    generator = tt_metal.SamplingGenerator(args=args, mesh_device=mesh, tt_ccl=None)
+    logits = on_chips(mesh, random_logits(ROWS, width)[None, None], ttnn.bfloat8_b)
+    tokens = on_chips(mesh, torch.zeros(1, 1, 1, ROWS), ttnn.uint32, ttnn.ROW_MAJOR_LAYOUT)
+    generator.precompile(logits)
+    gathered.clear()
+    with compiling_and_allocating_nothing(mesh):
+        for top_k, wants_logprobs in ((8, False), (0, False), (8, True)):
+            params = tt_metal.SamplingParams([1.0], top_k, 0.9, 1.0, seed=1, enable_log_probs=wants_logprobs)
+            generator.apply_decode_state(
+                [params] * groups, reload_sampling_params=True, reset_sampling_state=True
+            )
+            generator.sample(logits, enable_trace=False, tt_out_tok=tokens)
+    assert gathered == [(shards * ROWS, CANDIDATE_WORDS)] + [(ROWS, 256)] * 3
