@@ -97,9 +97,12 @@ class SamplingGenerator:
             raise InvalidParams("sampling_params must be formatted (seed should be a list, not None)")
         seeds = read_integers("seeds", sampling_params.seed, self._layout.lanes)
         slots = read_slots(empty_slots, self._layout.lanes)
-        if replicates := replicate_seeds and any(seed is not None for seed in seeds):
+        if replicate_seeds and any(seed is not None for seed in seeds):
             require_one_to_replicate(slots)
-        prompts = self._prompts(prompt_tokens)
+        replicates, prompts = replicate_seeds and len(slots) == 1, self._prompts(prompt_tokens)
+        if replicates and not any(len(prompt) for slot, prompt in prompts.items() if slot):
+            # Some models give the prompt once, and not in every row.
+            prompts = dict.fromkeys(prompts, prompts[0])
         if len(slots) > 1:
             # A batched prefill pads its shorter prompts with 0, and gives no lengths.
             prompts = {slot: without_final_zeros(prompt) for slot, prompt in prompts.items()}

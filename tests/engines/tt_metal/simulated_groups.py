@@ -21,6 +21,4 @@ def test_each_group_serves_its_own_requests(chips, lists_logprobs):
         for part, job in ((parts[0], penalised), (parts[-1], greedy)):
             assert job.output[-1] in chips.ttnn.to_torch(part)[0, 0, 0].tolist()
     else:
-        assert chips.read(logprobs)[LANES] == pytest.approx(
-            greedy.raw_logprobs()[greedy.output[-1]], abs=1e-4
-        )
+        assert chips.read(logprobs)[LANES] == pytest.approx(greedy.last_logprob(), abs=1e-4)

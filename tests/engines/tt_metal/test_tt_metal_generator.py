@@ -78,6 +78,25 @@ def test_a_batched_prefill_does_not_count_its_padding(chips):
     assert_as_if_alone(greedy, penalised, plain)
 
 
+def test_a_prompt_that_is_given_once_serves_every_row_of_a_prefill(chips):
+    model, job = Model(chips), three_jobs()[1]
+    params = format_sampling_params(params_of([job] * LANES), LANES)
+    model.sampling.apply_prefill_state(sampling_params=params, prompt_tokens=[job.prompt], empty_slots=[5])
+    model.sample([job] * LANES)
+    assert set(job.output) == {job.expected()[0]}
+
+
+def test_an_unseeded_prefill_does_not_take_the_noise_of_the_request_in_its_row(chips):
+    model, running = Model(chips), [Job([1], spread=0.0, seed=seed) for seed in range(LANES)]
+    model.decode(running, 1)
+    rows = [Job([2], spread=0.0) for _ in range(LANES)]
+    params = format_sampling_params(params_of(rows), LANES)
+    model.sampling.apply_prefill_state(sampling_params=params, prompt_tokens=[[2]], empty_slots=[0])
+    model.sample(rows)
+    model.decode([None, *running[1:]], 1)
+    assert sum(row.output[0] == job.output[-1] for row, job in zip(rows, running, strict=True)) < LANES // 2
+
+
 def test_a_partial_reset_leaves_the_other_lanes_their_counts(chips):
     model, (greedy, penalised, _), newcomer = Model(chips), three_jobs(), three_jobs()[0]
     model.decode([greedy, penalised], 2)
@@ -141,7 +160,7 @@ def test_logprobs_come_only_while_some_lane_asks(chips):
     assert model.decode(jobs, 1) is None
     logprobs = model.decode(jobs, 1, enable_log_probs=[False, True, False])
     assert tuple(logprobs.shape) == (1, 1, 1, LANES)
-    expected = [float(job.raw_logprobs()[job.output[-1]]) for job in jobs]
+    expected = [job.last_logprob() for job in jobs]
     assert chips.read(logprobs)[:3] == pytest.approx(expected, abs=1e-4)
 
 

@@ -32,6 +32,9 @@ class Job:
     def raw_logprobs(self):
         return self.logits[:VOCAB].double().log_softmax(0)
 
+    def last_logprob(self):
+        return float(self.raw_logprobs()[self.output[-1]])
+
     def expected(self):
         """As many tokens as it has, from a sampler that serves this request alone."""
         request = sampling_core.Request(0, sampling_core.SamplingParams(**self.fields), self.prompt)

@@ -31,6 +31,17 @@ def test_every_chip_holds_the_tokens_that_one_would_give(mesh, shard_width):
             ] * 2
 
 
+def test_raw_logits_in_bfloat8_b_pass_through_the_host_unchanged(mesh):
+    mapper = ttnn.ShardTensorToMesh(mesh, dim=3)
+    values = random_logits(32, 128)[None, None]
+    logits = ttnn.from_torch(values, ttnn.bfloat8_b, layout=ttnn.TILE_LAYOUT, mesh_mapper=mapper).to(mesh)
+    with Sampler("tt", vocab_size=128, max_requests=1, device=mesh) as sampler:
+        sampler.prepare_step(requests("logprobs"))
+        result = sampler.step(logits).cpu()
+        expected = sampler.to_torch(logits)[0].double().log_softmax(0)[result.tokens[0]]
+    assert float(result.logprobs[0]) == pytest.approx(float(expected), abs=1e-5)
+
+
 def test_capture_is_refused_without_the_fabric(mesh):
     with Sampler("tt", vocab_size=VOCAB, max_requests=1, device=mesh) as sampler:
         assert not sampler.capabilities.capture
