@@ -116,6 +116,16 @@ def test_without_histories_the_positions_come_from_the_seed_manager(chips):
     assert_as_if_alone(job)
 
 
+def test_a_seed_without_a_history_does_not_start_from_that_of_the_last_request(chips):
+    model, job = Model(chips), Job([], spread=0.0, seed=1)
+    model.prefill(Job([1, 2, 3], seed=2), 0)
+    model.sampling.seed_manager.reset_seed([1], [0])
+    for _ in range(2):
+        model.sampling.seed_manager.get_new_values()
+        model.sample([job])
+    assert_as_if_alone(job)
+
+
 @pytest.mark.parametrize(("salts", "second_seed"), [(True, 4), (False, 3)])
 def test_a_duplicate_seed_is_salted_unless_the_model_says_not(chips, salts, second_seed):
     jobs = [Job([1], seed=3), Job([1], seed=3)]
@@ -128,10 +138,10 @@ def test_unseeded_lanes_share_no_noise_with_each_other_or_with_their_last_step(c
     model, jobs = Model(chips), [Job([1], spread=0.0) for _ in range(LANES)]
     model.prefill(Job([1], seed=1), 0)
     model.decode(jobs, 1)
-    model.sample(jobs)  # tt-metal's callers need not ask for new values when no lane has a seed.
-    first, second = zip(*(job.output for job in jobs), strict=True)
-    assert len(set(first)) > LANES // 2
-    assert sum(one != other for one, other in zip(first, second, strict=True)) > LANES // 2
+    for _ in range(2):  # tt-metal's callers need not ask for new values when no lane has a seed.
+        model.sample(jobs, enable_trace=False)
+    assert len({job.output[0] for job in jobs}) > LANES // 2
+    assert sum(len(set(job.output)) == 3 for job in jobs) > LANES // 2
 
 
 def test_device_seeds_fix_the_noise(chips):

@@ -47,6 +47,14 @@ def test_requests_keep_their_text_through_prefills_a_remap_and_a_cleanup(chips):
     assert_as_if_alone(greedy, penalised, plain)
 
 
+def test_a_salted_seed_moves_with_its_request(chips):
+    runtime, first, second = Runtime(chips), Job([1], seed=3), Job([1], seed=3)
+    runtime.decode([first, second], reset_batch=True)
+    runtime.decode([second], 3, slot_remap=[1, *range(1, LANES)])
+    second.fields["seed"] = 4
+    assert_as_if_alone(first, second)
+
+
 @pytest.mark.parametrize("penalised_first", [True, False])
 def test_a_decode_must_give_back_the_histories_that_a_prefill_replaced(chips, penalised_first):
     runtime, (_, penalised, plain) = Runtime(chips), three_jobs()
