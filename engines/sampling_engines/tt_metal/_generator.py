@@ -136,8 +136,9 @@ class SamplingGenerator:
 
     def apply_slot_remap(self, remap: Any) -> None:
         """Seeds move at once. The next decode must then give all parameters and histories again."""
-        self.seed_manager.apply_slot_remap(remap)
-        self._needs_reload |= bool(read_moves(remap, self._layout.lanes))
+        moves = read_moves(remap, self._layout.lanes)
+        self.seed_manager.move(moves)
+        self._needs_reload |= bool(moves)
 
     def validate_decode_state_commands(
         self, *, reload_sampling_params: bool, reset_sampling_state: bool

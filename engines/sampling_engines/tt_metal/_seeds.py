@@ -69,7 +69,11 @@ class SeedManager:
         self._streams = [stream if slot in live else None for slot, stream in enumerate(self._streams)]
 
     def apply_slot_remap(self, remap: Any) -> None:
-        self._streams = remapped(self._streams, read_moves(remap, self.max_batch_size), None)
+        self.move(read_moves(remap, self.max_batch_size))
+
+    def move(self, moves: dict[int, int]) -> None:
+        """The same, for a remap that `read_moves` has read."""
+        self._streams = remapped(self._streams, moves, None)
 
     def get_new_values(self, empty_slots: Iterable[int] | None = None, replicate_seeds: bool = False) -> None:
         """Keys the next draw, and moves these lanes on by one position.

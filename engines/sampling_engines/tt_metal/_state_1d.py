@@ -139,11 +139,12 @@ class SamplingState1D:
         at = None if positions is None else self._positions({new[0]: listed(positions, 1)[0]}, new)
         had_penalties = any(map(has_penalties, state.lanes.params))
         state.lanes.stage(*read_batch(prepared, self._layout, with_histories=True).copies_of(rows[0]))
-        self._move(state, prepared, moves)
+        state.seeds.move(moves)
         state.seeds.reset_seed([seed], new)
         state.seeds.align_seed_counters_to_positions(None, new, at)
         state.seeds.get_new_values(new, replicate_seeds=True)
-        state.active_mask = tuple(was or slot in new for slot, was in enumerate(state.active_mask))
+        was_active = remapped(state.active_mask, moves, False)
+        state.active_mask = tuple(was or slot in new for slot, was in enumerate(was_active))
         state.static_identity = identity_of(prepared)
         # The running requests have just lost their histories too.
         state.penalty_history_valid &= not (prepared.penalties_enabled or had_penalties)
@@ -300,7 +301,8 @@ class SamplingState1D:
         active = active_slots(prepared.active_mask)
         seeds = read_integers("seeds", prepared.seeds, self._layout.lanes)
         state.lanes.stage(*read_batch(prepared, self._layout, with_histories))
-        self._move(state, prepared, moves)
+        if moves:
+            state.seeds.move(moves)
         state.seeds.deactivate_slots_except(set(active) - set(new))
         state.seeds.reset_seed_from_slots(seeds, active)
         state.lanes.send()
@@ -329,11 +331,6 @@ class SamplingState1D:
         if len(listed(prepared.slot_remap, 1)) != self._layout.lanes:
             raise InvalidParams(f"slot remap must contain {self._layout.lanes} entries")
         return read_moves(prepared.slot_remap, self._layout.lanes)
-
-    def _move(self, state: State, prepared: Any, moves: dict[int, int] | None) -> None:
-        if moves:
-            state.seeds.apply_slot_remap(prepared.slot_remap)
-            state.active_mask = tuple(remapped(state.active_mask, moves, False))
 
     def _positions(self, positions: Any, slots: Sequence[int]) -> list[int | None]:
         if isinstance(positions, Mapping):

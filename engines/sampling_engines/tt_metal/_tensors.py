@@ -14,9 +14,8 @@ from ._layout import Layout
 class Tensors:
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
-        lanes, words = layout.lanes, math.ceil(layout.vocab_size / 32)
-        self._all_allowed = torch.full((lanes, words), -1, dtype=torch.int32)
-        self.bitmask = self._sent(self._all_allowed)
+        lanes = layout.lanes
+        self.bitmask = self._sent(self._all_allowed())
         self.positions = self._sent(torch.zeros(lanes, dtype=torch.int32))
         # Every chip has all the slots, and a group's chips are told to use only those of its own lanes.
         self.rows = range(lanes) if layout.groups == 1 else self._sent(torch.arange(lanes, dtype=torch.int32))
@@ -41,7 +40,7 @@ class Tensors:
 
     def write_bitmask(self, given: Any) -> None:
         """Lanes past the end of `given` may draw any token."""
-        whole = self._all_allowed.clone()
+        whole = self._all_allowed()
         lanes, words = whole.shape
         is_table = isinstance(given, torch.Tensor) and given.ndim == 2 and given.dtype == torch.int32
         if not is_table or len(given) > lanes or given.shape[1] < words:
@@ -62,6 +61,10 @@ class Tensors:
 
     def is_recording(self) -> bool:
         return bool(ttnn.is_trace_capture_active(self._layout.mesh))
+
+    def _all_allowed(self) -> torch.Tensor:
+        words = math.ceil(self._layout.vocab_size / 32)
+        return torch.full((self._layout.lanes, words), -1, dtype=torch.int32)
 
     def _write(self, on_host: Any, target: Any) -> None:
         ttnn.copy_host_to_device_tensor(on_host, target, cq_id=self._layout.command_queue)
