@@ -10,6 +10,7 @@ if TYPE_CHECKING:
 
     from ._backend import Backend, Capabilities
     from ._configure import check_request
+    from ._drafts import DraftProbs
     from ._errors import (
         BackendUnavailable,
         CapacityError,
@@ -30,8 +31,15 @@ else:
     # Names load on first use: torch takes seconds, and the command must be ready for Ctrl-C before that.
     # The light modules come first. The last is an adapter, which the library itself never needs.
     _HOMES = (
-        *("._errors", "._plugin", "._plan", "._params", "._requests.options", "._result", "._backend"),
-        *("._configure", "._registry", "._slot_sampler", "._sampler", "sampling_engines.transformers"),
+        *("._errors", "._plugin", "._plan", "._drafts", "._params", "._requests.options", "._result"),
+        *(
+            "._backend",
+            "._configure",
+            "._registry",
+            "._slot_sampler",
+            "._sampler",
+            "sampling_engines.transformers",
+        ),
     )
 
     def __getattr__(name: str) -> object:
@@ -57,6 +65,7 @@ __all__ = [
     "CapacityError",
     "Conventions",
     "DeviceInfo",
+    "DraftProbs",
     "History",
     "InvalidParams",
     "Request",

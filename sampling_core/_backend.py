@@ -8,9 +8,11 @@ from typing import Any, Generic, NamedTuple, TypeVar, cast
 import torch
 
 from . import _verify
+from ._drafts import DraftProbs, Drafts
 from ._errors import InvalidParams, Unsupported
 from ._plan import BackendConfig, StepPlan
 from ._result import ScoreResult, StepResult
+from ._row_params import RowParams
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -41,7 +43,9 @@ class Capabilities:
     plan may also change slots that it has no row for.
     "device_counts": plans bring `token_histories` in place of `histories`.
     "min_tokens_yields": clause 2.9 is followed if the config asks for it.
-    "verify_packed", "kept" and "score": the method of that name works.
+    "verify_packed" and "trees": `verify_drafts` takes `Drafts.offsets`, and `Drafts.parents`.
+    "draft_probs": `verify_drafts` takes `Drafts.probs`, and `propose_with_probs` works.
+    "kept", "score" and "draw": the method of that name works.
     """
 
 
@@ -143,22 +147,39 @@ class Backend(ABC, Generic[T]):
             self.change_begun = begun_before
 
     def verify(self, logits: T, drafts: T, bitmask: T | None) -> StepResult[T]:
-        """Section 8, one position at a time. Logits and bitmask have a second axis of n + 1."""
+        """Section 8. Logits and bitmask have a second axis of n + 1."""
+        places = self.describe("drafts", drafts)[0][1] + 1
+        return self.verify_drafts(logits, Drafts(drafts, places), bitmask)
+
+    def verify_drafts(self, logits: T, drafts: Drafts, bitmask: T | None) -> StepResult[T]:
+        """Every form of section 8. The batch has a row for each request.
+
+        The default steps one place at a time. It gathers packed rows through `to_torch`, so for those it
+        suits only torch's tensors. Nobody has read the offsets or the parents: 8.1 says what bad ones do.
+        """
         return _verify.verify(self, logits, drafts, bitmask)
 
-    def verify_packed(
-        self, logits: T, inputs: T, offsets: T, max_length: int, bitmask: T | None
-    ) -> StepResult[T]:
-        """Clause 8.1 for chains, with the feature "verify_packed". The batch has a row for each request.
+    def judge_drafts(
+        self, logits: T, bitmask: T | None, drafts: T, probs: DraftProbs
+    ) -> tuple[StepResult[T], T]:
+        """One place of 8.2, which the default `verify_drafts` needs for `Drafts.probs`. Changes no state.
 
-        Nobody has read `offsets`: a request is idle unless `0 <= offsets[r] < offsets[r + 1] <= len(logits)`.
-        The default gathers each place's rows through `to_torch`, so it suits only torch's tensors.
+        `drafts` has a token for each row, and `probs.values` is `[entries, width]`. It returns the tokens
+        that are emitted, and a flag for each row whose draft 8.2 rejects.
         """
-        return _verify.verify_packed(self, logits, inputs, offsets, max_length, bitmask)
+        raise self._unimplemented("draft_probs")
+
+    def propose_with_probs(self, logits: T, pending: T | None, bitmask: T | None, probs: T) -> StepResult[T]:
+        """`propose`, which also writes the distribution that it draws from to float32 `probs` (8.2)."""
+        raise self._unimplemented("draft_probs")
+
+    def draw(self, logits: T, params: RowParams, bitmask: T | None) -> StepResult[T]:
+        """Clause 4.6, with the feature "draw". It uses no slot, and takes any number of rows."""
+        raise self._unimplemented("draw")
 
     def kept(self, logits: T, bitmask: T | None) -> T:
         """Clause 6.6, with the feature "kept": a new bitmask with a word for every 32 tokens."""
-        raise Unsupported(f"{type(self).__name__} declares kept, but does not implement it")
+        raise self._unimplemented("kept")
 
     def score(
         self, logits: T, tokens: T, temperature: float | T, bitmask: T | None, top: int
@@ -168,14 +189,14 @@ class Backend(ABC, Generic[T]):
         A number for `temperature` is 1e-5 or more. In a tensor, a value that is less, or not finite, counts
         as 1.
         """
-        raise Unsupported(f"{type(self).__name__} declares score, but does not implement it")
+        raise self._unimplemented("score")
 
     def capture(self, logits: T, bitmask: T | None, out: T | None) -> Callable[[], StepResult[T]]:
         """Record a step on these buffers, changing no state. Each replay refills one and the same result.
 
         The recording must serve any later plan that fits its rows. `close` frees it.
         """
-        raise Unsupported(f"{type(self).__name__} declares capture, but does not implement it")
+        raise self._unimplemented("capture")
 
     def release_capture(self, recording: Callable[[], StepResult[T]]) -> None:
         """Free one recording of `capture`. The sampler then drops it, which is enough for most backends."""
@@ -206,8 +227,8 @@ class Backend(ABC, Generic[T]):
             )
         if tensor.layout != torch.strided:
             raise InvalidParams(f"{name} must be a dense tensor, got {tensor.layout}")
-        if name == "out" and tensor.numel() > 1 and 0 in tensor.stride():
-            raise InvalidParams("out must have a place for each row, got an expanded tensor")
+        if name in ("out", "probs_out") and tensor.numel() > 1 and 0 in tensor.stride():
+            raise InvalidParams(f"{name} must have a place for each row, got an expanded tensor")
         return tuple(tensor.shape), str(tensor.dtype).removeprefix("torch.")
 
     def select_position(self, tensor: T, position: int) -> T:
@@ -217,3 +238,6 @@ class Backend(ABC, Generic[T]):
     def copy_into(self, source: T, target: T) -> None:
         """`target[:] = source`: how the default `step` fills `out`, and the suite a captured buffer."""
         cast(Any, target)[:] = source
+
+    def _unimplemented(self, feature: str) -> Unsupported:
+        return Unsupported(f"{type(self).__name__} declares {feature}, but does not implement it")

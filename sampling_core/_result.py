@@ -27,6 +27,8 @@ class Status(enum.IntEnum):
     """Nothing was left to draw: token 0, and no history changes."""
     IDLE = 3
     """The row has no request: token 0."""
+    INVALID = 4
+    """A row of `draw` has a parameter that section 1 refuses: token 0."""
 
 
 class _DeviceTensors:

@@ -5,21 +5,20 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
-import torch
-
-from ._backend import Backend, Capabilities
-from ._errors import StepOrderError, invalid
+from ._backend import Backend
+from ._drafts import DraftProbs
+from ._errors import InvalidParams, StepOrderError, invalid
 from ._open_backend import changes_state
 from ._params import Request
-from ._plugin import DeviceInfo
 from ._profiling import phase
 from ._replay import Replay
-from ._result import ScoreResult, StepResult
+from ._result import StepResult
 from ._roster import Roster
+from ._sampler_base import SamplerBase
 from ._slot_sampler import DECLARED_ROWS, SlotSampler
 
 
-class Sampler:
+class Sampler(SamplerBase):
     """Turns logits into tokens for a changing batch of requests, as docs/semantics.md specifies.
 
     It is a `SlotSampler` that picks the slots itself, and remembers the rows from one `prepare_step` to the
@@ -58,29 +57,9 @@ class Sampler:
             process_group=process_group,
             backend_options=backend_options,
         )
-        self._open = self._slots._open
-        self._roster = Roster(self._open.slots, self._open.backend.config)
+        super().__init__(self._slots._open)
+        self._roster = Roster(self._open.slots, self._config)
         self._prepared = False
-
-    @property
-    def backend_name(self) -> str:
-        """The backend in use; never "auto"."""
-        return self._slots.backend_name
-
-    @property
-    def device(self) -> Any:
-        """The torch device or ttnn mesh that tensors must be on."""
-        return self._slots.device
-
-    @property
-    def device_info(self) -> DeviceInfo:
-        """The device's name, and whether it is real hardware."""
-        return self._slots.device_info
-
-    @property
-    def capabilities(self) -> Capabilities:
-        """What the backend offers."""
-        return self._slots.capabilities
 
     @changes_state
     def prepare_step(self, requests: Iterable[Request | None]) -> None:
@@ -93,7 +72,7 @@ class Sampler:
         if not isinstance(requests, Iterable):
             raise invalid("requests", requests, "a list with a Request or None for each row")
         rows = list(requests)
-        self._slots._check.row_count(len(rows))
+        self._check.row_count(len(rows))
         with phase("prepare_step"):
             if self._roster.declare(rows):
                 self._slots._expire_results()
@@ -115,13 +94,24 @@ class Sampler:
         """Append a result of `sample` or `propose`, or a tensor of ids (`[rows]` or `[rows, m]`)."""
         self._slots.accumulate_counts(tokens, self._rows_for("accumulate_counts"))
 
-    def propose(self, logits: Any, pending: Any = None, bitmask: Any = None) -> StepResult[Any]:
-        """What `step` would draw had `pending` (`[rows]` or `[rows, m]`) been appended. Changes nothing."""
-        return self._slots.propose(logits, self._rows_for("propose"), pending, bitmask)
+    def propose(
+        self, logits: Any, pending: Any = None, bitmask: Any = None, probs_out: Any = None
+    ) -> StepResult[Any]:
+        """What `step` would draw had `pending` (`[rows]` or `[rows, m]`) been appended. Changes nothing.
 
-    def verify(self, logits: Any, drafts: Any, bitmask: Any = None) -> StepResult[Any]:
-        """Step through `[rows, n + 1, width]` logits while the tokens equal the `[rows, n]` drafts."""
-        return self._slots.verify(logits, self._rows_for("verify"), drafts, bitmask)
+        `probs_out`, float32 `[rows, width]`, receives the distribution drawn from, for `draft_probs`.
+        """
+        return self._slots.propose(logits, self._rows_for("propose"), pending, bitmask, None, probs_out)
+
+    def verify(
+        self, logits: Any, drafts: Any, bitmask: Any = None, draft_probs: Any = None
+    ) -> StepResult[Any]:
+        """Step through `[rows, n + 1, width]` logits while the tokens equal the `[rows, n]` drafts.
+
+        With `draft_probs`, a tensor or a `DraftProbs`, drafts are accepted by rejection sampling (8.2).
+        """
+        rows = self._rows_for("verify", draft_probs)
+        return self._slots.verify(logits, rows, drafts, bitmask, None, draft_probs)
 
     def verify_packed(
         self,
@@ -131,27 +121,17 @@ class Sampler:
         max_length: int,
         parents: Any = None,
         bitmask: Any = None,
+        draft_probs: Any = None,
     ) -> StepResult[Any]:
-        """`verify` for chains of any lengths, which lie end to end in `[total, width]` logits (8.1).
-
-        The batch's request r owns the logits from `offsets[r]` up to `offsets[r + 1]`. `inputs[i]` is the
-        draft that led to row i. The result has `max_length` places for each request.
-        """
-        rows = self._rows_for("verify_packed")
-        return self._slots.verify_packed(logits, rows, inputs, offsets, max_length, parents, bitmask)
+        """As `SlotSampler.verify_packed`, whose request r is the batch's."""
+        rows = self._rows_for("verify_packed", draft_probs)
+        return self._slots.verify_packed(
+            logits, rows, inputs, offsets, max_length, parents, bitmask, None, draft_probs
+        )
 
     def kept(self, logits: Any, bitmask: Any = None) -> Any:
         """The tokens that `step` would draw from, as a new bitmask (6.6). Changes nothing."""
         return self._slots.kept(logits, self._rows_for("kept"), bitmask)
-
-    def score(
-        self, logits: Any, tokens: Any, temperature: Any = 1.0, bitmask: Any = None, top: int = 0
-    ) -> ScoreResult[Any]:
-        """The logprobs and ranks of `tokens`, `[rows]` or `[rows, m]`, in any logits (6.5).
-
-        It needs no request and changes nothing. `temperature` is a number, or float32 `[rows]`.
-        """
-        return self._slots.score(logits, tokens, temperature, bitmask, top)
 
     def warm_up(self, calls: Callable[[], object]) -> None:
         """As `SlotSampler.warm_up`. It declares an empty batch first."""
@@ -192,26 +172,9 @@ class Sampler:
         if not self._open.failure and self._roster.release_all():
             self._slots._expire_results()
 
-    def from_torch(self, tensor: torch.Tensor) -> Any:
-        """Logits, a bitmask or token ids in the backend's own layout, on its device."""
-        return self._slots.from_torch(tensor)
-
-    def to_torch(self, tensor: Any) -> torch.Tensor:
-        """One of the backend's tensors as a torch tensor, which may be on the device still."""
-        return self._slots.to_torch(tensor)
-
-    def close(self) -> None:
-        """Free the device's memory. Closing again is harmless; any other call is then refused."""
-        self._slots.close()
-
-    def __enter__(self) -> Sampler:
-        self._open.require_open()
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    def _rows_for(self, call: str) -> object:
+    def _rows_for(self, call: str, draft_probs: object = None) -> object:
+        if isinstance(draft_probs, DraftProbs) and draft_probs.by_slot:
+            raise InvalidParams("draft_probs cannot be by_slot here: only a SlotSampler shows its slots")
         if not self._prepared:
             self._open.require_whole()
             raise StepOrderError(f"call prepare_step before {call}; to warm up, an empty batch will do")

@@ -6,33 +6,31 @@ import functools
 import operator
 import weakref
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
-import torch
 
-from ._backend import NO_SELECTION, Capabilities, RowSelection
+from ._backend import NO_SELECTION, RowSelection
 from ._configure import configure
+from ._drafts import Drafts
 from ._errors import CapacityError, InvalidParams, SamplingError, StepOrderError, invalid
 from ._open_backend import OpenBackend, changes_state
 from ._params import SamplingParams
-from ._plugin import DeviceInfo
 from ._profiling import phase
 from ._replay import Replay
 from ._requests import checks
 from ._requests.checks import TokenIds
 from ._requests.encode import engine_history
-from ._result import ScoreResult, StepResult
+from ._result import StepResult
+from ._sampler_base import SamplerBase
 from ._slots import LiveRequest
-from ._tensors import Batch, TensorChecks
-
-Result = TypeVar("Result", StepResult[Any], ScoreResult[Any])
+from ._tensors import Batch
 
 DECLARED_ROWS = object()
 """What `Sampler` gives as `rows`: those that its `prepare_step` has sent."""
 
 
-class SlotSampler:
+class SlotSampler(SamplerBase):
     """Turns logits into tokens for requests in numbered slots, as docs/semantics.md specifies.
 
     `rows` gives each row's slot, as a list or as a tensor on the device. A row is idle if its slot is -1, is
@@ -60,7 +58,7 @@ class SlotSampler:
         process_group: Any = None,
         backend_options: Mapping[str, Any] | None = None,
     ) -> None:
-        self._config = configure(
+        config = configure(
             vocab_size=vocab_size,
             max_requests=max_requests,
             device=device,
@@ -73,35 +71,13 @@ class SlotSampler:
             backend_options=backend_options,
         )
         salts = checks.switch("salt_duplicate_seeds", salt_duplicate_seeds)
-        self._open = opened = OpenBackend(backend, self._config, salts, process_group)
-        self._backend, self._offer, self._slots = opened.backend, opened.offer, opened.slots
-        self._gather = opened.logits.gather
+        super().__init__(OpenBackend(backend, config, salts, process_group))
+        self._slots = self._open.slots
         self._counting_device = self.device if "device_counts" in self.capabilities.features else None
-        self._check = TensorChecks(self._offer, self._config, opened.logits.describe)
         # The results that accumulate_counts takes, each with the list of rows that it was drawn for.
         self._current_results: weakref.WeakKeyDictionary[StepResult[Any], list[int] | None]
         self._current_results = weakref.WeakKeyDictionary()
         self._may_append = True
-
-    @property
-    def backend_name(self) -> str:
-        """The backend in use; never "auto"."""
-        return self._open.name
-
-    @property
-    def device(self) -> Any:
-        """The torch device or ttnn mesh that tensors must be on."""
-        return self._backend.device
-
-    @property
-    def device_info(self) -> DeviceInfo:
-        """The device's name, and whether it is real hardware."""
-        return self._open.device_info
-
-    @property
-    def capabilities(self) -> Capabilities:
-        """What the backend offers."""
-        return self._backend.capabilities
 
     @changes_state
     def admit(
@@ -207,30 +183,54 @@ class SlotSampler:
         self._expire_results()
 
     def propose(
-        self, logits: Any, rows: Any, pending: Any = None, bitmask: Any = None, positions: Any = None
+        self,
+        logits: Any,
+        rows: Any,
+        pending: Any = None,
+        bitmask: Any = None,
+        positions: Any = None,
+        probs_out: Any = None,
     ) -> StepResult[Any]:
-        """What `step` would draw had `pending` (`[rows]` or `[rows, m]`) been appended. Changes nothing."""
+        """What `step` would draw had `pending` (`[rows]` or `[rows, m]`) been appended. Changes nothing.
+
+        `probs_out`, float32 `[rows, width]`, receives the distribution drawn from, for `draft_probs`.
+        """
         batch = self._checked_rows(rows)
         leading = self._check_step(logits, bitmask, None, batch)
         self._check.pending(pending, batch)
+        if probs_out is not None:
+            self._check.probs_out(probs_out, leading[0])
         self._select(batch, positions, leading)
         with phase("propose"):
             if pending is None:
-                return self._uncommitted(self._backend.propose(self._gather(logits), None, bitmask), batch)
-            return self._propose(logits, pending, bitmask)
+                return self._uncommitted(self._proposed(logits, None, bitmask, probs_out), batch)
+            return self._propose(logits, pending, bitmask, probs_out)
 
     @changes_state
     def verify(
-        self, logits: Any, rows: Any, drafts: Any, bitmask: Any = None, positions: Any = None
+        self,
+        logits: Any,
+        rows: Any,
+        drafts: Any,
+        bitmask: Any = None,
+        positions: Any = None,
+        draft_probs: Any = None,
     ) -> StepResult[Any]:
-        """Step through `[rows, n + 1, width]` logits while the tokens equal the `[rows, n]` drafts."""
+        """Step through `[rows, n + 1, width]` logits while the tokens equal the `[rows, n]` drafts.
+
+        With `draft_probs`, a tensor or a `DraftProbs`, drafts are accepted by rejection sampling (8.2).
+        """
         batch = self._checked_rows(rows, appends=True)
         leading = self._check.logits("logits", logits, batch, axes=3)
         self._check.exact_tokens("drafts", drafts, (leading[0], leading[1] - 1))
         self._check.bitmask(bitmask, leading)
+        probs = self._check.draft_probs(draft_probs, leading, batch.needed)
         self._select(batch, positions, leading)
         with phase("verify"):
-            return self._committed(self._backend.verify(self._gather(logits), drafts, bitmask))
+            if probs is None:
+                return self._committed(self._backend.verify(self._gather(logits), drafts, bitmask))
+            given = Drafts(drafts, leading[1], probs=probs)
+            return self._committed(self._backend.verify_drafts(self._gather(logits), given, bitmask))
 
     @changes_state
     def verify_packed(
@@ -243,25 +243,32 @@ class SlotSampler:
         parents: Any = None,
         bitmask: Any = None,
         positions: Any = None,
+        draft_probs: Any = None,
     ) -> StepResult[Any]:
-        """`verify` for chains of any lengths, which lie end to end in `[total, width]` logits (8.1).
+        """`verify` for chains of any lengths and for trees, end to end in `[total, width]` logits (8.1).
 
         Request r, whose slot is `rows[r]`, owns the logits from `offsets[r]` up to `offsets[r + 1]`.
-        `inputs[i]` is the draft that led to row i. The result has `max_length` places for each request.
+        `inputs[i]` is the draft that led to row i from the request's row number `parents[i]`, by default
+        the one before it. The result has `max_length` places for each request.
         """
         batch = self._checked_rows(rows, appends=True)
-        self._offer.require_feature("verify_packed", "verify_packed")
         if parents is not None:
-            self._offer.refuse("parents: verify_packed takes chains of drafts, and no trees")
+            self._offer.require_feature("trees", "parents")
+        self._offer.require_feature("verify_packed", "verify_packed")
         leading = self._check.logits("logits", logits)
         self._check.exact_tokens("inputs", inputs, leading)
         self._check.offsets(offsets, batch)
         self._check.bitmask(bitmask, leading)
+        if parents is not None:
+            if draft_probs is not None:
+                raise InvalidParams("draft_probs is for chains, so it cannot be given with parents")
+            self._check.exact_tokens("parents", parents, leading)
         max_length = checks.integer("max_length", max_length, 1, self._config.max_run_length)
+        probs = self._check.draft_probs(draft_probs, leading, batch.needed)
         self._select(batch, positions, leading)
         with phase("verify_packed"):
-            result = self._backend.verify_packed(self._gather(logits), inputs, offsets, max_length, bitmask)
-            return self._committed(result)
+            drafts = Drafts(inputs, max_length, offsets, parents, probs)
+            return self._committed(self._backend.verify_drafts(self._gather(logits), drafts, bitmask))
 
     def kept(self, logits: Any, rows: Any, bitmask: Any = None, pending: Any = None) -> Any:
         """The tokens that `step` would draw from after `pending`, as a new bitmask (6.6). Changes nothing."""
@@ -274,23 +281,6 @@ class SlotSampler:
             if pending is None:
                 return self._backend.kept(self._gather(logits), bitmask)
             return self._kept(logits, bitmask, pending)
-
-    def score(
-        self, logits: Any, tokens: Any, temperature: Any = 1.0, bitmask: Any = None, top: int = 0
-    ) -> ScoreResult[Any]:
-        """The logprobs and ranks of `tokens`, `[rows]` or `[rows, m]`, in any logits (6.5).
-
-        It needs no request and changes nothing. `temperature` is a number, or float32 `[rows]`.
-        """
-        self._open.require_whole()
-        self._offer.require_feature("score", "score")
-        leading = self._check.logits("logits", logits)
-        self._check.scored_tokens(tokens, leading[0])
-        self._check.bitmask(bitmask, leading)
-        temperature = self._check.temperature(temperature, leading)
-        top = checks.integer("top", top, 0, self._config.max_vocab_size)
-        with phase("score"):
-            return self._bound(self._backend.score(self._gather(logits), tokens, temperature, bitmask, top))
 
     def warm_up(self, calls: Callable[[], object]) -> None:
         """Run `calls`, which makes the calls that you will make later, so that those need not compile.
@@ -327,33 +317,15 @@ class SlotSampler:
         step = functools.partial(self._replay, recording, rows, positions, leading)
         return Replay(step, functools.partial(self._open.release_capture, recording))
 
-    def from_torch(self, tensor: torch.Tensor) -> Any:
-        """Logits, a bitmask or token ids in the backend's own layout, on its device."""
-        self._open.require_open()
-        if not isinstance(tensor, torch.Tensor):
-            raise InvalidParams(f"from_torch takes a torch.Tensor, got {type(tensor).__name__}")
-        return self._backend.from_torch(tensor)
-
-    def to_torch(self, tensor: Any) -> torch.Tensor:
-        """One of the backend's tensors as a torch tensor, which may be on the device still."""
-        self._open.require_open()
-        return self._backend.to_torch(tensor)
-
-    def close(self) -> None:
-        """Free the device's memory. Closing again is harmless; any other call is then refused."""
-        self._open.close()
-
-    def __enter__(self) -> SlotSampler:
-        self._open.require_open()
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+    def _proposed(self, logits: Any, pending: Any, bitmask: Any, probs_out: Any) -> StepResult[Any]:
+        if probs_out is None:
+            return self._backend.propose(self._gather(logits), pending, bitmask)
+        return self._backend.propose_with_probs(self._gather(logits), pending, bitmask, probs_out)
 
     # A backend may append pending tokens for the time of a call, so these two can fail half way.
     @changes_state
-    def _propose(self, logits: Any, pending: Any, bitmask: Any) -> StepResult[Any]:
-        return self._bound(self._backend.propose(self._gather(logits), pending, bitmask))
+    def _propose(self, logits: Any, pending: Any, bitmask: Any, probs_out: Any) -> StepResult[Any]:
+        return self._bound(self._proposed(logits, pending, bitmask, probs_out))
 
     @changes_state
     def _kept(self, logits: Any, bitmask: Any, pending: Any) -> Any:
@@ -431,12 +403,6 @@ class SlotSampler:
     def _expire_results(self) -> None:
         if self._current_results:
             self._current_results.clear()
-
-    def _bound(self, result: Result) -> Result:
-        # A result of torch tensors needs no tie to its backend, whose state a pickle would drag along.
-        if self._open.converts_tensors:
-            result._to_torch = self._backend.to_torch
-        return result
 
     def _uncommitted(self, result: StepResult[Any], batch: Batch) -> StepResult[Any]:
         self._current_results[result] = batch.listed

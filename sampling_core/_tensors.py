@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple, cast
 
+from ._drafts import DraftProbs
 from ._errors import CapacityError, InvalidParams
 from ._offer import Offer
 from ._plan import BackendConfig
 from ._requests import checks
-from ._requests.encode import GREEDY_BELOW
+from ._row_params import RowParams
 
 _LOGIT_DTYPES = ("bfloat16", "float16", "float32")
 _TOKEN_DTYPES = ("int32", "int64", "uint32")
@@ -119,22 +120,77 @@ class TensorChecks:
         if len(shape) not in (1, 2) or shape[0] != rows:
             raise InvalidParams(f"tokens must be [{rows}] or [{rows}, m] for these logits, got {list(shape)}")
 
-    def temperature(self, value: object, leading: tuple[int, ...]) -> Any:
-        """Check that of `score`, and return it as a backend takes it."""
+    def temperature(self, name: str, value: object, count: int) -> Any:
+        """Check a number, or a tensor of `count`. Returns it as a backend takes it."""
         if not getattr(value, "shape", ()):
-            number = checks.to_float32(cast(float, checks.FIELDS["temperature"]("temperature", value)))
-            return 1.0 if number < GREEDY_BELOW else number
-        shape, dtype = self._describe("temperature", value)
-        if (shape, dtype) != (leading, "float32"):
-            raise InvalidParams(
-                f"temperature must be a number or float32 {list(leading)}, got {dtype} {list(shape)}"
-            )
+            return checks.to_float32(cast(float, checks.FIELDS["temperature"](name, value)))
+        shape, dtype = self._describe(name, value)
+        if (shape, dtype) != ((count,), "float32"):
+            raise InvalidParams(f"{name} must be a number or float32 [{count}], got {dtype} {list(shape)}")
         return value
+
+    def draft_probs(self, given: object, leading: tuple[int, ...], requests: int) -> DraftProbs | None:
+        """Check those of logits with these leading axes. Returns them as a backend takes them."""
+        if given is None:
+            return None
+        self._offer.require_feature("draft_probs", "draft_probs")
+        probs = given if isinstance(given, DraftProbs) else DraftProbs(given)
+        by_slot, size = checks.switch("by_slot", probs.by_slot), self._config.vocab_size
+        shape, dtype = self._describe("draft_probs", probs.values)
+        if probs.temperature is None and dtype != "float32":
+            raise InvalidParams(
+                f"draft_probs must be float32, got {dtype}; give logits as DraftProbs(logits, temperature)"
+            )
+        if dtype not in _LOGIT_DTYPES:
+            raise InvalidParams(f"draft_probs must be one of {', '.join(_LOGIT_DTYPES)}, got {dtype}")
+        is_packed, layout = len(leading) == 1, "slots" if by_slot else f"at least {requests}"
+        fits_rows = is_packed and not by_slot and shape[:-1] == leading
+        fits_requests = len(shape) == 3 and (by_slot or shape[0] >= requests)
+        if not (fits_rows or (fits_requests and (is_packed or shape[1] >= leading[1] - 1))):
+            drafts = "n" if is_packed else f"at least {leading[1] - 1}"
+            or_packed = f" or [{leading[0]}, width]" if is_packed and not by_slot else ""
+            raise InvalidParams(
+                f"draft_probs must be [{layout}, {drafts}, width]{or_packed} here, got shape {list(shape)}"
+            )
+        if shape[-1] < size:
+            raise InvalidParams(f"draft_probs has {shape[-1]} columns, but vocab_size is {size}")
+        if probs.temperature is None:
+            return DraftProbs(probs.values, None, by_slot)
+        temperature = self.temperature("the temperature of draft_probs", probs.temperature, shape[0])
+        return DraftProbs(probs.values, temperature, by_slot)
+
+    def probs_out(self, tensor: object, rows: int) -> None:
+        self._offer.require_feature("draft_probs", "probs_out")
+        (shape, dtype), size = self._describe("probs_out", tensor), self._config.vocab_size
+        if dtype != "float32" or shape[:-1] != (rows,) or shape[-1] < size:
+            raise InvalidParams(
+                f"probs_out must be float32 [{rows}, at least {size}] for these logits, "
+                f"got {dtype} {list(shape)}"
+            )
+
+    def row_params(self, params: RowParams, rows: int) -> None:
+        """Check those of `draw`."""
+        shape, dtype = self._describe("seeds", params.seeds)
+        if shape != {"int64": (rows,), "uint64": (rows,), "int32": (rows, 2), "uint32": (rows, 2)}.get(dtype):
+            raise InvalidParams(
+                f"seeds must be int64 [{rows}] for these logits, or their words as int32 [{rows}, 2], which "
+                f"seeds[:, None].view(torch.int32) gives; got {dtype} {list(shape)}"
+            )
+        self.exact_tokens("positions", params.positions, (rows,))
+        if params.top_k is not None:
+            self.exact_tokens("top_k", params.top_k, (rows,))
+        for name in ("temperature", "top_p", "min_p"):
+            if (tensor := getattr(params, name)) is not None:
+                shape, dtype = self._describe(name, tensor)
+                if (shape, dtype) != ((rows,), "float32"):
+                    raise InvalidParams(
+                        f"{name} must be float32 [{rows}] for these logits, got {dtype} {list(shape)}"
+                    )
 
     def _token_shape(self, name: str, tensor: object) -> tuple[int, ...]:
         shape, dtype = self._describe(name, tensor)
         if dtype not in _TOKEN_DTYPES:
-            held = "integers" if name in ("rows", "positions", "offsets") else "token ids"
+            held = "integers" if name in ("rows", "positions", "offsets", "parents", "top_k") else "token ids"
             raise InvalidParams(f"{name} must hold {held} as int32 or int64, got {dtype}")
         return shape
 

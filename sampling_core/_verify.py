@@ -1,14 +1,15 @@
-"""The default `verify` and `verify_packed`: section 8, as one step for each place in the runs."""
+"""The default verification: section 8, as one step for each place in the runs."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import torch
 
+from ._drafts import DraftProbs, Drafts
 from ._result import Status, StepResult
+from ._runs import EvenChains, PackedChains, Runs, Trees
 
 if TYPE_CHECKING:
     from ._backend import Backend
@@ -17,55 +18,22 @@ if TYPE_CHECKING:
 _PADDING = {"tokens": -1, "logprobs": -math.inf, "ranks": 0, "top_ids": -1, "top_logprobs": -math.inf}
 
 
-def verify(backend: Backend[Any], logits: Any, drafts: Any, bitmask: Any) -> StepResult[Any]:
-    guesses = backend.to_torch(drafts).long()
-    is_running = torch.ones(len(guesses), dtype=torch.bool, device=guesses.device)
-    runs = _Runs(logits, bitmask, guesses, is_running, backend.select_position)
-    return _result(backend, _follow(backend, runs))
-
-
-def verify_packed(
-    backend: Backend[Any], logits: Any, inputs: Any, offsets: Any, max_length: int, bitmask: Any
-) -> StepResult[Any]:
-    ids, bounds = backend.to_torch(inputs).long(), backend.to_torch(offsets).long()
-    starts, ends = bounds[:-1], bounds[1:]
-    is_running = (starts >= 0) & (starts < ends) & (ends <= len(ids))
-    rows = starts[:, None] + torch.arange(max_length, device=ids.device)
-    # A place past a request's end reads some row of logits, but no run gets there.
-    is_owned = is_running[:, None] & (rows < ends[:, None])
-    rows = torch.where(is_owned, rows, 0)
-
-    def at_place(tensor: Any, place: int) -> Any:
-        return backend.from_torch(_rows_of(backend.to_torch(tensor), rows[:, place]))
-
-    guesses = torch.where(is_owned, _rows_of(ids, rows), -1)[:, 1:]
-    fields = _follow(backend, _Runs(logits, bitmask, guesses, is_running, at_place))
-    return _result(backend, fields | {"reached": torch.where(fields["tokens"] >= 0, rows, -1).int()})
-
-
-class _Runs(NamedTuple):
-    logits: Any
-    bitmask: Any
-    guesses: torch.Tensor
-    """`[requests, places - 1]`: the token that a run must draw in order to go on."""
-    is_running: torch.Tensor
-    """False for a request that has no rows of logits."""
-    at_place: Callable[[Any, int], Any]
-    """Takes one row for each request from the logits, the bitmask or the positions."""
-
-
-def _follow(backend: Backend[Any], runs: _Runs) -> dict[str, torch.Tensor]:
-    """Step and append until every run has ended. Returns the result's fields."""
-    selection, running = backend.row_selection, runs.is_running
+def verify(backend: Backend[Any], logits: Any, drafts: Drafts, bitmask: Any) -> StepResult[Any]:
+    kind = EvenChains if drafts.offsets is None else PackedChains if drafts.parents is None else Trees
+    runs: Runs = kind(backend, drafts)
+    selection, running = backend.row_selection, runs.has_logits
     status = torch.where(running, Status.OK, Status.IDLE).int()
     columns: dict[str, list[torch.Tensor]] = {name: [] for name in _PADDING}
-    for place in range(runs.guesses.shape[1] + 1):
-        if place:
-            running = running & (columns["tokens"][-1] == runs.guesses[:, place - 1])
+    for place in range(drafts.max_length):
         if selection.positions is not None:
-            backend.row_selection = selection._replace(positions=runs.at_place(selection.positions, place))
-        mask = None if runs.bitmask is None else runs.at_place(runs.bitmask, place)
-        drawn = backend.propose(runs.at_place(runs.logits, place), None, mask)
+            backend.row_selection = selection._replace(positions=runs.here(selection.positions))
+        own_logits, mask = runs.here(logits), None if bitmask is None else runs.here(bitmask)
+        probs = _probs_at(backend, drafts, runs, place)
+        if probs is None:
+            drawn, rejected = backend.propose(own_logits, None, mask), None
+        else:
+            next_drafts = backend.from_torch(runs.next_drafts())
+            drawn, rejected = backend.judge_drafts(own_logits, mask, next_drafts, probs)
         drawn_status = backend.to_torch(drawn.status).int()
         status = torch.where(running, torch.maximum(status, drawn_status), status)
         running = running & (drawn_status <= Status.NAN)
@@ -74,16 +42,27 @@ def _follow(backend: Backend[Any], runs: _Runs) -> dict[str, torch.Tensor]:
             columns[name].append(
                 torch.where(running[:, None] if values.ndim == 2 else running, values, padding)
             )
+        if isinstance(runs, PackedChains):
+            columns.setdefault("reached", []).append(torch.where(running, runs.rows, -1).int())
         backend.accumulate_counts(backend.from_torch(columns["tokens"][-1]))
         backend.begin_change()
+        running = running & runs.move_on(columns["tokens"][-1])
+        if rejected is not None:
+            running = running & (backend.to_torch(rejected) == 0)
     fields = {name: torch.stack(column, dim=1) for name, column in columns.items()}
-    return fields | {"status": status, "lengths": (fields["tokens"] >= 0).sum(1, dtype=torch.int32)}
-
-
-def _rows_of(tensor: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
-    """`tensor[rows]`, even if there are no logits at all and so every request is idle."""
-    return tensor[rows] if len(tensor) else tensor.new_zeros(*rows.shape, *tensor.shape[1:])
-
-
-def _result(backend: Backend[Any], fields: dict[str, torch.Tensor]) -> StepResult[Any]:
+    fields |= {"status": status, "lengths": (fields["tokens"] >= 0).sum(1, dtype=torch.int32)}
     return StepResult(**{name: backend.from_torch(values) for name, values in fields.items()})
+
+
+def _probs_at(backend: Backend[Any], drafts: Drafts, runs: Runs, place: int) -> DraftProbs | None:
+    """The distributions of the drafts that follow this place, as `judge_drafts` takes them."""
+    if (probs := drafts.probs) is None or place + 1 == drafts.max_length:
+        return None
+    shape, temperature = backend.describe("draft_probs", probs.values)[0], probs.temperature
+    if isinstance(runs, PackedChains) and len(shape) == 2:
+        if not isinstance(temperature, float | None):
+            temperature = runs.here(temperature, ahead=1)
+        return DraftProbs(runs.here(probs.values, ahead=1), temperature)
+    if place >= shape[1]:
+        return None
+    return DraftProbs(backend.select_position(probs.values, place), temperature, probs.by_slot)

@@ -5,11 +5,13 @@ backend could not do is a named feature, which the sampler refuses unless `Capab
 """
 
 from ._backend import Backend, Capabilities, RowSelection
+from ._drafts import DraftProbs, Drafts
 from ._errors import BackendUnavailable, CapacityError, InvalidParams, StepOrderError, Unsupported
 from ._plan import CONVENTIONS, BackendConfig, Conventions, History, Settings, StepPlan, TokenHistory
 from ._plugin import INTERFACE_VERSION, BackendEntry, DeviceInfo, hookimpl
 from ._profiling import phase
 from ._result import ScoreResult, Status, StepResult
+from ._row_params import RowParams
 from ._sampler import backend_of
 
 __all__ = [
@@ -23,8 +25,11 @@ __all__ = [
     "CapacityError",
     "Conventions",
     "DeviceInfo",
+    "DraftProbs",
+    "Drafts",
     "History",
     "InvalidParams",
+    "RowParams",
     "RowSelection",
     "ScoreResult",
     "Settings",

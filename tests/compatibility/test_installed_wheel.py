@@ -126,4 +126,7 @@ def test_the_example_passes_the_suite(installation, tmp_path):
         "verify_packed",
         "kept",
         "score",
+        "trees",
+        "draft_probs",
+        "draw",
     }

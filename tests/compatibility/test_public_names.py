@@ -32,8 +32,8 @@ def test_a_package_takes_only_exported_names_from_the_others(package):
 @pytest.mark.parametrize(
     ("module", "names"),
     [
-        ("sampling_core", {"SlotSampler", "ScoreResult", "check_request"}),
-        ("sampling_core.backend", {"RowSelection", "ScoreResult", "TokenHistory"}),
+        ("sampling_core", {"SlotSampler", "ScoreResult", "DraftProbs", "check_request"}),
+        ("sampling_core.backend", {"Drafts", "RowParams", "RowSelection", "ScoreResult", "TokenHistory"}),
         ("sampling_conformance", {"ShadowedSlotSampler"}),
     ],
 )

@@ -60,8 +60,13 @@ def drive_slots(sampler, cut, params):
     sampler.prepare_step()
     rows, positions = torch.tensor([3, 1, 0, 2]), torch.arange(6)
     drafts = sampler.propose(logits, rows, positions=positions).tokens.roll(1)
+    offsets, probs = torch.tensor([0, 2, 3, 5, 6]), torch.empty(6, VOCAB)
+    sampler.propose(logits.flip(0), rows, probs_out=probs)
     results = [
-        sampler.verify_packed(logits, rows, drafts, torch.tensor([0, 2, 3, 5, 6]), 2, positions=positions),
+        sampler.verify_packed(logits, rows, drafts, offsets, 2, positions=positions),
+        sampler.verify_packed(logits, rows, drafts, offsets, 2, parents=positions * 0),
+        sampler.verify_packed(logits, rows, drafts, offsets, 2, draft_probs=probs),
+        sampler.draw(logits, positions, positions),
         sampler.step(logits, rows),
         sampler.score(logits, drafts, 0.5, top=3),
     ]

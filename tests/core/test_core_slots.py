@@ -12,19 +12,20 @@ from failing_lines import failing_at
 
 from sampling_core import (
     CapacityError,
+    DraftProbs,
     InvalidParams,
     Sampler,
     SamplingParams,
     SlotSampler,
     Status,
     StepOrderError,
-    Unsupported,
 )
 
 COUNTING = SamplingParams(temperature=0, frequency_penalty=1, seed=7)
 BIASED = SamplingParams(temperature=0, frequency_penalty=1, logit_bias={3: 50})
 LOGITS = torch.tensor([[9.0, 1, 0, 0]] * 2)
 ROWS, ZEROS, OFFSETS = torch.tensor([2, 0]), torch.tensor([0, 0]), torch.tensor([0, 2, 2])
+PROBS = torch.full((2, 2, 4), 0.25)
 
 
 def ready(**options):
@@ -43,6 +44,10 @@ def state(sampler):
 def packed(sampler, **changes):
     arguments = {"rows": ROWS, "inputs": ZEROS, "offsets": OFFSETS, "max_length": 2}
     return sampler.verify_packed(LOGITS, **arguments | changes)
+
+
+def sampled(sampler, draft_probs):
+    return sampler.verify(LOGITS[:, None].expand(2, 3, 4), ROWS, ZEROS.expand(2, 2), draft_probs=draft_probs)
 
 
 BAD_CALLS = [
@@ -82,7 +87,33 @@ BAD_CALLS = [
     (lambda s: s.step(LOGITS, ROWS, [0, 0]), InvalidParams, "positions must be a torch.Tensor"),
     (lambda s: s.step(LOGITS, ROWS, ZEROS.float()), InvalidParams, "positions must hold integers"),
     (lambda s: s.accumulate_counts(ZEROS[:1], ROWS), InvalidParams, "tokens has 1 rows, but rows has 2"),
-    (lambda s: packed(s, parents=ZEROS), Unsupported, "parents"),
+    (lambda s: packed(s, parents=ZEROS[:1]), InvalidParams, r"parents must be \[2\]"),
+    (lambda s: packed(s, parents=ZEROS.float()), InvalidParams, "parents must hold integers"),
+    (lambda s: packed(s, parents=ZEROS, draft_probs=PROBS), InvalidParams, "draft_probs is for chains"),
+    (lambda s: packed(s, draft_probs=PROBS[0, :1]), InvalidParams, r"n, width\] or \[2, width\] here"),
+    (lambda s: sampled(s, PROBS[0]), InvalidParams, r"must be \[at least 2, at least 2, width\]"),
+    (lambda s: sampled(s, PROBS[:1]), InvalidParams, r"draft_probs must be .* got shape \[1, 2, 4\]"),
+    (lambda s: sampled(s, PROBS[:, :1]), InvalidParams, r"draft_probs must be .* got shape \[2, 1, 4\]"),
+    (lambda s: sampled(s, PROBS[..., :3]), InvalidParams, "draft_probs has 3 columns, but vocab_size is 4"),
+    (lambda s: sampled(s, PROBS.half()), InvalidParams, "got float16; give logits as DraftProbs"),
+    (lambda s: sampled(s, PROBS.tolist()), InvalidParams, "draft_probs must be a torch.Tensor"),
+    (lambda s: sampled(s, DraftProbs(PROBS.int(), 1)), InvalidParams, "draft_probs must be one of"),
+    (lambda s: sampled(s, DraftProbs(PROBS, -1)), InvalidParams, "temperature of draft_probs must be"),
+    (lambda s: sampled(s, DraftProbs(PROBS, torch.ones(3))), InvalidParams, r"number or float32 \[2\]"),
+    (lambda s: sampled(s, DraftProbs(PROBS, by_slot="no")), InvalidParams, "by_slot must be"),
+    (lambda s: s.propose(LOGITS, ROWS, probs_out=PROBS[0, :1]), InvalidParams, "probs_out must be float32"),
+    (lambda s: s.propose(LOGITS, ROWS, probs_out=LOGITS[:, :3]), InvalidParams, r"\[2, at least 4\]"),
+    (lambda s: s.propose(LOGITS, ROWS, probs_out=LOGITS.half()), InvalidParams, "got float16"),
+    (lambda s: s.propose(LOGITS, ROWS, probs_out=LOGITS[0].expand(2, 4)), InvalidParams, "expanded tensor"),
+    (lambda s: s.draw(LOGITS, [1, 2], ZEROS), InvalidParams, "seeds must be a torch.Tensor"),
+    (lambda s: s.draw(LOGITS, ZEROS.int(), ZEROS), InvalidParams, r"seeds must be int64 \[2\]"),
+    (lambda s: s.draw(LOGITS, ZEROS, None), InvalidParams, "positions must be a torch.Tensor"),
+    (lambda s: s.draw(LOGITS, ZEROS, ZEROS[:1]), InvalidParams, r"positions must be \[2\]"),
+    (lambda s: s.draw(LOGITS, ZEROS, ZEROS, 0.7), InvalidParams, "temperature must be a torch.Tensor"),
+    (lambda s: s.draw(LOGITS, ZEROS, ZEROS, torch.ones(2, 1)), InvalidParams, r"got float32 \[2, 1\]"),
+    (lambda s: s.draw(LOGITS, ZEROS, ZEROS, top_k=ZEROS.float()), InvalidParams, "top_k must hold integers"),
+    (lambda s: s.draw(LOGITS, ZEROS, ZEROS, top_p=ZEROS), InvalidParams, r"top_p must be float32 \[2\]"),
+    (lambda s: s.draw(LOGITS[:, :3], ZEROS, ZEROS), InvalidParams, "3 columns, but vocab_size is 4"),
     (lambda s: packed(s, inputs=ZEROS[:1]), InvalidParams, r"inputs must be \[2\]"),
     (
         lambda s: packed(s, offsets=ZEROS),
@@ -143,6 +174,8 @@ CALLS = {
     "step": lambda sampler: sampler.step(LOGITS, [0, 2], ZEROS),
     "accumulate_counts": lambda sampler: sampler.accumulate_counts(ZEROS, ROWS),
     "verify_packed": packed,
+    "tree": lambda sampler: packed(sampler, parents=ZEROS),
+    "sampled_drafts": lambda sampler: sampled(sampler, PROBS),
     "kept": lambda sampler: sampler.kept(LOGITS, ROWS, pending=ZEROS),
 }
 
@@ -234,12 +267,17 @@ def test_the_new_results_can_be_pickled():
     assert (scores.cpu().top_ids.tolist(), runs.cpu().reached.tolist()) == ([[0], [0]], [[0, 1], [-1, -1]])
 
 
-def test_a_sampler_refuses_trees_too_and_scores_before_any_batch():
+def test_a_sampler_scores_and_draws_before_any_batch():
     with Sampler("torch_ref", vocab_size=4) as sampler:
         assert sampler.score(LOGITS, ZEROS + 1).ranks.tolist() == [2, 2]
-        sampler.prepare_step([])
-        with pytest.raises(Unsupported, match="parents"):
-            sampler.verify_packed(LOGITS, ZEROS, OFFSETS, 2, parents=ZEROS)
+        assert sampler.draw(LOGITS, ZEROS, ZEROS, top_k=ZEROS + 1).tokens.tolist() == [0, 0]
+
+
+def test_a_sampler_refuses_draft_probs_by_slot_since_it_hides_its_slots():
+    with Sampler("torch_ref", vocab_size=4) as sampler:
+        sampler.prepare_step([None, None])
+        with pytest.raises(InvalidParams, match="by_slot"):
+            sampler.verify_packed(LOGITS, ZEROS, OFFSETS, 2, draft_probs=DraftProbs(PROBS, by_slot=True))
 
 
 def admit_and_send(sampler):

@@ -8,16 +8,17 @@ import torch
 from torch import Tensor
 
 from sampling_core import Backend, BackendConfig, Capabilities, Status, StepPlan, StepResult, Unsupported
-from sampling_core.backend import ScoreResult, phase
+from sampling_core.backend import DraftProbs, RowParams, ScoreResult, phase
 
-from ._bans import ban
+from ._bans import ban, ban_zero_bits
 from ._clean import clean, holds_nan
 from ._device import resolve_device
 from ._history import Histories
 from ._penalties import penalize
+from ._rejection import judge
 from ._results import copy_rows, idle_result
 from ._rows import LiveRequest, Rows
-from ._sample import kept_rows, sample_rows
+from ._sample import kept_rows, probabilities, sample_rows
 from ._score import score_rows
 
 # A CPU is quickest on slices that stay in its cache; an accelerator wants few launches.
@@ -34,7 +35,7 @@ class TorchRefBackend(Backend[Tensor]):
         capture=True,
         features=(
             *("device_rows", "positions", "device_counts", "min_tokens_yields"),
-            *("verify_packed", "kept", "score"),
+            *("verify_packed", "trees", "draft_probs", "kept", "score", "draw"),
         ),
     )
 
@@ -118,6 +119,52 @@ class TorchRefBackend(Backend[Tensor]):
                 adjusted, had_nan = self._adjust(raw, bitmask, rows)
             with phase("draw"):
                 drawn = sample_rows(adjusted, raw, had_nan, rows, self._positions(rows), self.config)
+            copy_rows(drawn, result, rows.index)
+        return result
+
+    def propose_with_probs(
+        self, logits: Tensor, pending: Tensor | None, bitmask: Tensor | None, probs: Tensor
+    ) -> StepResult[Tensor]:
+        if pending is not None:
+            return self.after_pending(pending, lambda: self.propose_with_probs(logits, None, bitmask, probs))
+        result = self.propose(logits, None, bitmask)
+        with torch.inference_mode():  # See `copy_into`.
+            probs = probs[:, : self.config.vocab_size].zero_()
+            for rows in self._slices():
+                adjusted, _ = self._adjust(self._read(logits, rows), bitmask, rows)
+                probs[rows.index] = probabilities(adjusted, rows, self.config)
+        return result
+
+    def judge_drafts(
+        self, logits: Tensor, bitmask: Tensor | None, drafts: Tensor, probs: DraftProbs
+    ) -> tuple[StepResult[Tensor], Tensor]:
+        self._refuse_cuda_capture()
+        result = self._idle_result(len(logits))
+        rejected = torch.zeros(len(logits), dtype=torch.bool, device=self.device)
+        for rows in self._slices():
+            raw, positions = self._read(logits, rows), self._positions(rows)
+            adjusted, had_nan = self._adjust(raw, bitmask, rows)
+            p = probabilities(adjusted, rows, self.config)
+            chosen, rejected[rows.index] = judge(p, rows.take(drafts), probs, rows, positions)
+            drawn = sample_rows(adjusted, raw, had_nan, rows, positions, self.config, chosen)
+            copy_rows(drawn, result, rows.index)
+        return result, rejected
+
+    def draw(self, logits: Tensor, params: RowParams, bitmask: Tensor | None) -> StepResult[Tensor]:
+        self._refuse_cuda_capture()
+        result = self._idle_result(len(logits))
+        result.status.fill_(Status.INVALID)
+        # These requests have no slot, and nothing that is called below asks for one.
+        valid = {
+            row: LiveRequest(-1, seed, settings)
+            for row, (seed, settings) in enumerate(params.read(self.config))
+            if settings is not None
+        }
+        for rows in Rows(list(valid), list(valid.values()), self.device).slices(self._slice_rows):
+            cleaned, had_nan = clean(self._read(logits, rows))
+            if bitmask is not None:
+                ban_zero_bits(cleaned, rows.take(bitmask))
+            drawn = sample_rows(cleaned, None, had_nan, rows, rows.take(params.positions.long()), self.config)
             copy_rows(drawn, result, rows.index)
         return result
 

@@ -10,7 +10,6 @@ from ._weights import log_weights
 
 def draw(kept: Candidates, rows: Rows, best: Tensor, positions: Tensor) -> Tensor:
     """Token ids as `[rows, 1]`. `positions` has one entry for each row."""
-    seeds = [request.seed for request in rows.requests]
     scores = log_weights(kept.logits, best, rows.column(lambda settings: settings.temperature))
-    scores += gumbel_noise(seeds, positions, kept.ids)
+    scores += gumbel_noise(rows.seeds, positions, kept.ids)
     return kept.ids_at(first_best(scores))

@@ -11,9 +11,19 @@ from torch import Tensor
 
 def gumbel_noise(seeds: Sequence[int], positions: Tensor, ids: Tensor) -> Tensor:
     """float32 `[rows, width]`, from each row's seed and position and int32 ids (`[rows or 1, width]`)."""
+    return gumbel(_hashes(seeds, positions, ids))
+
+
+def uniform(seeds: Sequence[int], positions: Tensor, ids: Tensor) -> Tensor:
+    """The u from which that noise is made."""
+    unsigned = _hashes(seeds, positions, ids).long() & 0xFFFFFFFF
+    return unsigned.float().add_(0.5).mul_(2.0**-32).clamp_(max=1 - 2.0**-24)
+
+
+def _hashes(seeds: Sequence[int], positions: Tensor, ids: Tensor) -> Tensor:
     halves = [[_signed(seed), _signed(seed >> 32)] for seed in seeds]
     low, high = torch.tensor(halves, dtype=torch.int32, device=ids.device).chunk(2, dim=1)
-    return gumbel(murmur3([low, high, positions.int()[:, None], ids]))
+    return murmur3([low, high, positions.int()[:, None], ids])
 
 
 def murmur3(words: Sequence[Tensor]) -> Tensor:

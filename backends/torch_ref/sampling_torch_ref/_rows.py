@@ -54,6 +54,10 @@ class Rows:
     def settings(self) -> list[Settings]:
         return [request.settings for request in self.requests]
 
+    @property
+    def seeds(self) -> list[int]:
+        return [request.seed for request in self.requests]
+
     @cached_property
     def index(self) -> Tensor:
         """`places`, on the device."""

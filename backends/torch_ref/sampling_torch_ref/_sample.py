@@ -1,7 +1,7 @@
 """Sections 3 to 6 for one slice of rows, in groups of rows that need the same work."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from ._logprobs import report_logprobs
 from ._results import idle_result
 from ._rows import Rows
 from ._truncate import filters_of, truncate
+from ._weights import softmax
 
 
 def sample_rows(
@@ -24,8 +25,12 @@ def sample_rows(
     rows: Rows,
     positions: Tensor,
     config: BackendConfig,
+    chosen: Tensor | None = None,
 ) -> StepResult[Tensor]:
-    """`adjusted` is float32 without NaN, and `raw` as the caller gave it; both are `[rows, vocab_size]`."""
+    """`adjusted` is float32 without NaN, and `raw` as the caller gave it; both are `[rows, vocab_size]`.
+
+    A row's entry of `chosen` takes the place of its draw, unless that entry is -1.
+    """
     result = idle_result(len(rows), config.max_logprobs, rows.device)
     adjusted = collapse_infinite_rows(adjusted)
     best = adjusted.amax(1, keepdim=True)
@@ -41,6 +46,9 @@ def sample_rows(
         else:
             kept = truncate(logits, group, group_best, config.conventions)
             result.tokens[group.index] = draw(kept, group, group_best, group.take(positions))[:, 0]
+        if chosen is not None:
+            own = group.take(chosen)
+            result.tokens[group.index] = torch.where(own >= 0, own, group.take(result.tokens))
 
         if shared.logprobs is None:
             continue
@@ -58,19 +66,35 @@ def kept_rows(adjusted: Tensor, rows: Rows, config: BackendConfig) -> Tensor:
     """Clause 6.6, as a bitmask. `adjusted` is float32 `[rows, vocab_size]` without NaN."""
     words = math.ceil(config.vocab_size / 32)
     flags = torch.zeros((len(rows), words * 32), dtype=torch.int32, device=rows.device)
+    for group, kept in _kept_by_group(adjusted, rows, config):
+        owners, places = (kept.logits > -math.inf).nonzero(as_tuple=True)
+        flags[group.index[owners], kept.ids.expand_as(kept.logits)[owners, places]] = 1
+    shifts = torch.arange(32, dtype=torch.int32, device=rows.device)
+    return (flags.view(len(rows), words, 32) << shifts).sum(2, dtype=torch.int32)
+
+
+def probabilities(adjusted: Tensor, rows: Rows, config: BackendConfig) -> Tensor:
+    """The distributions that the rows are drawn from, which 8.2 calls p. An empty row's is all 0."""
+    probs = torch.zeros_like(adjusted)
+    for group, kept in _kept_by_group(adjusted, rows, config):
+        temperature = group.column(lambda settings: settings.temperature)
+        shares = softmax(kept.logits, kept.logits.amax(1, keepdim=True), temperature)
+        # The places that hold no token add their 0 to some id.
+        probs.index_put_((group.index[:, None], kept.ids.long()), shares, accumulate=True)
+    return probs
+
+
+def _kept_by_group(adjusted: Tensor, rows: Rows, config: BackendConfig) -> Iterator[tuple[Rows, Candidates]]:
+    """The tokens that each row is drawn from. Empty rows are in no group."""
     adjusted = collapse_infinite_rows(adjusted)
     best = adjusted.amax(1, keepdim=True)
     kinds = zip(rows.settings, (best[:, 0] == -math.inf).tolist(), strict=True)
     for group in rows.groups(None if is_empty else _group_key(settings) for settings, is_empty in kinds):
-        logits = group.take(adjusted)
+        logits, group_best = group.take(adjusted), group.take(best)
         if group.settings[0].greedy:
-            flags[group.index, first_best(logits)[:, 0]] = 1
+            yield group, Candidates(group_best, first_best(logits).int())
         else:
-            kept = truncate(logits, group, group.take(best), config.conventions)
-            owners, places = (kept.logits > -math.inf).nonzero(as_tuple=True)
-            flags[group.index[owners], kept.ids.expand_as(kept.logits)[owners, places]] = 1
-    shifts = torch.arange(32, dtype=torch.int32, device=rows.device)
-    return (flags.view(len(rows), words, 32) << shifts).sum(2, dtype=torch.int32)
+            yield group, truncate(logits, group, group_best, config.conventions)
 
 
 def _group_key(settings: Settings) -> Hashable:

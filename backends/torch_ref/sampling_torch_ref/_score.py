@@ -10,9 +10,7 @@ from sampling_core.backend import ScoreResult, Status
 from ._bans import ban_zero_bits
 from ._candidates import collapse_infinite_rows
 from ._clean import clean
-from ._weights import FIXED_POINT_ONE, fixed_weights, log_weights
-
-_GREEDY_BELOW = 1e-5
+from ._weights import FIXED_POINT_ONE, GREEDY_BELOW, fixed_weights, log_weights
 
 
 def score_rows(
@@ -23,7 +21,7 @@ def score_rows(
     if bitmask is not None:
         ban_zero_bits(logits, bitmask)
     logits = collapse_infinite_rows(logits)
-    temperature = torch.where(temperature.isfinite() & (temperature >= _GREEDY_BELOW), temperature, 1.0)
+    temperature = torch.where(temperature.isfinite() & (temperature >= GREEDY_BELOW), temperature, 1.0)
     best = logits.amax(1, keepdim=True)
     is_empty = best[:, 0] == -math.inf
     # These two limits keep NaN out of an empty row.

@@ -6,6 +6,7 @@ from torch import Tensor
 # The integer that stands for a weight of 1, the best token's. The weights of the largest vocabulary, 2^20
 # tokens, then sum to at most 2^62, which fits int64. Truncating them changes the sum by less than 2^-22.
 FIXED_POINT_ONE = 2.0**42
+GREEDY_BELOW = 1e-5
 
 
 def log_weights(logits: Tensor, best: Tensor, temperature: Tensor) -> Tensor:
@@ -20,3 +21,9 @@ def fixed_weights(logits: Tensor, best: Tensor, temperature: Tensor) -> Tensor:
     return (
         log_weights(logits, best, temperature).clamp_(min=-40.0).exp_().mul_(FIXED_POINT_ONE).to(torch.int64)
     )
+
+
+def softmax(logits: Tensor, best: Tensor, temperature: Tensor) -> Tensor:
+    """The weights over their sum, in float32."""
+    total = fixed_weights(logits, best, temperature).sum(1, keepdim=True).float() / FIXED_POINT_ONE
+    return log_weights(logits, best, temperature).exp_().div_(total)
