@@ -25,6 +25,11 @@ def require_statuses(clause: str, result: HostResult, expected: Sequence[Status]
     require_equal(clause, "statuses", actual, [status.name for status in expected])
 
 
+def require_reached(result: HostResult, expected: list[list[int]]) -> None:
+    reached = None if result.reached is None else result.reached.tolist()
+    require_equal("8.1", "rows reached", reached, expected)
+
+
 def require_drawn_from(kept: torch.Tensor, result: HostResult) -> None:
     """A backend's token is in its own kept set, whichever way it settles a near-tie."""
     for row, token in enumerate(result.tokens.tolist()):

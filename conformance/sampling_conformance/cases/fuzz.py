@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from ..spec.shadow import ShadowedSampler, ShadowedSlotSampler
 from ._case import Case, Needs, Profile, Trial
+from ._fuzzing.drafting_machine import FakeDraftingEngine
 from ._fuzzing.machine import FakeEngine
 from ._fuzzing.requests import MAX_LOGPROBS, Scope, between, chance, favourites, requests
 from ._fuzzing.run import SeededExamples, reproducing
@@ -23,6 +24,7 @@ _STEP_CLAUSES = (
 )
 _ENGINE_CLAUSES = ("1", "4.4", "4.5", "5", "7.1", "7.2", "7.3", "7.4", "8")
 _SLOT_CLAUSES = (*_ENGINE_CLAUSES, "7.5")
+_DRAFT_CLAUSES = ("4.6", "8.1", "8.2")
 _ROUNDS_PER_RUN = 5
 
 
@@ -93,12 +95,12 @@ def fuzz_engine(setup: SamplerSetup, rounds: int, trial: Trial) -> None:
         examples.run(engine.step)  # This shows any damage that the last rules did.
 
 
-def fuzz_slots(setup: SamplerSetup, rounds: int, trial: Trial) -> None:
+def fuzz_slots(kind: type[FakeSlotEngine], setup: SamplerSetup, rounds: int, trial: Trial) -> None:
     scope, examples = setup.scope(trial), SeededExamples(f"slots {setup.name} {trial.seed}")
     # Clause 2.9 is off in the other families.
     options = setup.options(scope) | {"min_tokens_yields": scope.offers("min_tokens_yields")}
     with reproducing(trial, ShadowedSlotSampler, options) as player:
-        engine = FakeSlotEngine(player, scope, setup.conventions)
+        engine = kind(player, scope, setup.conventions)
         for _ in range(rounds):
             examples.run(engine.run_round)
         examples.run(engine.show_every_slot)
@@ -170,13 +172,23 @@ _SLOTS: dict[Profile, list[tuple[SamplerSetup, int]]] = {
         (_odd_in_tiles("tokenspeed", 33), 25),
     ],
 }
+_DRAFTS: dict[Profile, list[tuple[SamplerSetup, int]]] = {
+    "quick": [(_odd("vllm", 37, max_requests=3), 1)],
+    "full": [
+        (_odd("vllm", 7), 40),
+        (_aligned("vllm", 4128), 25),
+        (_odd("vllm", 9001), 15),
+        (_odd("transformers", 65), 25),
+    ],
+}
 
 
 def _cases() -> Iterator[Case]:
     families = (
         ("steps", fuzz_steps, _STEPS, _STEP_CLAUSES),
         ("engine", fuzz_engine, _ENGINES, _ENGINE_CLAUSES),
-        ("slots", fuzz_slots, _SLOTS, _SLOT_CLAUSES),
+        ("slots", partial(fuzz_slots, FakeSlotEngine), _SLOTS, _SLOT_CLAUSES),
+        ("drafts", partial(fuzz_slots, FakeDraftingEngine), _DRAFTS, _DRAFT_CLAUSES),
     )
     for family, run, table, clauses in families:
         for profile, setups in table.items():

@@ -8,13 +8,11 @@ import torch
 
 from sampling_core import Request, SamplingParams, Status
 
-from ..spec.mismatch import require_equal
-from ..spec.result_checks import HostResult
 from ._case import Needs, Trial, offers
 from ._declare import CaseList
 from ._decoding import admit, assorted_requests
 from ._examples import greedy
-from ._expect import part_of, require_same_bits, require_statuses, require_tokens
+from ._expect import part_of, require_reached, require_same_bits, require_statuses, require_tokens
 from ._fences import Fences
 from ._graphs import recorded
 from ._inputs import INF, NAN, as_logits, bell_curve, bitmask_of, guards, ids_of, padded, strided, view_of
@@ -22,12 +20,6 @@ from ._inputs import INF, NAN, as_logits, bell_curve, bitmask_of, guards, ids_of
 CASES = CaseList()
 
 _PACKED = ("verify_packed",)
-
-
-def _require_reached(result: HostResult, expected: list[list[int]]) -> None:
-    require_equal(
-        "8.1", "rows reached", None if result.reached is None else result.reached.tolist(), expected
-    )
 
 
 @CASES.add("8", "8.1", needs=Needs(features=_PACKED, vocab_size=3, rows=10))
@@ -41,7 +33,7 @@ def chains_of_any_lengths_see_their_own_drafts(trial: Trial) -> None:
     inputs, offsets = ids_of([2, 0, 0, 1, 0, 2, 0, 2, -1, 0]), ids_of([0, 1, 1, 5, 8, 10])
     result = shadow.verify_packed(logits, inputs, offsets, 3)
     require_tokens("8.1", result, [[0, -1, -1], [-1, -1, -1], [0, 1, 0], [0, 1, -1], [0, 1, -1]])
-    _require_reached(result, [[0, -1, -1], [-1, -1, -1], [1, 2, 3], [5, 6, -1], [8, 9, -1]])
+    require_reached(result, [[0, -1, -1], [-1, -1, -1], [1, 2, 3], [5, 6, -1], [8, 9, -1]])
     shadow.apply_penalties(logits[:5])
 
 
@@ -77,7 +69,7 @@ def any_offsets_are_harmless(trial: Trial) -> None:
             result = shadow.verify_packed(logits, inputs, strided(shadow, torch.tensor(offsets)), 2)
         fences.require_intact("verify_packed")
         if offsets is hostile[0]:
-            _require_reached(result, [[-1, -1], [1, 2], [-1, -1], [0, 1], [-1, -1]])
+            require_reached(result, [[-1, -1], [1, 2], [-1, -1], [0, 1], [-1, -1]])
         shadow.apply_penalties(real[:1].repeat(5, 1))
 
 

@@ -23,9 +23,12 @@ _USES: dict[str, Callable[[Trial], object]] = {
     "device_rows": lambda trial: _call_slots(trial, "step", rows=ids_of([0])),
     "positions": lambda trial: _call_slots(trial, "step", rows=[0], positions=ids_of([0])),
     "min_tokens_yields": lambda trial: trial.open(_VOCAB_SIZE, min_tokens_yields=True),
-    "verify_packed": lambda trial: _call_slots(
-        trial, "verify_packed", rows=[0], inputs=ids_of([0]), offsets=ids_of([0, 1]), max_length=1
+    "verify_packed": lambda trial: _verify_packed(trial),
+    "trees": lambda trial: _verify_packed(trial, parents=ids_of([-1])),
+    "draft_probs": lambda trial: _call_slots(
+        trial, "propose", rows=[0], probs_out=torch.zeros(1, _VOCAB_SIZE)
     ),
+    "draw": lambda trial: _call_slots(trial, "draw", seeds=torch.tensor([0]), positions=ids_of([0])),
     "kept": lambda trial: _call(trial, Sampler.kept),
     "score": lambda trial: _call_slots(trial, "score", tokens=ids_of([0])),
 }
@@ -77,6 +80,11 @@ def _call_slots(trial: Trial, method: str, **arguments: Any) -> None:
     shadow.admit(0, SamplingParams())
     shadow.prepare_step()
     getattr(shadow, method)(as_logits(trial, [[0] * _VOCAB_SIZE]), **arguments)
+
+
+def _verify_packed(trial: Trial, **more: Any) -> None:
+    chain = {"inputs": ids_of([0]), "offsets": ids_of([0, 1]), "max_length": 1}
+    _call_slots(trial, "verify_packed", rows=[0], **chain, **more)
 
 
 def _call(

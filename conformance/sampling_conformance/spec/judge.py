@@ -84,14 +84,19 @@ class Judge:
         """The float64 token, and those that reversing near-ties yields (10.2)."""
         return set(self._accepted(seed, position))
 
-    def check_logprobs(self, actual: Logprobs, token: int, seed: int, position: int | None = None) -> None:
-        """Section 6's outputs for `token`, which `check_token` has accepted."""
+    def check_logprobs(
+        self, actual: Logprobs, token: int, seed: int | None, position: int | None = None
+    ) -> None:
+        """Section 6's outputs for a right `token`. Without a `seed`, it is one that 8.2 chose."""
         row, expected = self.row, self.row.logprobs(token)
         if row.params.logprobs is None or row.status == Status.EMPTY:
             require_equal("6.4", "logprobs of a row that has none", actual, expected)
         elif row.logprobs_mode == "raw" or row.best == np.inf:
             self._check_exactly_ranked(actual, expected, token)
-        elif token != row.token(seed, position) or not self._is_float64_result(actual, expected, token):
+        elif not (
+            (token in row.kept if seed is None else token == row.token(seed, position))
+            and self._is_float64_result(actual, expected, token)
+        ):
             self._check_near_tied_order(actual, expected, token)
             self._check_near_tied_values(actual, expected, token, seed, position)
 
@@ -228,12 +233,14 @@ class Judge:
             raise Mismatch("6.3", f"rank (the list is {listed})", actual.rank, expected.rank)
 
     def _check_near_tied_values(
-        self, actual: Logprobs, expected: Logprobs, token: int, seed: int, position: int | None
+        self, actual: Logprobs, expected: Logprobs, token: int, seed: int | None, position: int | None
     ) -> None:
         """One possible kept set must give the token, the list's length and every value."""
         row, ties = self.row, self.near_ties
         if row.greedy:
             sizes = np.array([len(row.reported.support)])
+        elif seed is None:
+            sizes = ties.kept_sizes
         else:
             sizes = self._sizes_that_draw(token, self._noises(seed, position))
         sizes = sizes[np.minimum(sizes, row.params.logprobs or 0) == len(actual.top_ids)]

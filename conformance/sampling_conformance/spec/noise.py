@@ -12,9 +12,12 @@ def noise(seeds: ArrayLike, positions: ArrayLike, tokens: ArrayLike) -> NDArray[
 
 
 def noise_of_hash(hashes: Words) -> NDArray[np.float64]:
-    u = np.minimum((hashes.astype(np.float64) + 0.5) / 2.0**32, 1 - 2.0**-24)
-    gumbel: NDArray[np.float64] = -np.log(-np.log1p(-u))
+    gumbel: NDArray[np.float64] = -np.log(-np.log1p(-uniform_of_hash(hashes)))
     return gumbel
+
+
+def uniform_of_hash(hashes: Words) -> NDArray[np.float64]:
+    return np.minimum((hashes.astype(np.float64) + 0.5) / 2.0**32, 1 - 2.0**-24)
 
 
 def token_hash(seeds: ArrayLike, positions: ArrayLike, tokens: ArrayLike) -> Words:

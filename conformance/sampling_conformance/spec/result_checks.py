@@ -3,32 +3,24 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import numpy as np
 import torch
 
 from sampling_core import ScoreResult, Status, StepResult
 
-from .incident import GivenRow, Incident, describe, describe_inputs
+from .incident import GivenRow, Incident, describe, describe_inputs, given_fields
 from .judge import Judge
 from .live_requests import LiveRequests
 from .mismatch import Mismatch, require_equal
+from .rejection import check_probs
 from .twin import Logprobs, Row, bits_of
 
 HostResult = StepResult[torch.Tensor]
 HostScores = ScoreResult[torch.Tensor]
-_NO_LOGPROBS = Logprobs(-np.inf, 0, [], [])
-
-
-class Run(NamedTuple):
-    """What one request brings to a verification."""
-
-    rows: Sequence[int | tuple[int, int]]
-    """Where the logits of each place are. A request with none is idle."""
-    drafts: list[int]
-    """One for each place but the last."""
+NO_LOGPROBS = Logprobs(-np.inf, 0, [], [])
 
 
 class ResultChecks:
@@ -60,69 +52,37 @@ class ResultChecks:
         for index, row in enumerate(rows):
             with self._comparing_row(call, index, row):
                 status = Status.IDLE if row is None else row.status
-                require_equal("5", "status", _status_name(host, index), status.name)
+                require_equal("5", "status", status_name(host, index), status.name)
                 request = self._live.in_row(index)
                 if row is None or request is None:
                     require_equal("5", "token of an IDLE row", int(host.tokens[index]), 0)
-                    require_equal("6.4", "logprobs of an IDLE row", _logprobs(host, (index,)), _NO_LOGPROBS)
+                    require_equal("6.4", "logprobs of an IDLE row", logprobs_at(host, (index,)), NO_LOGPROBS)
                 else:
                     self._check_draw(host, (index,), row, request.seed)
 
-    def _check_runs(
-        self,
-        call: str,
-        host: HostResult,
-        places: int,
-        runs: Sequence[Run],
-        logits: torch.Tensor,
-        bitmask: torch.Tensor | None,
-    ) -> None:
-        """The result of `verify` or `verify_packed` (section 8), which has a run for each request."""
-        self.steps += 1
-        self._check_shapes(host, (len(runs), places))
-        if host.lengths is None or host.lengths.shape != host.status.shape:
-            raise Mismatch("8", "lengths", host.lengths, "one for each row")
-        for index, (run, length) in enumerate(zip(runs, host.lengths.tolist(), strict=True)):
-            status, emitted = self._check_emitted(call, host, index, run, logits, bitmask)
-            with self._comparing_row(call, index, None):
-                require_equal("8", "length", length, emitted)
-                require_equal("8", "status", _status_name(host, index), status.name)
-                for place in range(emitted, places):
-                    require_equal("8", f"token at unused place {place}", int(host.tokens[index, place]), -1)
-                    unused = _logprobs(host, (index, place))
-                    require_equal("8", f"logprobs at unused place {place}", unused, _NO_LOGPROBS)
-                if call == "verify_packed":
-                    reached = None if host.reached is None else host.reached[index].tolist()
-                    expected = [*run.rows[:emitted], *[-1] * (places - emitted)]
-                    require_equal("8.1", "rows reached", reached, expected)
+    def _check_probs(self, probs: torch.Tensor, rows: Iterable[GivenRow | None]) -> None:
+        """What `propose` wrote to `probs_out`."""
+        for index, row in enumerate(rows):
+            with self._comparing_row("propose", index, row, stands_alone=False):
+                actual = self._live.without_padding(probs[index])
+                if row is None:
+                    require_equal("8.2", "probabilities of an IDLE row", actual.any(), False)
+                else:
+                    check_probs(Judge(row), actual)
 
-    def _check_emitted(
-        self,
-        call: str,
-        host: HostResult,
-        index: int,
-        run: Run,
-        logits: torch.Tensor,
-        bitmask: torch.Tensor | None,
-    ) -> tuple[Status, int]:
-        """Check the tokens that one request emits. Gives its right status and length."""
-        request, drafts = self._live.in_row(index), run.drafts
-        if request is None or not run.rows:
-            return Status.IDLE, 0
-        status = Status.OK
-        for place, where in enumerate(run.rows):
-            row = self._live.row(request, logits, bitmask, where, drafts[:place])
-            if row.status == Status.EMPTY:
-                return Status.EMPTY, place
-            status = Status.NAN if row.status == Status.NAN else status
-            with self._comparing_row(f"{call} at place {place}, with drafts {drafts}", index, row):
-                token = int(host.tokens[index, place])
-                if token == -1:
-                    raise Mismatch("8", "end of the run", token, row.token(request.seed))
-                self._check_draw(host, (index, place), row, request.seed)
-            if place < len(drafts) and token != drafts[place]:
-                return status, place + 1
-        return status, len(run.rows)
+    def _check_drawn(self, host: HostResult, seeds: list[int], rows: Iterable[Row | None]) -> None:
+        """The result of `draw`, whose rows belong to no request. None stands for an `INVALID` one."""
+        self.steps += 1
+        self._check_shapes(host, (len(seeds),))
+        for index, (seed, row) in enumerate(zip(seeds, rows, strict=True)):
+            with self._comparing_without_request("draw", index, row, seed=seed):
+                status = Status.INVALID if row is None else row.status
+                require_equal("4.6", "status", status_name(host, index), status.name)
+                if row is None:
+                    actual = int(host.tokens[index]), logprobs_at(host, (index,))
+                    require_equal("4.6", "token and logprobs of an INVALID row", actual, (0, NO_LOGPROBS))
+                else:
+                    self._check_draw(host, (index,), row, seed)
 
     def _check_kept(self, mask: torch.Tensor, count: int, rows: Iterable[GivenRow | None]) -> None:
         """The result of `kept` on `count` rows."""
@@ -143,27 +103,19 @@ class ResultChecks:
         for field, shape in zip(dataclasses.fields(host), shapes, strict=True):
             require_equal("6.5", f"shape of {field.name}", tuple(getattr(host, field.name).shape), shape)
         for index, row in enumerate(rows):
-            self.rows_compared += 1
             judge = Judge(row)
             scored = (each[index].reshape(-1).tolist() for each in (tokens, host.logprobs, host.ranks))
-            try:
-                require_equal("6.5", "status", _status_name(host, index), row.status.name)
+            with self._comparing_without_request("score", index, row):
+                require_equal("6.5", "status", status_name(host, index), row.status.name)
                 for token, logprob, rank in zip(*scored, strict=True):
                     judge.check_scored(token, logprob, rank)
                 judge.check_score_summary(top, *_top_list(host, (index,)), float(host.entropy[index]))
-            except Mismatch as mismatch:
-                mismatch.context["in"] = f"row {index} of score on {self._backend_name}"
-                mismatch.context |= {
-                    "inputs": f"temperature {row.params.temperature}",
-                    **describe_inputs(row),
-                }
-                raise
 
     def _check_draw(self, host: HostResult, where: tuple[int, ...], row: Row, seed: int) -> None:
         judge, token = Judge(row), int(host.tokens[where])
         self.draws_compared += row.status != Status.EMPTY
         self.draws_excused += judge.check_token(token, seed, exact=self.exact)
-        judge.check_logprobs(_logprobs(host, where), token, seed)
+        judge.check_logprobs(logprobs_at(host, where), token, seed)
 
     def _check_shapes(self, host: HostResult, leading: tuple[int, ...]) -> None:
         lists = (*leading, self._options["max_logprobs"])
@@ -172,8 +124,26 @@ class ResultChecks:
             require_equal("5", f"shape of {name}", tuple(getattr(host, name).shape), shape)
 
     @contextlib.contextmanager
-    def _comparing_row(self, call: str, index: int, row: GivenRow | None) -> Iterator[None]:
-        """Count a row, and tell any `Mismatch` in it where it happened and how to make it happen again."""
+    def _comparing_without_request(
+        self, call: str, index: int, row: Row | None, **more: object
+    ) -> Iterator[None]:
+        self.rows_compared += 1
+        try:
+            yield
+        except Mismatch as mismatch:
+            mismatch.context["in"] = f"row {index} of {call} on {self._backend_name}"
+            if row is not None:
+                mismatch.context |= {"inputs": str(given_fields(row.params) | more), **describe_inputs(row)}
+            raise
+
+    @contextlib.contextmanager
+    def _comparing_row(
+        self, call: str, index: int, row: GivenRow | None, stands_alone: bool = True
+    ) -> Iterator[None]:
+        """Count a row, and tell any `Mismatch` in it where it happened.
+
+        If the row alone decides what is compared, also tell how to make that happen again.
+        """
         self.rows_compared += 1
         try:
             yield
@@ -186,18 +156,19 @@ class ResultChecks:
                 options = self._options | ({"exact": True} if self.exact else {})
                 # One place of `verify` is a step, since the earlier drafts are in this row's output.
                 call_alone = "step" if call.startswith("verify") else call
-                mismatch.incident = Incident(self._backend_name, options, call_alone, request.seed, row)
+                if stands_alone:
+                    mismatch.incident = Incident(self._backend_name, options, call_alone, request.seed, row)
             else:
                 mismatch.context["request"] = "none" if request is None else repr(request.id)
             raise
 
 
-def _status_name(host: HostResult | HostScores, index: int) -> str:
+def status_name(host: HostResult | HostScores, index: int) -> str:
     value = int(host.status[index])
     return Status(value).name if value in list(Status) else str(value)
 
 
-def _logprobs(host: HostResult, where: tuple[int, ...]) -> Logprobs:
+def logprobs_at(host: HostResult, where: tuple[int, ...]) -> Logprobs:
     return Logprobs(float(host.logprobs[where]), int(host.ranks[where]), *_top_list(host, where))
 
 

@@ -6,28 +6,29 @@ to the host's copy of the requests as the call should have made on the device.
 
 import contextlib
 import dataclasses
-import itertools
 import weakref
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
 import torch
 
-from sampling_core import Sampler, ScoreResult, SlotSampler, Status, StepResult
+from sampling_core import DraftProbs, Sampler, ScoreResult, SlotSampler, Status, StepResult
 from sampling_core.backend import backend_of
 
 from .incident import GivenRow
 from .live_requests import LiveRequest, LiveRequests
 from .mismatch import Mismatch, require_equal
-from .result_checks import HostResult, HostScores, ResultChecks, Run
-from .twin import scored_row
+from .result_checks import HostResult, HostScores
+from .run_checks import RunChecks, Verification
+from .runs import even_runs, packed_runs, reader_of_probs
+from .twin import drawn_row, scored_row
 
 Tensor = torch.Tensor
 S = TypeVar("S", bound=Sampler | SlotSampler)
 Shadow = TypeVar("Shadow", bound="ShadowedCalls[Any]")
 
 
-class ShadowedCalls(ResultChecks, Generic[S]):
+class ShadowedCalls(RunChecks, Generic[S]):
     """A sampler with the specification beside it. A wrong output raises `Mismatch`.
 
     It takes torch tensors on any device, and gives results on the host. After an excused draw the
@@ -135,11 +136,24 @@ class ShadowedCalls(ResultChecks, Generic[S]):
         return result
 
     def propose(
-        self, logits: Tensor, pending: Tensor | None = None, bitmask: Tensor | None = None, **selection: Any
+        self,
+        logits: Tensor,
+        pending: Tensor | None = None,
+        bitmask: Tensor | None = None,
+        probs_out: Tensor | None = None,
+        **selection: Any,
     ) -> HostResult:
+        buffer = self._to_device(probs_out)
+        before = None if probs_out is None else probs_out.cpu().clone()
         with self._read_only(logits=logits, pending=pending, bitmask=bitmask, **selection) as inputs:
-            result = self.sampler.propose(**inputs)
-        return self.check_proposal(result, logits, pending, bitmask, **selection)
+            result = self.sampler.propose(**inputs, probs_out=buffer)
+        host = self.check_proposal(result, logits, pending, bitmask, **selection)
+        if probs_out is not None and before is not None:
+            written, size = probs_out.copy_(self.sampler.to_torch(buffer)).cpu(), self._options["vocab_size"]
+            self._check_probs(written, self._live.rows(logits, bitmask, pending))
+            if not torch.equal(written[:, size:].nan_to_num(), before[:, size:].nan_to_num()):
+                raise Mismatch("2.1", "padding of probs_out", "written to", "unchanged")
+        return host
 
     def check_proposal(
         self,
@@ -156,18 +170,19 @@ class ShadowedCalls(ResultChecks, Generic[S]):
         )
 
     def verify(
-        self, logits: Tensor, drafts: Tensor, bitmask: Tensor | None = None, **selection: Any
+        self,
+        logits: Tensor,
+        drafts: Tensor,
+        bitmask: Tensor | None = None,
+        draft_probs: DraftProbs | Tensor | None = None,
+        **selection: Any,
     ) -> HostResult:
-        with self._read_only(logits=logits, drafts=drafts, bitmask=bitmask, **selection) as inputs:
-            host = self.sampler.verify(**inputs).cpu()
-        self._live.select(**selection)
-        places = logits.shape[1]
-        runs = [
-            Run([(row, place) for place in range(places)], own) for row, own in enumerate(drafts.tolist())
-        ]
-        self._check_runs("verify", host, places, runs, logits, bitmask)
-        self._live.append(host.tokens)
-        return host
+        tensors = {"logits": logits, "drafts": drafts, "bitmask": bitmask, "draft_probs": draft_probs}
+        with self._read_only(**tensors, **selection) as inputs:
+            result = self.sampler.verify(**inputs)
+        probs_of = reader_of_probs(draft_probs, self._options["vocab_size"])
+        given = Verification("verify", logits, bitmask, even_runs(drafts), logits.shape[1], probs_of)
+        return self._followed(result, given, selection)
 
     def verify_packed(
         self,
@@ -176,12 +191,13 @@ class ShadowedCalls(ResultChecks, Generic[S]):
         offsets: Tensor,
         max_length: int,
         bitmask: Tensor | None = None,
-        **selection: Any,
+        **others: Any,
     ) -> HostResult:
+        """`others` are as `check_packed` takes them."""
         tensors = {"logits": logits, "inputs": inputs, "offsets": offsets, "bitmask": bitmask}
-        with self._read_only(**tensors, **selection) as on_device:
+        with self._read_only(**tensors, **others) as on_device:
             result = self.sampler.verify_packed(**on_device, max_length=max_length)
-        return self.check_packed(result, logits, inputs, offsets, max_length, bitmask, **selection)
+        return self.check_packed(result, logits, inputs, offsets, max_length, bitmask, **others)
 
     def check_packed(
         self,
@@ -191,16 +207,14 @@ class ShadowedCalls(ResultChecks, Generic[S]):
         offsets: Tensor,
         max_length: int,
         bitmask: Tensor | None = None,
+        parents: Tensor | None = None,
+        draft_probs: DraftProbs | Tensor | None = None,
         **selection: Any,
     ) -> HostResult:
-        self._live.select(**selection)
-        host, ids, runs = result.cpu(), inputs.tolist(), []
-        for start, end in itertools.pairwise(offsets.tolist()):  # 8.1
-            rows = range(start, end)[:max_length] if start >= 0 and end <= len(logits) else range(0)
-            runs.append(Run(rows, [ids[row] for row in rows[1:]]))
-        self._check_runs("verify_packed", host, max_length, runs, logits, bitmask)
-        self._live.append(host.tokens)
-        return host
+        runs = packed_runs(inputs, offsets, parents)
+        probs_of = reader_of_probs(draft_probs, self._options["vocab_size"])
+        given = Verification("verify_packed", logits, bitmask, runs, max_length, probs_of)
+        return self._followed(result, given, selection)
 
     def kept(self, logits: Tensor, bitmask: Tensor | None = None, **selection: Any) -> Tensor:
         """A `SlotSampler` also takes `pending` here."""
@@ -250,6 +264,42 @@ class ShadowedCalls(ResultChecks, Generic[S]):
         self._check_scores(host, tokens, top, map(scored_row, real, temperatures, masks))
         return host
 
+    def draw(
+        self,
+        logits: Tensor,
+        seeds: Tensor,
+        positions: Tensor,
+        bitmask: Tensor | None = None,
+        **params: Tensor,
+    ) -> HostResult:
+        tensors = {"logits": logits, "seeds": seeds, "positions": positions, "bitmask": bitmask, **params}
+        with self._read_only(**tensors) as inputs:
+            result = self.sampler.draw(**inputs)
+        return self.check_drawn(result, logits, seeds, positions, bitmask, **params)
+
+    def check_drawn(
+        self,
+        result: StepResult[Any],
+        logits: Tensor,
+        seeds: Tensor,
+        positions: Tensor,
+        bitmask: Tensor | None = None,
+        **params: Tensor,
+    ) -> HostResult:
+        host, wide_seeds = result.cpu(), seeds.cpu().contiguous().view(torch.int64).flatten().tolist()
+        columns = {name: tensor.tolist() for name, tensor in {"positions": positions, **params}.items()}
+        rows = (
+            drawn_row(
+                self._live.without_padding(logits[index]),
+                {name: column[index] for name, column in columns.items()},
+                self._options["conventions"],
+                None if bitmask is None else bitmask[index].cpu().numpy(),
+            )
+            for index in range(len(logits))
+        )
+        self._check_drawn(host, [seed % 2**64 for seed in wide_seeds], rows)
+        return host
+
     def close(self) -> None:
         self.sampler.close()
 
@@ -258,6 +308,15 @@ class ShadowedCalls(ResultChecks, Generic[S]):
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _followed(
+        self, result: StepResult[Any], given: Verification, selection: dict[str, Any]
+    ) -> HostResult:
+        self._live.select(**selection)
+        host = result.cpu()
+        self._check_runs(host, given)
+        self._live.append(host.tokens)
+        return host
 
     def _checked_on_host(
         self, call: str, result: StepResult[Any], count: int, rows: Iterable[GivenRow | None]
@@ -269,12 +328,15 @@ class ShadowedCalls(ResultChecks, Generic[S]):
 
     def _to_device(self, value: object, name: str = "") -> Any:
         # Only torch is sure to have 64-bit integers, and only a position's low 32 bits count (4.4).
-        if (
-            name == "positions"
-            and isinstance(value, Tensor)
-            and not isinstance(self.sampler.device, torch.device)
-        ):
+        is_torch = isinstance(self.sampler.device, torch.device)
+        if name == "positions" and isinstance(value, Tensor) and not is_torch:
             value = value.long() % 2**32
+        if name == "seeds" and isinstance(value, Tensor) and value.ndim == 1 and not is_torch:
+            value = value.contiguous()[:, None].view(torch.int32)
+        if isinstance(value, DraftProbs):
+            return DraftProbs(
+                self._to_device(value.values), self._to_device(value.temperature), value.by_slot
+            )
         return self.sampler.from_torch(value) if isinstance(value, Tensor) else value
 
     @contextlib.contextmanager
@@ -282,6 +344,7 @@ class ShadowedCalls(ResultChecks, Generic[S]):
         """The arguments, with their tensors on the device, for a call that must not write to them."""
         on_device = {name: self._to_device(value, name) for name, value in arguments.items()}
         tensors = [on_device[name] for name, value in arguments.items() if isinstance(value, Tensor)]
+        tensors += [each.values for each in on_device.values() if isinstance(each, DraftProbs)]
         with _requiring_unchanged(self.sampler, tensors):
             yield on_device
 

@@ -302,6 +302,19 @@ def scored_row(
     return Row(logits, params, bitmask=bitmask, logprobs_mode="processed")
 
 
+def drawn_row(
+    logits: NDArray[np.floating[Any]], given: dict[str, Any], preset: str, bitmask: NDArray[np.int32] | None
+) -> Row | None:  # 4.6
+    """The row that `draw` draws from, or None if it is `INVALID`. `given` has its position and parameters."""
+    params = {name: value for name, value in given.items() if name != "positions"}
+    in_range = all(0 <= params.get(name, 0) <= 1 for name in ("top_p", "min_p"))
+    if not (in_range and 0 <= params.get("temperature", 0) < np.inf and params.get("top_k", 0) >= -1):
+        return None
+    return Row(
+        logits, SamplingParams(**params), preset=preset, bitmask=bitmask, given_position=given["positions"]
+    )
+
+
 def bits_of(bitmask: NDArray[np.int32]) -> Mask:  # 2.6
     """One flag for each bit of a row's words, in the order of the tokens."""
     return np.unpackbits(bitmask.astype("<i4").view(np.uint8), bitorder="little").astype(np.bool_)

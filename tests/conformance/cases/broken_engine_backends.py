@@ -4,6 +4,8 @@ To add one, subclass the class of its feature and change one method. `BROKEN_FOR
 test_suite_bites.py requires both a quick case and the fuzzing to catch it.
 """
 
+import dataclasses
+
 import numpy as np
 import torch
 from broken_engine_base import SoundEngineBackend
@@ -91,22 +93,96 @@ class _Packed(SoundEngineBackend):
 
 
 class OffsetsAreClamped(_Packed):
-    def verify_packed(self, logits, inputs, offsets, max_length, bitmask):
-        return super().verify_packed(logits, inputs, offsets.clamp(0, len(logits)), max_length, bitmask)
+    def verify_drafts(self, logits, drafts, bitmask):
+        if drafts.offsets is not None:
+            drafts = drafts._replace(offsets=drafts.offsets.clamp(0, len(logits)))
+        return super().verify_drafts(logits, drafts, bitmask)
 
 
 class InputsAreReadAsDrafts(_Packed):
     """A token is compared with its own row's input, as `verify` would, and not with the next row's."""
 
-    def verify_packed(self, logits, inputs, offsets, max_length, bitmask):
-        return super().verify_packed(logits, inputs.roll(1), offsets, max_length, bitmask)
+    def verify_drafts(self, logits, drafts, bitmask):
+        if drafts.offsets is not None:
+            drafts = drafts._replace(tokens=drafts.tokens.roll(1))
+        return super().verify_drafts(logits, drafts, bitmask)
 
 
 class ReachedCountsWithinTheRequest(_Packed):
-    def verify_packed(self, logits, inputs, offsets, max_length, bitmask):
-        result = super().verify_packed(logits, inputs, offsets, max_length, bitmask)
-        result.reached = torch.where(result.reached < 0, -1, result.reached - offsets[:-1, None])
+    def verify_drafts(self, logits, drafts, bitmask):
+        result = super().verify_drafts(logits, drafts, bitmask)
+        if drafts.offsets is not None:
+            result.reached = torch.where(result.reached < 0, -1, result.reached - drafts.offsets[:-1, None])
         return result
+
+
+class _Trees(SoundEngineBackend):
+    feature = "trees"
+
+    def verify_drafts(self, logits, drafts, bitmask):
+        if drafts.parents is not None:
+            drafts = drafts._replace(parents=self.parents(drafts.parents))
+        return super().verify_drafts(logits, drafts, bitmask)
+
+
+class TreesAreChains(_Trees):
+    def parents(self, given):
+        return None
+
+
+class BadParentsAreTheRoot(_Trees):
+    def parents(self, given):
+        return given.clamp(min=0)
+
+
+class _DraftProbs(SoundEngineBackend):
+    feature = "draft_probs"
+
+
+class AcceptanceSharesTheDraftsNoise(_DraftProbs):
+    def coin_id(self, draft):
+        return draft
+
+
+class ReplacementSharesTheDraftsNoise(_DraftProbs):
+    def residual_ids(self, ids):
+        return ids
+
+
+class ReplacementFollowsTheTarget(_DraftProbs):
+    def residual(self, p, q):
+        return p
+
+
+class ImpossibleDraftsAreAccepted(_DraftProbs):
+    def is_sampled(self, q, draft):
+        return not np.isnan(q).any()
+
+
+class DistributionsAreNeverBySlot(_DraftProbs):
+    def q(self, probs, row, slot_number):
+        return super().q(probs, row, row)
+
+
+class ProposalsReportNoFilter(_DraftProbs):
+    def proposed_from(self, logits, settings):
+        return self.distribution(logits, dataclasses.replace(settings, top_k=0, top_p_cut=1.0))
+
+
+class _Draw(SoundEngineBackend):
+    feature = "draw"
+
+
+class DrawnSeedsIn32Bits(_Draw):
+    def rows_to_draw(self, params):
+        return [(seed % 2**32, settings) for seed, settings in super().rows_to_draw(params)]
+
+
+class InvalidRowsAreClamped(_Draw):
+    def rows_to_draw(self, params):
+        return super().rows_to_draw(
+            params._replace(top_k=None if params.top_k is None else params.top_k.relu())
+        )
 
 
 class _Kept(SoundEngineBackend):

@@ -6,17 +6,18 @@ import numpy as np
 import torch
 from broken_base import Slot, SoundBackend, unpacked, without_nan
 
+from sampling_conformance.spec.noise import uniform_of_hash
 from sampling_core import Capabilities, ScoreResult, Status
 
 
 class SoundEngineBackend(SoundBackend):
-    """`verify_packed` is the interface's default."""
+    """`verify_drafts` is the interface's default."""
 
     capabilities = Capabilities(
         capture=True,
         features=(
             *("device_rows", "positions", "device_counts", "min_tokens_yields"),
-            *("verify_packed", "kept", "score"),
+            *("verify_packed", "trees", "draft_probs", "kept", "score", "draw"),
         ),
     )
 
@@ -86,6 +87,91 @@ class SoundEngineBackend(SoundBackend):
         if not len(ranking) or settings.greedy or logits[ranking[0]] == np.inf:
             return ranking[:1]
         return self.truncate(ranking, self.log_weights(logits[ranking], settings.temperature), settings)
+
+    def distribution(self, logits, settings):
+        p, kept = np.zeros(len(logits)), self.kept_tokens(logits, settings)
+        p[kept] = np.exp(self.log_weights(logits[kept], settings.temperature)) if len(kept) > 1 else 1
+        return p / max(p.sum(), 1)
+
+    def propose_with_probs(self, logits, pending, bitmask, probs):
+        if pending is not None:
+            return self.after_pending(pending, lambda: self.propose_with_probs(logits, None, bitmask, probs))
+        adjusted, real = self.apply_penalties(logits, bitmask), probs[:, : self.config.vocab_size].zero_()
+        for row, slot in self.active():
+            with np.errstate(all="ignore"):
+                real[row] = torch.from_numpy(self.proposed_from(self.read(adjusted[row]), slot.settings))
+        return self.sample(adjusted, logits)
+
+    def proposed_from(self, logits, settings):
+        return self.distribution(logits, settings)
+
+    def judge_drafts(self, logits, bitmask, drafts, probs):
+        adjusted, rejected = self.apply_penalties(logits, bitmask), torch.zeros(len(logits), dtype=torch.bool)
+        result, numbers = self.sample(adjusted, logits), {id(slot): each for each, slot in self.slots.items()}
+        for row, slot in self.active():
+            self.row, draft, values = row, int(drafts[row]), self.read(adjusted[row])
+            with np.errstate(all="ignore"):
+                p, q = self.distribution(values, slot.settings), self.q(probs, row, numbers[id(slot)])
+                if q is None or not p.any() or not 0 <= draft < len(p) or not self.is_sampled(q, draft):
+                    continue
+                rejected[row] = bool(
+                    uniform_of_hash(self.hashes(slot, self.coin_id(draft))) * q[draft] >= p[draft]
+                )
+                if not rejected[row]:
+                    result.tokens[row] = draft
+                elif len(ids := np.flatnonzero(self.residual(p, q) > 0)):
+                    noise = self.noise(self.hashes(slot, self.residual_ids(ids)))
+                    result.tokens[row] = int(ids[(np.log(self.residual(p, q)[ids]) + noise).argmax()])
+                kept, raw = self.kept_tokens(values, slot.settings), without_nan(self.read(logits[row]))
+                if slot.settings.greedy:
+                    continue
+                if slot.settings.logprobs is not None and self.config.processed_logprobs:
+                    self.report(result, row, values, kept, slot.settings.temperature, slot.settings.logprobs)
+                elif slot.settings.logprobs is not None:
+                    self.report(result, row, raw, self.ranking(raw), 1.0, slot.settings.logprobs)
+        return result, rejected
+
+    def q(self, probs, row, slot_number):
+        entry = slot_number if probs.by_slot else row
+        if entry >= len(probs.values):
+            return None
+        values = self.read(probs.values[entry])
+        if probs.temperature is None:
+            return values
+        temperature = float(torch.as_tensor(probs.temperature).expand(len(probs.values))[entry])
+        weights = np.exp(self.log_weights(values, temperature))
+        return weights / weights.sum() if 9.9999e-6 < temperature < np.inf else None
+
+    def is_sampled(self, q, draft):
+        return ((q >= 0) & (q <= 1)).all() and q[draft] > 0
+
+    def coin_id(self, draft):
+        return 2**20
+
+    def residual(self, p, q):
+        return p - q
+
+    def residual_ids(self, ids):
+        return ids + 2**21
+
+    def draw(self, logits, params, bitmask):
+        result = self.idle_result(len(logits))
+        self.row_selection = self.row_selection._replace(positions=params.positions)
+        for row, (seed, settings) in enumerate(self.rows_to_draw(params)):
+            raw = self.read(logits[row])
+            values = without_nan(raw)
+            if bitmask is not None:
+                values = np.where(unpacked(bitmask[row].numpy(), len(raw)), values, -np.inf)
+            result.status[row] = Status.INVALID if settings is None else self.status(values, raw)
+            if result.status[row] <= Status.NAN:
+                slot = Slot(seed, 0, 0, None, None, [])
+                slot.settings = settings
+                with np.errstate(all="ignore"):
+                    self.sample_row(result, row, values, raw, slot)
+        return result
+
+    def rows_to_draw(self, params):
+        return params.read(self.config)
 
     def score(self, logits, tokens, temperature, bitmask, top):
         rows, size = len(logits), self.config.vocab_size

@@ -22,6 +22,7 @@ QUICK = [case for case in all_cases() if case.profile == "quick"]
 FUZZING = [case for case in QUICK if case.name.startswith("fuzz/")]
 FIXED = [case for case in QUICK if case not in FUZZING]
 SLOT_FUZZING = [case for case in all_cases() if case.name.startswith("fuzz/slots")]
+DRAFT_FUZZING = [case for case in all_cases() if case.name.startswith("fuzz/drafts")]
 
 # These need a large vocabulary, a hash that is one in millions, or a near-tie that only a fixed case may
 # refuse to excuse.
@@ -71,7 +72,7 @@ def test_there_are_enough_broken_backends():
 
 @pytest.mark.parametrize(
     ("backend", "cases"),
-    [("sound", QUICK), ("engines", FIXED + SLOT_FUZZING[:1]), ("minimal", FUZZING)],
+    [("sound", QUICK), ("engines", FIXED + SLOT_FUZZING[:1] + DRAFT_FUZZING[:2]), ("minimal", FUZZING)],
     ids=["first", "all", "few"],
 )
 def test_a_sound_backend_passes_whichever_features_it_offers(backend, cases):
@@ -107,7 +108,8 @@ def test_a_fault_in_an_engine_call_is_caught_by_a_quick_case_that_needs_its_feat
 
 @pytest.mark.parametrize("backend", BROKEN_FOR_ENGINES)
 def test_fuzzing_alone_catches_a_fault_in_an_engine_call(backend):
-    assert_caught(SLOT_FUZZING, backend)
+    is_drafting = BROKEN_FOR_ENGINES[backend].feature in ("trees", "draft_probs", "draw")
+    assert_caught(DRAFT_FUZZING if is_drafting else SLOT_FUZZING, backend)
 
 
 def test_every_engine_feature_has_a_broken_backend_and_is_refused_by_name_where_it_is_lacking():

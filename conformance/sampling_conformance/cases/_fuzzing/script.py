@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from sampling_core import Request, SamplingError, SamplingParams
+from sampling_core import DraftProbs, Request, SamplingError, SamplingParams
 
 from ...spec.incident import given_fields
 from ...spec.mismatch import Mismatch
@@ -102,6 +102,8 @@ def _source(value: object) -> str:
         return _tensor_source(value)
     if isinstance(value, SamplingParams):
         return f"SamplingParams({_keywords(given_fields(value))})"
+    if isinstance(value, DraftProbs):
+        return f"DraftProbs({_keywords(vars(value))})"
     if isinstance(value, Request):
         history = [
             f", {name}={_tokens_source(list(tokens))}"

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any, cast
@@ -17,12 +18,14 @@ from .requests import Scope, between, chance, favourites, parameters, requests, 
 from .script import Call, Player
 from .tensors import appended_ids, likely_drafts, logits, occasional_bitmasks
 
-_POSITIONS = [0, 1, 77, -1, 2**31 - 1, 2**31, 2**32 + 1, -(2**63)]
-_TEMPERATURES = [1.0, 1.0, 0.3, 0.7, 2.0, 0.0, 9e-6, 1e-5, 1e4, 3e38]
+POSITIONS = [0, 1, 77, -1, 2**31 - 1, 2**31, 2**32 + 1, -(2**63)]
+TEMPERATURES = [1.0, 1.0, 0.3, 0.7, 2.0, 0.0, 9e-6, 1e-5, 1e4, 3e38]
+
+Rule = Callable[[st.DrawFn], None]
 
 
 class FakeSlotEngine:
-    """Each rule is one thing that an engine does. A new call of the sampler gets a rule in `run_round`.
+    """Each rule is one thing that an engine does. A new call of the sampler gets one in `rules`.
 
     Every call has rows of its own, so slots sit out, move and come twice without a rule for that.
     """
@@ -37,12 +40,14 @@ class FakeSlotEngine:
         if not self._live or chance(draw, 20):
             self._scope = replace(self._scope, favourites=draw(favourites(self._scope.vocab_size)))
             self.admit(draw)
-        rules = [self.admit, self.admit, self.update, self.refuse, self.force_tokens]
-        rules += [self.step, self.step_in_three_calls, self.propose, self.verify]
-        optional = [self.capture, self.verify_packed, self.kept, self.score]
-        rules += [rule for rule in optional if self._scope.offers(rule.__name__)]
+        rules = self.rules()
         while rules:
             rules.pop(between(draw, 0, len(rules) - 1))(draw)
+
+    def rules(self) -> list[Rule]:
+        rules: list[Rule] = [self.admit, self.admit, self.update, self.refuse, self.force_tokens]
+        rules += [self.step, self.step_in_three_calls, self.propose, self.verify]
+        return rules + self._offered(self.capture, self.verify_packed, self.kept, self.score)
 
     def show_every_slot(self, draw: st.DrawFn) -> None:
         """This shows any damage that the last rules did."""
@@ -118,6 +123,30 @@ class FakeSlotEngine:
         self._player.call("verify", rows=rows, drafts=torch.tensor(drafts), **inputs)
 
     def verify_packed(self, draw: st.DrawFn) -> None:
+        self._player.call("verify_packed", **self._chains(draw))
+
+    def kept(self, draw: st.DrawFn) -> None:
+        inputs: dict[str, Any] = self._inputs(draw) | {"positions": None}
+        pending = self._pending(draw, inputs["rows"]) if chance(draw, 30) else None
+        self._player.call("kept", pending=pending, **inputs)
+
+    def score(self, draw: st.DrawFn) -> None:
+        scope, count = self._scope, between(draw, 1, self._scope.max_rows)
+        inputs: dict[str, Any] = self._tensors(draw, count) | {"positions": None}
+        temperature: Any = draw(st.sampled_from(TEMPERATURES))
+        if chance(draw, 50):
+            choices = st.sampled_from([*TEMPERATURES, -1.0, math.inf, math.nan])
+            temperature = torch.tensor([draw(choices) for _ in range(count)], dtype=torch.float32)
+        top = draw(st.sampled_from([0, 1, 5, 20, 70, min(scope.vocab_size + 1, 600)]))
+        ids = draw(appended_ids(scope, count, most=40))
+        self._player.call("score", tokens=ids, temperature=temperature, top=top, **inputs)
+
+    def _offered(self, *rules: Rule) -> list[Rule]:
+        """A rule that needs a feature has its name."""
+        return [rule for rule in rules if self._scope.offers(rule.__name__)]
+
+    def _chains(self, draw: st.DrawFn) -> dict[str, Any]:
+        """The arguments of `verify_packed`."""
         rows = self._rows(draw)
         lengths = [between(draw, 0, 4) for _ in range(len(rows))]
         limit = self._scope.capabilities.max_rows or math.inf
@@ -130,24 +159,8 @@ class FakeSlotEngine:
         if chance(draw, 25):
             wrong = [-1, 0, total, total + 1, 2**32 + 1, between(draw, 0, total)]
             offsets[between(draw, 0, len(rows))] = draw(st.sampled_from(wrong))
-        chains: dict[str, Any] = {"inputs": _integers(draw, ids), "offsets": _integers(draw, offsets)}
-        self._player.call("verify_packed", rows=rows, max_length=between(draw, 1, 5), **chains, **inputs)
-
-    def kept(self, draw: st.DrawFn) -> None:
-        inputs: dict[str, Any] = self._inputs(draw) | {"positions": None}
-        pending = self._pending(draw, inputs["rows"]) if chance(draw, 30) else None
-        self._player.call("kept", pending=pending, **inputs)
-
-    def score(self, draw: st.DrawFn) -> None:
-        scope, count = self._scope, between(draw, 1, self._scope.max_rows)
-        inputs: dict[str, Any] = self._tensors(draw, count) | {"positions": None}
-        temperature: Any = draw(st.sampled_from(_TEMPERATURES))
-        if chance(draw, 50):
-            choices = st.sampled_from([*_TEMPERATURES, -1.0, math.inf, math.nan])
-            temperature = torch.tensor([draw(choices) for _ in range(count)], dtype=torch.float32)
-        top = draw(st.sampled_from([0, 1, 5, 20, 70, min(scope.vocab_size + 1, 600)]))
-        ids = draw(appended_ids(scope, count, most=40))
-        self._player.call("score", tokens=ids, temperature=temperature, top=top, **inputs)
+        chains: dict[str, Any] = {"inputs": integers(draw, ids), "offsets": integers(draw, offsets)}
+        return {"rows": rows, "max_length": between(draw, 1, 5), **chains, **inputs}
 
     def _history(self, draw: st.DrawFn, ids: list[int], may_list_placeholders: bool) -> Any:
         """`ids` as a list or as a tensor, perhaps with a placeholder where the sampler takes one."""
@@ -157,7 +170,7 @@ class FakeSlotEngine:
         ):
             placeholder = draw(st.sampled_from([-1, size, 2**31 - 1, 2**32 + token(draw, self._scope)]))
             ids.insert(max(len(ids) - between(draw, 0, 3), 0), placeholder)
-        return _integers(draw, ids) if is_tensor else ids
+        return integers(draw, ids) if is_tensor else ids
 
     def _cornered(self, draw: st.DrawFn, params: SamplingParams) -> SamplingParams:
         """Sometimes only stop ids are allowed, as when a grammar has finished too early (2.9)."""
@@ -180,7 +193,7 @@ class FakeSlotEngine:
 
     def _rows(self, draw: st.DrawFn) -> Any:
         slots = self._slots(draw, between(draw, max(len(self._live) - 1, 1), self._scope.max_rows))
-        return _integers(draw, slots) if self._scope.offers("device_rows") and chance(draw, 65) else slots
+        return integers(draw, slots) if self._scope.offers("device_rows") and chance(draw, 65) else slots
 
     def _requests(self, rows: Any) -> list[LiveRequest | None]:
         return [self._live.get(int(slot)) for slot in rows]
@@ -193,8 +206,8 @@ class FakeSlotEngine:
     def _tensors(self, draw: st.DrawFn, *leading: int) -> dict[str, Any]:
         scope, positions = self._scope, None
         if scope.offers("positions") and chance(draw, 40):
-            given = [draw(st.sampled_from(_POSITIONS)) for _ in range(math.prod(leading))]
-            positions = _integers(draw, given).reshape(leading)
+            given = [draw(st.sampled_from(POSITIONS)) for _ in range(math.prod(leading))]
+            positions = integers(draw, given).reshape(leading)
         scores, masks = draw(logits(scope, *leading)), draw(occasional_bitmasks(scope, *leading))
         return {"logits": scores, "bitmask": masks, "positions": positions}
 
@@ -210,6 +223,6 @@ class FakeSlotEngine:
         return draw(likely_drafts(self._scope, self._twin, request, tensors["logits"][own], masks, positions))
 
 
-def _integers(draw: st.DrawFn, values: list[int]) -> torch.Tensor:
+def integers(draw: st.DrawFn, values: list[int]) -> torch.Tensor:
     fits = all(-(2**31) <= value < 2**31 for value in values)
     return torch.tensor(values, dtype=torch.int32 if fits and chance(draw, 50) else torch.int64)
