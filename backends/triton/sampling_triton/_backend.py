@@ -9,6 +9,9 @@ from sampling_core.backend import (
     Backend,
     BackendConfig,
     Capabilities,
+    Drafts,
+    RowParams,
+    RowSelection,
     ScoreResult,
     StepOrderError,
     StepPlan,
@@ -16,7 +19,8 @@ from sampling_core.backend import (
 )
 
 from ._device import resolve_device
-from ._launch import Draw, Launcher
+from ._draw import Draw
+from ._launch import Launcher
 from ._results import Results
 from ._state import State
 from ._upload import Uploader
@@ -29,7 +33,7 @@ class TritonBackend(Backend[Tensor]):
         capture=True,
         features=(
             *("caller_graphs", "device_rows", "positions", "device_counts", "min_tokens_yields"),
-            *("verify_packed", "kept", "score"),
+            *("verify_packed", "trees", "draft_probs", "kept", "score", "draw"),
         ),
     )
 
@@ -81,24 +85,43 @@ class TritonBackend(Backend[Tensor]):
         return self._draw(Draw(logits, self.row_selection, commit=True, bitmask=bitmask), out)
 
     def propose(self, logits: Tensor, pending: Tensor | None, bitmask: Tensor | None) -> StepResult[Tensor]:
-        if pending is not None and pending.ndim == 1:
-            pending = pending[:, None]
-        if pending is not None and (missing := len(logits) - len(pending)) > 0:
-            # Those rows are idle now, but a recording of this call may later serve requests in them.
-            pending = torch.nn.functional.pad(pending.long(), (0, 0, 0, missing), value=-1)
+        pending = None if pending is None else _for_every_row(pending, len(logits))
         return self._draw(Draw(logits, self.row_selection, bitmask=bitmask, pending=pending))
 
-    def verify(self, logits: Tensor, drafts: Tensor, bitmask: Tensor | None) -> StepResult[Tensor]:
-        return self._draw(Draw(logits, self.row_selection, commit=True, bitmask=bitmask, pending=drafts))
-
-    def verify_packed(
-        self, logits: Tensor, inputs: Tensor, offsets: Tensor, max_length: int, bitmask: Tensor | None
+    def propose_with_probs(
+        self, logits: Tensor, pending: Tensor | None, bitmask: Tensor | None, probs: Tensor
     ) -> StepResult[Tensor]:
-        shape = offsets.shape[0] - 1, max_length
+        pending = (
+            self._empty(torch.int64, len(logits), 0)
+            if pending is None
+            else _for_every_row(pending, len(logits))
+        )
+        return self._draw(Draw(logits, self.row_selection, bitmask=bitmask, pending=pending, probs_out=probs))
+
+    def verify(self, logits: Tensor, drafts: Tensor, bitmask: Tensor | None) -> StepResult[Tensor]:
+        return self.verify_drafts(logits, Drafts(drafts, logits.shape[1]), bitmask)
+
+    def verify_drafts(self, logits: Tensor, drafts: Drafts, bitmask: Tensor | None) -> StepResult[Tensor]:
+        tokens, max_length, offsets, parents, probs = drafts
+        shape = logits.shape[0] if offsets is None else offsets.shape[0] - 1, max_length
         result = self._new_result(shape, None)
-        result.reached = self._results.new_reached(shape)
-        draw = Draw(logits, self.row_selection, commit=True, bitmask=bitmask, pending=inputs, offsets=offsets)
-        self.begin_change()
+        if offsets is not None:
+            result.reached = self._results.new_reached(shape)
+        if parents is None:
+            draw = Draw(logits, self.row_selection, True, bitmask, None, tokens, offsets, draft_probs=probs)
+            self.begin_change()
+            self._launcher.draw(draw, result)
+        else:
+            draws = self._new_result(logits.shape[:1], None)
+            self.begin_change()
+            self._launcher.verify_trees(
+                Draw(logits, self.row_selection, bitmask=bitmask), drafts, draws, result
+            )
+        return result
+
+    def draw(self, logits: Tensor, params: RowParams, bitmask: Tensor | None) -> StepResult[Tensor]:
+        result = self._results.new(logits.shape[:1], None, has_logprobs=False)
+        draw = Draw(logits, RowSelection(positions=params.positions), bitmask=bitmask, params=params)
         self._launcher.draw(draw, result)
         return result
 
@@ -177,3 +200,10 @@ class TritonBackend(Backend[Tensor]):
     def _refuse_while_capturing(self, call: str) -> None:
         if self._is_capturing():
             raise StepOrderError(f"{call} cannot be recorded in a graph: call before or between replays")
+
+
+def _for_every_row(pending: Tensor, rows: int) -> Tensor:
+    """`[rows, m]`. Rows that `pending` lacks are idle now, but a recording may later serve them."""
+    pending = pending[:, None] if pending.ndim == 1 else pending
+    missing = rows - len(pending)
+    return torch.nn.functional.pad(pending.long(), (0, 0, 0, missing), value=-1) if missing > 0 else pending

@@ -19,7 +19,7 @@ from triton.runtime.jit import mangle_type
 from ._device import is_interpreted
 
 Arguments = tuple[Any, ...]
-"""A kernel's arguments, which are groups from `_kernels/arguments.py` and constants."""
+"""A kernel's arguments, which are groups from `_kernels/arguments.py` and constants. A group may be None."""
 Path = tuple[int, ...]
 """The number of an argument, and for a member of a group, its number in the group."""
 
@@ -67,7 +67,7 @@ def signature_of(function: Any, arguments: Arguments) -> Signature:
 
     types: list[Any] = []
     for number, (parameter, argument) in enumerate(zip(function.params, arguments, strict=True)):
-        if parameter.is_constexpr:
+        if parameter.is_constexpr or argument is None:
             types.append(constant((number,), argument))
         else:
             group = type(argument)

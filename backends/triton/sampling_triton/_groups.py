@@ -5,11 +5,23 @@ from collections.abc import Hashable
 
 import torch
 
-from sampling_core.backend import BackendConfig, RowSelection, StepResult
+from sampling_core.backend import BackendConfig, DraftProbs, RowParams, RowSelection, StepResult
 
 from ._compile import Address
 from ._kernels import layout
-from ._kernels.arguments import Bitmask, Logits, NewTokens, Outputs, Pending, Rows, Scored
+from ._kernels.arguments import (
+    Bitmask,
+    Drafted,
+    Logits,
+    NewTokens,
+    Outputs,
+    Params,
+    Pending,
+    Rows,
+    Scored,
+    Scratch,
+    Trees,
+)
 from ._results import ResultWithoutLogprobs
 from ._state import State
 
@@ -35,6 +47,11 @@ class Groups:
         self._own_positions = unread, 0, 0, 0
         self._planned_rows = Rows(*self._planned_slots, *self._own_positions)
         self._not_packed = unread, 0, 0, 0
+        self._min_p_after_top_p = int(config.conventions.min_p_after_top_p)
+        # The defaults of `draw`. The bits of 0.0 serve for a top-k of 0 too.
+        reals = torch.arange(2, dtype=torch.float32, device=state.device)
+        zero, one, whole_zero = map(Address.of, (reals[:1], reals[1:], reals.view(torch.int32)))
+        self._zeros, self._ones, self._no_top_k = (zero, 0), (one, 0), (whole_zero, 0, 1)
         self.nothing_pending = Pending(unread, 0, 0, 0, 1, *self._not_packed)
 
     def rows(self, selection: RowSelection) -> Rows:
@@ -74,6 +91,40 @@ class Groups:
             packed_rows=inputs.shape[0],
         )
 
+    def trees(self, inputs: Tensor, parents: Tensor, offsets: Tensor, max_length: int) -> Trees:
+        lists = (member for tensor in (inputs, parents, offsets) for member in _list_in_words(tensor))
+        return Trees._make((*lists, offsets.shape[0] - 1, inputs.shape[0], max_length))
+
+    def drafted(self, probs: DraftProbs, scratch: Scratch) -> Drafted:
+        values, temperature = probs.values, probs.temperature
+        if values.ndim == 2:
+            counts = values.shape[0], 1, layout.PACKED_ROWS.value
+        else:
+            counts = *values.shape[:2], (layout.SLOTS if probs.by_slot else layout.REQUESTS).value
+        # Bits of 0 would stand for a tensor. Any temperature that is greedy does as well as 0.
+        temperatures = self._temperatures(
+            temperature if isinstance(temperature, Tensor) else temperature or 1e-6
+        )
+        return Drafted._make(
+            (*group_logits(values), *counts, int(temperature is not None), *temperatures, scratch.start)
+        )
+
+    def params(self, given: RowParams) -> Params:
+        def reals(tensor: Tensor | None, default: tuple[Tensor, int]) -> tuple[Tensor, int]:
+            return default if tensor is None else (tensor, tensor.stride(0))
+
+        seeds = given.seeds
+        return Params._make(
+            (
+                *((seeds, 2 * seeds.stride(0), 1) if seeds.ndim == 1 else (seeds, *seeds.stride())),
+                *reals(given.temperature, self._ones),
+                *reals(given.top_p, self._ones),
+                *reals(given.min_p, self._zeros),
+                *(self._no_top_k if given.top_k is None else _list_in_words(given.top_k)),
+                self._min_p_after_top_p,
+            )
+        )
+
     def outputs(self, result: StepResult[Tensor], commit: bool) -> Outputs:
         tokens, unread = result.tokens, self._unread
         reports: tuple[object, ...] = self._no_reports
@@ -105,10 +156,7 @@ class Groups:
         )
 
     def scored(self, tokens: Tensor, temperature: float | Tensor, ranked_before: Tensor) -> Scored:
-        if isinstance(temperature, Tensor):
-            temperatures = temperature, temperature.stride(0), 0
-        else:
-            temperatures = self._unread_floats, 0, struct.unpack("i", struct.pack("f", temperature))[0]
+        temperatures = self._temperatures(temperature)
         strides, token_count = _strides_in_words(tokens), ranked_before.shape[1]
         return Scored(tokens, *strides, _words_in_element(tokens), token_count, *temperatures, ranked_before)
 
@@ -117,6 +165,11 @@ class Groups:
         sizes: int = self._vocab_size | logits.row_stride | logits.position_stride
         sizes |= other.row_stride | other.position_stride
         return not sizes % layout.PIECE.value
+
+    def _temperatures(self, temperature: float | Tensor) -> tuple[Tensor, int, int]:
+        if isinstance(temperature, Tensor):
+            return temperature, temperature.stride(0), 0
+        return self._unread_floats, 0, struct.unpack("i", struct.pack("f", temperature))[0]
 
 
 def group_logits(logits: Tensor) -> Logits:
@@ -141,6 +194,11 @@ def _strides_in_words(tensor: Tensor) -> tuple[int, int]:
     """The strides of the first and the last axis of a `Words` tensor."""
     strides, words = tensor.stride(), _words_in_element(tensor)
     return strides[0] * words, strides[-1] * words
+
+
+def _list_in_words(tensor: Tensor) -> tuple[Tensor, int, int]:
+    """A `Words` tensor of one axis, its stride, and how many words an element has."""
+    return tensor, _strides_in_words(tensor)[0], _words_in_element(tensor)
 
 
 def _words_in_element(tensor: Tensor) -> int:

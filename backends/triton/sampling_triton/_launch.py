@@ -1,27 +1,29 @@
 """Launches each call's kernels. Nothing here waits for the device."""
 
 import math
-from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 import triton
 
-from sampling_core.backend import BackendConfig, RowSelection, ScoreResult, StepResult, phase
+from sampling_core.backend import BackendConfig, Drafts, RowSelection, ScoreResult, StepResult, phase
 
-from ._compile import Arguments, Kernel, compile_together
+from ._compile import Kernel, compile_together
+from ._draw import Draw, arguments_of
 from ._groups import NO_LOGITS, Groups, group_logits, variant_of
 from ._kernels import layout
 from ._kernels.append import append
-from ._kernels.arguments import Rows, Scores, Scratch
+from ._kernels.arguments import Scores
 from ._kernels.finish import finish
+from ._kernels.follow import follow
 from ._kernels.keep import keep
 from ._kernels.scan import scan
 from ._kernels.score import finish_scored, scan_scored
 from ._kernels.summaries import THREADS, WARP
 from ._kernels.upload import start_moving_bans, write_plan
 from ._kernels.write_adjusted import PROGRAM_TOKENS, write_adjusted, write_stop_ids
+from ._kernels.write_probs import write_probs
 from ._state import State
 from ._upload import SentPlan
 
@@ -39,23 +41,6 @@ _LONE_FINISH_REGISTERS = 255
 _PLAN_SHARE = 16_384
 
 
-class Draw(NamedTuple):
-    """One call of `step`, `sample`, `propose`, `verify`, `verify_packed` or `kept`."""
-
-    logits: Tensor
-    """`[rows, width]`, or for `verify` `[rows, positions, width]`. A bitmask has the same leading axes."""
-    selection: RowSelection
-    commit: bool = False
-    """Whether the tokens that are drawn are appended."""
-    bitmask: Tensor | None = None
-    raw: Tensor | None = None
-    """The raw logits, if `logits` are adjusted already."""
-    pending: Tensor | None = None
-    """`[rows, m]`, with as many rows as the logits. With `commit`, these tokens are drafts."""
-    offsets: Tensor | None = None
-    """Those of `verify_packed`, whose `inputs` are then `pending`."""
-
-
 class Launcher:
     def __init__(self, config: BackendConfig, state: State, nvidia_arch: int | None) -> None:
         """`nvidia_arch` is 90 for sm_90, and None for an AMD GPU or the interpreter."""
@@ -64,6 +49,7 @@ class Launcher:
         self._device = device = state.device
         self._on_device = _OnDevice(device.index) if device.type == "cuda" else _InInterpreter()
         self._blocks = state.geometry.chunk_count // layout.BLOCK_CHUNKS.value
+        self._row_shares = math.ceil(config.vocab_size / PROGRAM_TOKENS.value)
         self._plan_shares = math.ceil(config.vocab_size / _PLAN_SHARE)
         # From sm_90 on, a launch can start while the one before it still runs.
         self._overlaps = nvidia_arch is not None and nvidia_arch >= 90
@@ -80,6 +66,8 @@ class Launcher:
         self._keep = row_kernel(keep, _FINISH_WARPS, _PAIRED_FINISH_REGISTERS)
         self._scan_scored = Kernel(scan_scored, num_warps=_SCAN_WARPS)
         self._finish_scored = row_kernel(finish_scored, _FINISH_WARPS, _PAIRED_FINISH_REGISTERS, False)
+        self._follow = row_kernel(follow, _SCAN_WARPS, _PAIRED_FINISH_REGISTERS)
+        self._write_probs = Kernel(write_probs)
         self._write_adjusted = Kernel(write_adjusted)
         self._write_stop_ids = Kernel(write_stop_ids)
         self._append = Kernel(append)
@@ -98,11 +86,11 @@ class Launcher:
         groups, row_count = self._groups, adjusted.shape[0]
         source, target, rows = group_logits(draw.logits), group_logits(adjusted), groups.rows(draw.selection)
         yields, aligned = self._config.min_tokens_yields, groups.are_aligned(source, target)
-        scratch = self._scratch_for(rows, row_count if yields else 0)
+        scratch = self._state.scratch_for(min(row_count, rows.row_count) if yields else 0)
         bitmask, pending = groups.bitmask(draw.bitmask), groups.nothing_pending
         arguments = target, source, bitmask, pending, scratch, rows, self._slots, aligned
         variant = aligned, variant_of(source), variant_of(target)
-        programs = row_count * math.ceil(self._config.vocab_size / PROGRAM_TOKENS.value)
+        programs = row_count * self._row_shares
         with self._on_device as stream:
             self._write_adjusted.launch(variant, (programs, 1, 1), stream, arguments)
             if yields:
@@ -122,8 +110,10 @@ class Launcher:
         positions = shape[1] if len(shape) == 2 else 1
         if not (programs := shape[0] * positions):
             return
-        variant, to_scan = self._scan_arguments(draw, shape[0], positions)
-        variant = variant, result.tokens.dtype
+        variant, common, optional = arguments_of(
+            draw, shape[0], positions, self._groups, self._state, self._overlaps
+        )
+        variant, to_scan = (variant, result.tokens.dtype), common + optional
         outputs = self._groups.outputs(result, draw.commit)
         to_finish = outputs, *to_scan, config.processed_logprobs, config.min_tokens_yields
         finisher = self._lone_finish if programs <= self._processors else self._paired_finish
@@ -136,13 +126,33 @@ class Launcher:
                 self._scan.launch(variant, (programs, self._blocks, 1), stream, to_scan)
             with phase("finish"):
                 finisher.launch(variant, (programs, 1, 1), stream, to_finish)
+            if draw.probs_out is not None:
+                to_write = group_logits(draw.probs_out), *common
+                self._write_probs.launch(variant, (programs, self._row_shares, 1), stream, to_write)
+
+    def verify_trees(
+        self, draw: Draw, drafts: Drafts, draws: StepResult[Tensor], result: StepResult[Tensor]
+    ) -> None:
+        """Draw at every row of logits into `draws`, and then follow each request's run into `result`."""
+        if not (requests := result.tokens.shape[0]):
+            return
+        groups = self._groups
+        trees = groups.trees(drafts.tokens, drafts.parents, drafts.offsets, drafts.max_length)
+        paths = torch.empty((len(draw.logits), drafts.max_length), dtype=torch.int32, device=self._device)
+        self.draw(draw._replace(pending=paths, trees=trees), draws)
+        outputs = groups.outputs(result, commit=True), groups.outputs(draws, commit=False)
+        arguments = *outputs, trees, groups.rows(draw.selection), self._slots, self._overlaps
+        with self._on_device as stream, phase("follow"):
+            self._follow.launch((), (requests, 1, 1), stream, arguments)
 
     def write_kept(self, draw: Draw, kept: Tensor) -> None:
         if row_count := kept.shape[0]:
-            variant, to_scan = self._scan_arguments(draw, row_count, 1)
-            to_keep = self._groups.bitmask(kept), *to_scan, self._config.min_tokens_yields
+            variant, common, optional = arguments_of(
+                draw, row_count, 1, self._groups, self._state, self._overlaps
+            )
+            to_keep = self._groups.bitmask(kept), *common, self._config.min_tokens_yields
             with self._on_device as stream:
-                self._scan.launch(variant, (row_count, self._blocks, 1), stream, to_scan)
+                self._scan.launch(variant, (row_count, self._blocks, 1), stream, common + optional)
                 self._keep.launch(variant, (row_count, 1, 1), stream, to_keep)
 
     def score(
@@ -175,42 +185,6 @@ class Launcher:
         with self._on_device as stream:
             self._scan_scored.launch(variant, (row_count, self._blocks, 1), stream, to_scan)
             self._finish_scored.launch(variant, (row_count, 1, 1), stream, (scores, *to_scan))
-
-    def _scan_arguments(self, draw: Draw, row_count: int, positions: int) -> tuple[Hashable, Arguments]:
-        """The variant of `scan` and its arguments, which the kernel that follows it takes too."""
-        groups = self._groups
-        logits, raw = group_logits(draw.logits), NO_LOGITS if draw.raw is None else group_logits(draw.raw)
-        if draw.pending is None:
-            pending = groups.nothing_pending
-        elif draw.offsets is None:
-            pending = groups.pending(draw.pending, positions)
-        else:
-            pending = groups.packed_drafts(draw.pending, draw.offsets, positions)
-        rows, bitmask = groups.rows(draw.selection), groups.bitmask(draw.bitmask)
-        scratch = self._scratch_for(rows, row_count, positions)
-        aligned, speculates = groups.are_aligned(logits, raw), draw.pending is not None
-        variant = (
-            aligned,
-            variant_of(logits),
-            variant_of(raw),
-            None if draw.pending is None else draw.pending.dtype,
-        )
-        return variant, (
-            logits,
-            raw,
-            bitmask,
-            pending,
-            scratch,
-            rows,
-            self._slots,
-            aligned,
-            speculates,
-            self._overlaps,
-        )
-
-    def _scratch_for(self, rows: Rows, row_count: int, positions: int = 1) -> Scratch:
-        """Room for all rows that can have a request, since a recorded call may later serve them all."""
-        return self._state.scratch_for(min(row_count, rows.row_count) * positions)
 
 
 class _OnDevice:

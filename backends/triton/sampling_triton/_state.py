@@ -63,6 +63,9 @@ class State:
         """We keep room for as many programs as there are slots. A larger call gets its own."""
         if programs <= self.slots.slot_count:
             return self._scratch
+        return self.new_scratch(programs)
+
+    def new_scratch(self, programs: int) -> Scratch:
         size = self._scratch.size
         return Scratch(torch.empty(programs * size, dtype=torch.int32, device=self.device), size)
 

@@ -100,6 +100,7 @@ class Uploader:
         # Processed logprobs weigh chunks against their best logits, for which upper bounds will not do.
         reports_processed = settings.logprobs is not None and config.processed_logprobs
         only_lowers_logits = (penalties or biases) and not may_raise
+        has_filter = settings.top_k or settings.min_p or settings.top_p_cut < 1
         return int(
             layout.ADMITTED.value
             | layout.REPETITION_AFTER_COUNTS.value * conventions.repetition_after_counts
@@ -111,6 +112,7 @@ class Uploader:
             | layout.BANS.value * settings.has_bans
             | layout.MOVING_BANS.value * settings.has_moving_bans
             | layout.GREEDY.value * settings.greedy
+            | layout.UNFILTERED.value * (not (settings.greedy or has_filter))
             | layout.MAY_RAISE_LOGITS.value * may_raise
             | layout.UPPER_BOUNDS.value
             * (only_lowers_logits and draws_among_candidates and not reports_processed)

@@ -23,10 +23,10 @@ from compile_ahead import (
     parse_target,
 )
 
-from sampling_core.backend import RowSelection
+from sampling_core.backend import DraftProbs, Drafts, RowParams, RowSelection
 from sampling_triton._compile import Address
+from sampling_triton._draw import Draw
 from sampling_triton._kernels.arguments import Words
-from sampling_triton._launch import Draw
 from sampling_triton._results import ResultWithoutLogprobs
 
 POINTER_TYPES = {
@@ -112,6 +112,22 @@ def make_every_call(launcher, logits, tokens, bitmask=None):
         launcher.draw(Draw(adjusted, selection, raw=logits), result)
         launcher.append(tokens, selection, None, undo=True)
         launcher.append(tokens, selection, result.status, undo=False)
+        trees = Drafts(tokens[:, 0], 1, tokens[0], tokens[:, 0])
+        launcher.verify_trees(Draw(logits, selection, bitmask=bitmask), trees, result, result)
+        for probs in (adjusted, logits.float()):
+            launcher.draw(Draw(logits, selection, pending=tokens, probs_out=probs), result)
+        for probs in (
+            DraftProbs(adjusted),
+            DraftProbs(stacked, 0.0, True),
+            DraftProbs(logits, result.logprobs),
+        ):
+            launcher.draw(Draw(stacked, selection, True, pending=tokens, draft_probs=probs), result)
+    ids, reals = tokens[:, 0], adjusted[:, 0]
+    for params in (
+        RowParams(result.tokens, ids),
+        RowParams(result.top_ids.int(), ids, reals, ids, reals, reals),
+    ):
+        launcher.draw(Draw(logits, RowSelection(positions=ids), bitmask=bitmask, params=params), result)
     for temperature in (0.5, result.logprobs):
         launcher.score(logits, tokens, temperature, bitmask, make_scores())
 

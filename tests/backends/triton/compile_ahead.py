@@ -1,4 +1,4 @@
-"""Compiles every kernel for a GPU that need not be there: compile_ahead.py BACKEND ARCH WARP_SIZE.
+"""Compiles every kernel for a GPU that need not be there: compile_ahead.py BACKEND ARCH WARP_SIZE [optional].
 
 It drives the real launch code up to the point where it has a binary, so no signature is repeated here.
 It prints the size of each binary as JSON.
@@ -11,11 +11,12 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from sampling_core import SamplingParams, ScoreResult, StepPlan, StepResult
+from sampling_core import DraftProbs, SamplingParams, ScoreResult, StepPlan, StepResult
 from sampling_core._configure import configure
 from sampling_core._requests.encode import encode_settings
-from sampling_core.backend import RowSelection, TokenHistory
-from sampling_triton._launch import Draw, Launcher
+from sampling_core.backend import Drafts, RowParams, RowSelection, TokenHistory
+from sampling_triton._draw import Draw
+from sampling_triton._launch import Launcher
 from sampling_triton._state import State
 from sampling_triton._upload import Uploader
 
@@ -100,6 +101,20 @@ def launch_everything(nvidia_arch):
     make_launcher(make_config(logprobs_mode="processed"), nvidia_arch).draw(other, result)
 
 
+def launch_the_optional_parts(nvidia_arch):
+    """No call has all of these at once, but one variant compiles in a third of the time of four."""
+    logits, ids = torch.zeros(1, VOCAB_SIZE, dtype=torch.bfloat16), torch.zeros(2, dtype=torch.int32)
+    draw = Draw(
+        logits,
+        PLANNED,
+        draft_probs=DraftProbs(logits[None], 1.0),
+        probs_out=logits.float(),
+        params=RowParams(ids[None], ids),
+    )
+    trees = Drafts(ids[:1], 1, ids, ids[:1])
+    make_launcher(make_config(), nvidia_arch).verify_trees(draw, trees, make_result(), make_result())
+
+
 def parse_target(backend, arch, warp_size):
     """Returns the target, and the `nvidia_arch` that goes with it."""
     arch = int(arch) if arch.isdigit() else arch
@@ -107,7 +122,7 @@ def parse_target(backend, arch, warp_size):
 
 
 if __name__ == "__main__":
-    target, nvidia_arch = parse_target(*sys.argv[1:])
+    target, nvidia_arch = parse_target(*sys.argv[1:4])
     kernels = compile_only(target)
-    launch_everything(nvidia_arch)
+    (launch_the_optional_parts if sys.argv[4:] else launch_everything)(nvidia_arch)
     print(json.dumps({kernel.name: len(kernel.kernel) for kernel in kernels}))

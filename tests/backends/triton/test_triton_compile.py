@@ -43,3 +43,10 @@ def test_every_kernel_compiles_ahead_of_time(target):
     binary_sizes = run_for(target, "compile_ahead.py")
     assert binary_sizes.keys() == KERNELS
     assert min(binary_sizes.values()) > 1000
+
+
+@pytest.mark.parametrize("target", ["cuda 90 32", "hip gfx942 64"])
+def test_trees_rejection_sampling_and_draw_compile_ahead_of_time(target):
+    binary_sizes = run_for(f"{target} optional", "compile_ahead.py")
+    assert binary_sizes.keys() == {"scan", "finish", "follow", "write_probs"}
+    assert min(binary_sizes.values()) > 1000

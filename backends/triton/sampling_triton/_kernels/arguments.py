@@ -79,6 +79,58 @@ class Pending(NamedTuple):
     packed_rows: Int32  # how many rows the packed logits have
 
 
+class Trees(NamedTuple):
+    """The trees of `verify_packed`. `trees.py` fills their `Pending`, one row for each row of logits."""
+
+    inputs: Words  # [row_count]
+    input_stride: Int64
+    input_words: Int32
+    parents: Words  # [row_count]
+    parent_stride: Int64
+    parent_words: Int32
+    offsets: Words  # [request_count + 1]
+    offset_stride: Int64
+    offset_words: Int32
+    request_count: Int32
+    row_count: Int32
+    max_length: Int32
+
+
+class Drafted(NamedTuple):
+    """The `draft_probs` of a verification (8.2). Its first four members are those of `Logits`."""
+
+    start: AlignedPointer  # [entry_count, draft_count, at least vocab_size]
+    row_stride: Int64
+    position_stride: Int64
+    column_stride: Int64
+    entry_count: Int64
+    draft_count: Int64
+    entries_are: Int32  # REQUESTS, SLOTS or PACKED_ROWS: see layout.py
+    are_logits: Int32
+    temperatures: Pointer  # float32 [entry_count], read only if `temperature_bits` is 0
+    temperature_stride: Int64
+    temperature_bits: Int32  # the float32 temperature of all entries
+    scratch: Pointer  # a second `Scratch`, for their summaries
+
+
+class Params(NamedTuple):
+    """The parameters of `draw` (4.6). One that the call lacks is its default, with a stride of 0."""
+
+    seeds: Words  # [rows, 2]
+    seed_stride: Int64
+    seed_word_stride: Int64
+    temperatures: Pointer  # float32 [rows]
+    temperature_stride: Int64
+    top_ps: Pointer
+    top_p_stride: Int64
+    min_ps: Pointer
+    min_p_stride: Int64
+    top_ks: Words
+    top_k_stride: Int64
+    top_k_words: Int32
+    min_p_after_top_p: Int32
+
+
 class Scratch(NamedTuple):
     # This is not an AlignedPointer, because `read_segment` needs each thread to load single words.
     start: Pointer  # int32 [rows, positions, size]

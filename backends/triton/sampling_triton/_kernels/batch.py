@@ -8,9 +8,9 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .arguments import Pending, Rows, Slots
+from .arguments import Drafted, Pending, Rows, Scored, Slots
 from .layout import ADMITTED, FLAGS
-from .numerics import as_mask
+from .numerics import as_float, as_mask
 
 # A launch that starts while an earlier one still runs could find a stale value in its multiprocessor's L1
 # cache. What an earlier launch may have written is therefore loaded with this modifier.
@@ -42,6 +42,14 @@ def load_integers(start: tl.tensor, places: tl.tensor, words: tl.tensor, mask: t
     low = tl.load(pointers, mask=mask, other=-1)
     high = tl.load(pointers + 1, mask=mask & as_mask(words == 2), other=0)
     return tl.where(high == 0, low, -1)
+
+
+@triton.jit
+def load_temperature(group: Scored | Drafted, entry: tl.tensor) -> tl.tensor:
+    """An entry's temperature, where a call takes one number or a tensor."""
+    is_own = as_mask(group.temperature_bits == 0)
+    own = tl.load(group.temperatures + entry * group.temperature_stride, mask=is_own, other=1.0)
+    return tl.where(is_own, own, as_float(group.temperature_bits.to(tl.int32)))
 
 
 @triton.jit

@@ -8,18 +8,34 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from .adjust import chunk_bests_are_raw
-from .arguments import Bitmask, Logits, Outputs, Pending, Rows, Scratch, Slots
+from .arguments import Bitmask, Drafted, Logits, Outputs, Params, Pending, Rows, Scratch, Slots, Trees
 from .batch import locate, slot_of
+from .distribution import distribution_of, no_distribution, store_distribution
+from .drafted import next_draft
 from .draw import draw
-from .filters import load_filters
+from .filters import Drawn, load_filters
 from .history import length_with_pending, record_tokens, update_moving_bans
-from .layout import EMPTY, IDLE, LOGPROBS, MOVING_BANS, NAN, OK, OUTPUT_LENGTH, SCALE
+from .layout import (
+    EMPTY,
+    IDLE,
+    INVALID,
+    LOGPROBS,
+    MOVING_BANS,
+    NAN,
+    OK,
+    OUTPUT_LENGTH,
+    POSITION_REJECTED,
+    SCALE,
+)
 from .lift import rank_row
 from .logprobs import clear_report, report_of, report_processed, report_raw
 from .noise import noise_stream
 from .numerics import INF, as_float, as_mask
-from .row import Row, bitmask_of, logits_of, open_row, unadjusted
+from .params import slot_from_params
+from .rejection import judge
+from .row import Row, bitmask_of, for_weighing, logits_of, open_row, unadjusted
 from .speculation import accept_drafts
+from .trees import place_in_tree
 
 
 @triton.jit
@@ -35,7 +51,7 @@ def _append_token(row: Row, token: tl.tensor, length: tl.tensor) -> None:
 @triton.jit
 def finish(
     outputs: Outputs,
-    logits: Logits,  # From here to OVERLAPS, the arguments are those of `scan`.
+    logits: Logits,  # From here to WRITES_PROBS, the arguments are those of `scan`.
     raw: Logits,
     bitmask: Bitmask,
     pending: Pending,
@@ -45,6 +61,10 @@ def finish(
     ALIGNED: tl.constexpr,
     SPECULATES: tl.constexpr,
     OVERLAPS: tl.constexpr,
+    trees: Trees,
+    params: Params,
+    drafted: Drafted,
+    WRITES_PROBS: tl.constexpr,
     PROCESSED_LOGPROBS: tl.constexpr,
     YIELDS: tl.constexpr,  # Whether 2.9 applies.
 ) -> None:
@@ -57,7 +77,12 @@ def finish(
     report = report_of(outputs, program.number)
     if outputs.has_reports != 0:
         clear_report(report)
-    slot_number = slot_of(rows, slots, program)
+    result_row = program.row  # In a tree, each node has a result of its own.
+    if trees is not None:
+        program = place_in_tree(trees, pending, program)
+    slot_number = (
+        slot_of(rows, slots, program) if params is None else slot_from_params(params, slots, program)
+    )
     if slot_number >= 0:
         own_bitmask = bitmask_of(bitmask, program)
         own_logits = logits_of(logits, program, slots.vocab_size, ALIGNED)
@@ -65,6 +90,8 @@ def finish(
         row = open_row(
             program, own_logits, own_bitmask, pending, scratch, slots, slot_number, ADJUSTS, SPECULATES
         )
+        if WRITES_PROBS or drafted is not None:
+            row = for_weighing(row)
         filters = load_filters(row.slot)
         scale = as_float(tl.load(row.slot + SCALE))
         top_n = tl.load(row.slot + LOGPROBS)
@@ -75,8 +102,20 @@ def finish(
 
         ranking, has_nan = rank_row(row, scale, stream, length, YIELDS and ADJUSTS)
         token, status = 0, tl.where(ranking.best == -INF, EMPTY, tl.where(has_nan, NAN, OK))
+        if drafted is not None:
+            tl.store(row.scratch + POSITION_REJECTED, 0)
+        if WRITES_PROBS:
+            store_distribution(row, no_distribution())
         if status != EMPTY:
             drawn = draw(ranking, filters, stream)
+            if drafted is not None:
+                draft = next_draft(drafted, row, program, slot_number, scratch, ALIGNED)
+                if (draft.token >= 0) & (ranking.best < INF):
+                    emitted, is_rejected = judge(ranking, filters, drawn, draft, stream)
+                    tl.store(row.scratch + POSITION_REJECTED, is_rejected)
+                    drawn = Drawn(emitted, drawn.floor, drawn.weight_limit)
+            if WRITES_PROBS:
+                store_distribution(row, distribution_of(ranking, filters, drawn))
             token = drawn.token
             if top_n >= 0:
                 if PROCESSED_LOGPROBS:
@@ -87,11 +126,13 @@ def finish(
                     own_raw = logits_of(raw, program, slots.vocab_size, ALIGNED)
                     report_raw(report, unadjusted(row, own_raw), token, top_n, False)
         tl.store(outputs.tokens + program.number * outputs.token_stride, token)
-        tl.store(outputs.statuses + program.row, status, mask=~verifies)
+        tl.store(outputs.statuses + result_row, status, mask=~verifies)
 
         if SPECULATES:
             if verifies:
-                accept_drafts(outputs, row, program, scratch.size, status, top_n >= 0, is_packed)
+                accept_drafts(
+                    outputs, row, program, scratch.size, status, top_n >= 0, is_packed, drafted is not None
+                )
         elif (outputs.commit != 0) & (status != EMPTY):
             _append_token(row, token, length)
     else:
@@ -99,5 +140,7 @@ def finish(
             gdc_wait()  # Without this, the next launch could start while the scan still reads the logits.
         tl.store(outputs.tokens + program.number * outputs.token_stride, tl.where(verifies, -1, 0))
         tl.store(outputs.reached + program.number, -1, mask=is_packed)
-        tl.store(outputs.statuses + program.row, IDLE, mask=program.position == 0)
+        tl.store(
+            outputs.statuses + result_row, IDLE if params is None else INVALID, mask=program.position == 0
+        )
         tl.store(outputs.lengths + program.row, 0, mask=verifies & (program.position == 0))

@@ -20,6 +20,13 @@ OK = tl.constexpr(int(Status.OK))
 NAN = tl.constexpr(int(Status.NAN))
 EMPTY = tl.constexpr(int(Status.EMPTY))
 IDLE = tl.constexpr(int(Status.IDLE))
+INVALID = tl.constexpr(int(Status.INVALID))
+GREEDY_BELOW = tl.constexpr(1e-5)
+
+# What the first axis of `draft_probs` counts.
+REQUESTS = tl.constexpr(0)
+SLOTS = tl.constexpr(1)
+PACKED_ROWS = tl.constexpr(2)
 
 # The slot's header.
 FLAGS = tl.constexpr(0)
@@ -60,6 +67,7 @@ MAY_RAISE_LOGITS = tl.constexpr(1 << 13)
 # that it writes for a chunk is an upper bound on the chunk's adjusted logits, and may not be among them.
 UPPER_BOUNDS = tl.constexpr(1 << 14)
 ADMITTED = tl.constexpr(1 << 15)  # Until a request comes, FLAGS is 0 and the rest of the slot is rubbish.
+UNFILTERED = tl.constexpr(1 << 16)  # The request is not greedy, and has none of section 3's filters.
 ADJUSTMENTS = tl.constexpr(PENALTIES.value | BIASES.value | BANS.value | BITMASK.value)
 
 # The slot's fixed tables.
@@ -88,8 +96,11 @@ MAX_CANDIDATES = tl.constexpr(2048)
 FEW = tl.constexpr(256)  # Up to this many candidates are ranked by comparing every pair.
 MAX_GATHERED_K = tl.constexpr(1024)  # A top-k up to this is drawn among candidates.
 
+# `draw` puts a slot's header in the first words. It needs none of those that follow here.
 POSITION_STATUS = tl.constexpr(0)
 POSITIONS_DRAWN = tl.constexpr(1)  # Only the scratch space of a row's first position uses this.
+POSITION_REJECTED = tl.constexpr(2)  # whether 8.2 has rejected the draft that follows
+DRAWN_FROM = tl.constexpr(4)  # a `Distribution`, in four words: see distribution.py
 # These have a word for each block. The blocks' weights lie MAX_BLOCKS words after their best logits.
 BLOCK_NAN = tl.constexpr(32)  # whether the block holds a NaN
 BLOCK_BEST = tl.constexpr(BLOCK_NAN.value + MAX_BLOCKS.value)  # as orders: see keys.py

@@ -46,6 +46,16 @@ def extend_list(
 
 
 @triton.jit
+def list_segment(
+    row: Row, length: tl.tensor, room: tl.tensor, start: tl.tensor, wanted: tl.tensor
+) -> tl.tensor:
+    """Add a segment's `wanted` chunks to CHUNK_LIST, as `extend_list` does."""
+    bits = tl.sum(tl.where(wanted, 1 << tl.arange(0, SEGMENT // THREADS)[None, :], 0), 1)
+    firsts = start + tl.arange(0, THREADS)
+    return extend_list(scratch_array(row, CHUNK_LIST), length, room, firsts, bits, THREADS, UNROLLED=4)
+
+
+@triton.jit
 def list_chunks(
     ranking: Ranking, floor: tl.tensor, room: tl.tensor, SKIPS_LOSING_TIES: tl.constexpr
 ) -> tl.tensor:
@@ -59,9 +69,7 @@ def list_chunks(
     while start < row.chunk_count:
         bests = read_bests(row, ranking.chunk_bests, start)
         wanted = may_reach(bests, start, floor) if SKIPS_LOSING_TIES else bests >= key_value(floor)
-        bits = tl.sum(tl.where(wanted, 1 << tl.arange(0, SEGMENT // THREADS)[None, :], 0), 1)
-        firsts = start + tl.arange(0, THREADS)
-        length = extend_list(scratch_array(row, CHUNK_LIST), length, room, firsts, bits, THREADS, UNROLLED=4)
+        length = list_segment(row, length, room, start, wanted)
         start += SEGMENT
     tl.debug_barrier()
     return length

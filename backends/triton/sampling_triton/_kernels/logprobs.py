@@ -7,12 +7,13 @@ import triton.language as tl
 
 from .adjust import read_key
 from .arguments import Outputs
-from .cutoff import count_keys_above, find_cutoff, kept_floor
+from .cutoff import count_keys_above, find_cutoff
+from .distribution import weigh_kept
 from .filters import Drawn, Filters
 from .floors import MAX_RANK_BY_GROUPS, floor_by_chunks, floor_by_groups, group_bests
 from .gather import gather_few, gather_range, read_candidates
 from .keys import HIGHEST_KEY, LOWEST_KEY, NO_KEY, key_token, key_value
-from .layout import BLOCK_BEST, CHUNK_BEST, FEW, RAW_BLOCK_BEST, RAW_CHUNK_BEST, SCAN_WEIGHTS
+from .layout import CHUNK_BEST, FEW, RAW_BLOCK_BEST, RAW_CHUNK_BEST
 from .measure import measure
 from .numerics import INF
 from .row import Row, scratch_array
@@ -157,9 +158,5 @@ def report_processed(
 ) -> None:
     """6.2."""
     drawn_key = read_key(ranking.row, drawn.token)
-    floor = kept_floor(ranking, filters, drawn, drawn_key)
-    if (floor == LOWEST_KEY) & ((ranking.row.flags & SCAN_WEIGHTS) != 0):
-        total = row_weight(ranking, BLOCK_BEST)
-    else:
-        total = measure(ranking, floor, BY_WEIGHT=True)
+    floor, total = weigh_kept(ranking, filters, drawn, drawn_key)
     _write(report, ranking, Listing(drawn_key, top_n, floor, log_of_weight(total)))

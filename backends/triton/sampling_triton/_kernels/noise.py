@@ -39,10 +39,21 @@ def _coarse_hash(stream: tl.tensor, token: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _hash(stream: tl.tensor, token: tl.tensor) -> tl.tensor:
+    coarse = _coarse_hash(stream, token)
+    return coarse ^ (coarse >> 16)
+
+
+@triton.jit
+def uniform(stream: tl.tensor, token: tl.tensor) -> tl.tensor:
+    """The u of 4.3."""
+    return tl.minimum((_hash(stream, token).to(tl.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
+
+
+@triton.jit
 def noise(stream: tl.tensor, token: tl.tensor) -> tl.tensor:
     """-log(-log(1 - u)). Winners have u near 0, where 1 - u would round, so a series stands in there."""
-    coarse = _coarse_hash(stream, token)
-    hashed = coarse ^ (coarse >> 16)
+    hashed = _hash(stream, token)
     # u and 1 - u each come straight from the hash, so each keeps its relative precision.
     u = (hashed.to(tl.float32) + 0.5) * 2.0**-32
     rest = tl.maximum(((hashed ^ 0xFFFFFFFF).to(tl.float32) + 0.5) * 2.0**-32, 2.0**-24)

@@ -17,7 +17,9 @@ from .layout import (
     OWN_ALLOWED,
     PIECE,
     PIECES,
+    SCAN_WEIGHTS,
     SCRATCH_ARRAYS,
+    UNFILTERED,
     UPPER_BOUNDS,
 )
 from .numerics import INF, INTERPRETED
@@ -110,6 +112,15 @@ def with_own_bans(row: Row, has_own_bans: tl.tensor) -> Row:
     allowed = tl.where(has_own_bans, scratch_array(row, OWN_ALLOWED), row.allowed)
     return Row(
         row.logits, row.bitmask, row.pending, row.slot, row.scratch, allowed, row.chunk_count, row.flags
+    )
+
+
+@triton.jit
+def for_weighing(row: Row) -> Row:
+    """The same row, whose scan leaves what `weigh_kept` needs: exact bests, and if unfiltered its weight."""
+    flags = (row.flags & ~UPPER_BOUNDS) | tl.where((row.flags & UNFILTERED) != 0, SCAN_WEIGHTS, 0)
+    return Row(
+        row.logits, row.bitmask, row.pending, row.slot, row.scratch, row.allowed, row.chunk_count, flags
     )
 
 

@@ -19,8 +19,9 @@ from .adjust import (
     read_chunks,
     scan_adjusts_marked,
 )
-from .arguments import Bitmask, Logits, Pending, Rows, Scratch, Slots
+from .arguments import Bitmask, Drafted, Logits, Params, Pending, Rows, Scratch, Slots, Trees
 from .batch import Program, locate, named_slot
+from .drafted import next_draft, summarise_draft
 from .history import length_with_pending, write_own_bans
 from .keys import to_order
 from .layout import (
@@ -43,6 +44,7 @@ from .layout import (
 )
 from .noise import noise_stream, rough_costs, score_bound
 from .numerics import INF, INTERPRETED, as_float, as_mask, count_bits, without_nans
+from .params import slot_from_params
 from .reduce import (
     bests_of_chunks,
     half_gaps_in_chunks,
@@ -55,6 +57,7 @@ from .reduce import (
 from .row import (
     Row,
     bitmask_of,
+    for_weighing,
     lanes_in_pieces,
     load_bitmask,
     load_logits,
@@ -62,6 +65,7 @@ from .row import (
     open_row,
     scratch_array,
 )
+from .trees import place_in_tree
 
 # A block is *crowded* if one of its chunks has more marked tokens than this. It is then quicker to adjust all
 # its tokens, CROWDED_CHUNKS chunks at a time.
@@ -208,6 +212,10 @@ def scan(
     ALIGNED: tl.constexpr,  # See `logits_of`.
     SPECULATES: tl.constexpr,  # If not, a row has one position, and nothing is pending.
     OVERLAPS: tl.constexpr,  # Whether a launch may start while the one before it still runs.
+    trees: Trees,  # This and the next two are None unless the call has them.
+    params: Params,
+    drafted: Drafted,
+    WRITES_PROBS: tl.constexpr,  # Whether `write_probs` follows, and needs the distribution drawn from.
 ) -> None:
     """The grid is (rows * positions, blocks)."""
     if OVERLAPS:
@@ -223,7 +231,11 @@ def scan(
     has_logits = as_mask(program.position < program.positions)
     loaded = load_logits(own_logits, tokens, has_logits)
     bitmask_words = load_bitmask(own_bitmask, chunks, (chunks >= 0) & has_logits)
-    slot_number = named_slot(rows, slots, program)
+    if trees is not None:
+        program = place_in_tree(trees, pending, program)
+    slot_number = (
+        named_slot(rows, slots, program) if params is None else slot_from_params(params, slots, program)
+    )
     # The logits should travel while the slot is looked up. Without a barrier, the assembler loads them later.
     tl.debug_barrier()
     if slot_number >= 0:
@@ -231,6 +243,8 @@ def scan(
         row = open_row(
             program, own_logits, own_bitmask, pending, scratch, slots, slot_number, ADJUSTS, SPECULATES
         )
+        if WRITES_PROBS or drafted is not None:
+            row = for_weighing(row)
         if SPECULATES:
             tl.store(row.scratch + POSITIONS_DRAWN, 0, mask=first_chunk == 0)
             if (row.flags & MOVING_BANS) != 0:
@@ -240,3 +254,9 @@ def scan(
         else:
             loaded_raw = load_logits(logits_of(raw, program, slots.vocab_size, ALIGNED), tokens, True)
             _summarise(row, rows, program, first_chunk, loaded, loaded_raw, bitmask_words)
+        if drafted is not None:
+            draft = next_draft(drafted, row, program, slot_number, scratch, ALIGNED)
+            if draft.token >= 0:
+                summarise_draft(
+                    draft, tl.program_id(1), noise_stream(row.slot, length_with_pending(row), rows, program)
+                )

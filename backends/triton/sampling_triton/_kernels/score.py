@@ -10,7 +10,7 @@ import triton.language as tl
 
 from .adjust import allowed_words, read_keys
 from .arguments import Bitmask, Logits, Scored, Scores, Scratch, Slots
-from .batch import Program, load_integers, program_of_row
+from .batch import Program, load_integers, load_temperature, program_of_row
 from .keys import LOWEST_KEY, MINUS_INF_ORDER, from_order, make_key
 from .layout import (
     BITMASK,
@@ -20,6 +20,7 @@ from .layout import (
     CHUNK,
     CHUNK_BEST,
     EMPTY,
+    GREEDY_BELOW,
     MAX_BLOCKS,
     NAN,
     OK,
@@ -47,7 +48,6 @@ from .row import (
 from .summaries import Ranking, best_of_blocks, row_weight
 from .weights import CHUNK_WEIGHT_ONE, WEIGHT_ONE, in_chunk_units, log_weight
 
-GREEDY_BELOW = tl.constexpr(1e-5)
 # A token with a lower log-weight weighs nothing. Stopping here keeps 0 times infinity out of the sums.
 LEAST_LOG_WEIGHT = tl.constexpr(-80.0)
 TOKENS_PER_ROUND = tl.constexpr(8)
@@ -55,9 +55,7 @@ TOKENS_PER_ROUND = tl.constexpr(8)
 
 @triton.jit
 def _scale_of(scored: Scored, program: Program) -> tl.tensor:
-    is_own = as_mask(scored.temperature_bits == 0)
-    own = tl.load(scored.temperatures + program.row * scored.temperature_stride, mask=is_own, other=1.0)
-    temperature = tl.where(is_own, own, as_float(scored.temperature_bits.to(tl.int32)))
+    temperature = load_temperature(scored, program.row)
     return tl.div_rn(2.0, tl.where((temperature >= GREEDY_BELOW) & (temperature < INF), temperature, 1.0))
 
 

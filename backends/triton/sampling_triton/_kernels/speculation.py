@@ -11,7 +11,7 @@ import triton.language as tl
 from .arguments import Outputs
 from .batch import PAST_L1, Program
 from .history import output_length, record_tokens, update_moving_bans
-from .layout import NAN, OUTPUT_LENGTH, POSITION_STATUS, POSITIONS_DRAWN, TAIL_LENGTH
+from .layout import NAN, OUTPUT_LENGTH, POSITION_REJECTED, POSITION_STATUS, POSITIONS_DRAWN, TAIL_LENGTH
 from .logprobs import clear_report, report_of
 from .row import Row
 
@@ -40,6 +40,7 @@ def _append_emitted(
     scratch_size: tl.tensor,
     positions: tl.tensor,
     tokens: tl.tensor,  # a pointer to the first position's token
+    JUDGES: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Returns the row's status, and the number of tokens that it emits."""
     length, last, status, start = output_length(row.slot), positions - 1, 0, 0
@@ -49,6 +50,9 @@ def _append_emitted(
         drafts = tl.load(row.pending.start + places * row.pending.stride, mask=places < last, other=0)
         # The last position that counts is the first one that is empty or differs from its draft.
         ends = (statuses > NAN) | (drawn != drafts.to(tl.int64))
+        if JUDGES:
+            rejections = first_scratch + places.to(tl.int64) * scratch_size + POSITION_REJECTED
+            ends |= tl.load(rejections, mask=places < last, other=0, cache_modifier=PAST_L1) != 0
         last = tl.min(tl.where(ends, tl.minimum(places, last), last))
         status = tl.maximum(status, tl.max(tl.where(places <= last, statuses, 0)))
         record_tokens(
@@ -75,6 +79,7 @@ def accept_drafts(
     status: tl.tensor,  # of this position, whose token is stored already
     has_logprobs: tl.tensor,
     is_packed: tl.tensor,
+    JUDGES: tl.constexpr,  # Whether 8.2 applies. POSITION_REJECTED is then stored already.
 ) -> None:
     """Every position calls this. The last one to do so appends what is emitted, and blanks the rest."""
     tl.store(row.scratch + POSITION_STATUS, status)
@@ -85,7 +90,9 @@ def accept_drafts(
     )
     if _finishes_last(first_scratch, program.positions):
         tokens = outputs.tokens + first
-        row_status, emitted = _append_emitted(row, first_scratch, scratch_size, program.positions, tokens)
+        row_status, emitted = _append_emitted(
+            row, first_scratch, scratch_size, program.positions, tokens, JUDGES
+        )
         tl.store(outputs.statuses + program.row, row_status)
         tl.store(outputs.lengths + program.row, emitted)
         place = emitted

@@ -1,0 +1,119 @@
+"""The last kernel for trees, which follows each request's run once every node has drawn (8.1)."""
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_wait
+
+from .arguments import Outputs, Rows, Slots, Trees
+from .batch import PAST_L1, program_of_row, slot_of
+from .history import output_length, record_tokens, update_moving_bans
+from .layout import IDLE, NAN, OUTPUT_LENGTH, TAIL_LENGTH
+from .numerics import INF, INT32_MAX
+from .trees import inputs_of, parents_of, rows_of_tree
+
+# This many nodes are taken at a time, which is as many tokens as `record_tokens` can take.
+NODES = TAIL_LENGTH
+
+
+@triton.jit
+def _emit(
+    outputs: Outputs,
+    draws: Outputs,
+    trees: Trees,
+    first_row: tl.tensor,
+    node_count: tl.tensor,
+    slot: tl.tensor,
+    chunk_count: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Store and append the tokens of one run. Returns its status and its length.
+
+    A node comes after its parent, so one pass over the nodes meets the run's in their order.
+    """
+    first_place, length = tl.program_id(0).to(tl.int64) * trees.max_length, output_length(slot)
+    last_node, depth, status, start = 0, 0, 0, 0
+    while node_count > start:
+        nodes = start + tl.arange(0, NODES)
+        parents = parents_of(trees, first_row, nodes, nodes < node_count)
+        tokens = tl.load(draws.tokens + first_row + nodes, mask=nodes < node_count, cache_modifier=PAST_L1)
+        statuses = tl.load(
+            draws.statuses + first_row + nodes, mask=nodes < node_count, cache_modifier=PAST_L1
+        )
+        above = first_row + parents
+        parent_tokens = tl.load(draws.tokens + above, mask=parents >= 0, other=0, cache_modifier=PAST_L1)
+        parent_statuses = tl.load(
+            draws.statuses + above, mask=parents >= 0, other=IDLE, cache_modifier=PAST_L1
+        )
+        is_drawn = (parent_statuses <= NAN) & (
+            parent_tokens == inputs_of(trees, first_row, nodes, parents >= 0)
+        )
+        parents = tl.where(is_drawn, parents, -1)
+
+        depths = tl.where(nodes == 0, 0, -1)  # Nodes that the run does not reach keep their -1.
+        child = tl.min(tl.where(parents == last_node, nodes, INT32_MAX))
+        while (child != INT32_MAX) & (trees.max_length > depth + 1):
+            last_node, depth = child, depth + 1
+            depths = tl.where(nodes == child, depth, depths)
+            child = tl.min(tl.where(parents == last_node, nodes, INT32_MAX))
+        status = tl.maximum(status, tl.max(tl.where(depths >= 0, statuses, 0)))
+        emits = (depths >= 0) & (statuses <= NAN)
+        tl.store(outputs.tokens + first_place + depths, tokens, mask=emits)
+        tl.store(outputs.reached + first_place + depths, first_row + nodes, mask=emits)
+        record_tokens(slot, chunk_count, tokens.to(tl.int32), length + depths, emits)
+        tl.debug_barrier()
+        start += NODES
+    emitted = depth + (status <= NAN).to(tl.int32)
+    tl.store(slot + OUTPUT_LENGTH, length + emitted)
+    update_moving_bans(slot, chunk_count, length + emitted)
+    return status, emitted
+
+
+@triton.jit
+def _copy_reports(
+    targets: tl.tensor,  # [requests, max_length, width]
+    sources: tl.tensor,  # [rows, width]
+    width: tl.tensor,
+    blank: tl.constexpr,
+    reached: tl.tensor,  # a pointer to this request's
+    emitted: tl.tensor,
+    max_length: tl.tensor,
+) -> None:
+    """Give each place of this request's run what its row has reported, or else `blank`."""
+    count, start = max_length.to(tl.int64) * width, tl.zeros((), tl.int64)
+    while count > start:
+        entries = start + tl.arange(0, NODES)
+        places, is_emitted = entries // width, entries < emitted.to(tl.int64) * width
+        rows = tl.load(reached + places, mask=is_emitted, other=0).to(tl.int64)
+        pointers = sources + rows * width + entries % width
+        values = tl.load(pointers, mask=is_emitted, other=blank, cache_modifier=PAST_L1)
+        tl.store(targets + tl.program_id(0) * count + entries, values, mask=entries < count)
+        start += NODES
+
+
+@triton.jit
+def follow(
+    outputs: Outputs, draws: Outputs, trees: Trees, rows: Rows, slots: Slots, OVERLAPS: tl.constexpr
+) -> None:
+    """The grid is (requests,). `draws` are what `finish` has written for each row of logits."""
+    request, max_length = tl.program_id(0), trees.max_length
+    first_row, node_count = rows_of_tree(trees, request)
+    slot_number = slot_of(rows, slots, program_of_row(request))
+    if OVERLAPS:
+        gdc_wait()  # All of the above ran beside the scan and the finish, which write nothing that it reads.
+    status, emitted = tl.full((), IDLE, tl.int32), tl.zeros((), tl.int32)
+    if (slot_number >= 0) & (node_count > 0):
+        slot = slots.start + slot_number.to(tl.int64) * slots.slot_size
+        status, emitted = _emit(outputs, draws, trees, first_row, node_count, slot, slots.chunk_count)
+    tl.store(outputs.statuses + request, status)
+    tl.store(outputs.lengths + request, emitted)
+    first_place, start = request.to(tl.int64) * max_length, emitted
+    while start < max_length:
+        places = start + tl.arange(0, NODES)
+        tl.store(outputs.tokens + first_place + places, -1, mask=places < max_length)
+        tl.store(outputs.reached + first_place + places, -1, mask=places < max_length)
+        start += NODES
+    if outputs.has_reports != 0:
+        reached, top = outputs.reached + first_place, outputs.max_logprobs
+        _copy_reports(outputs.logprobs, draws.logprobs, 1, -INF, reached, emitted, max_length)
+        _copy_reports(outputs.ranks, draws.ranks, 1, 0, reached, emitted, max_length)
+        _copy_reports(outputs.top_ids, draws.top_ids, top, -1, reached, emitted, max_length)
+        _copy_reports(outputs.top_logprobs, draws.top_logprobs, top, -INF, reached, emitted, max_length)

@@ -1,0 +1,86 @@
+"""How a program finds its place in the trees of `verify_packed` (8.1).
+
+The host does not know how large a tree is, so there is a program for each row of logits. It draws as
+`propose` would, with the drafts that lead to its row as pending tokens. A *node* is a row, counted from the
+root of its tree.
+"""
+
+import triton
+import triton.language as tl
+
+from .arguments import Pending, Trees
+from .batch import ROWS_SEARCHED, Program, load_integers
+from .numerics import as_mask
+
+
+@triton.jit
+def _own_rows(trees: Trees, requests: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Where the requests' rows start and end, judged by their own two offsets. Both are 0 for bad ones."""
+    places, is_there = requests.to(tl.int64) * trees.offset_stride, as_mask(requests < trees.request_count)
+    first = load_integers(trees.offsets, places, trees.offset_words, is_there)
+    end = load_integers(trees.offsets, places + trees.offset_stride, trees.offset_words, is_there)
+    is_sound = (first >= 0) & (first < end) & (end <= trees.row_count)
+    return tl.where(is_sound, first, 0), tl.where(is_sound, end, 0)
+
+
+@triton.jit
+def rows_of_tree(trees: Trees, request: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The request's first row and its number of nodes, which is 0 if it is idle for its offsets."""
+    first, end = _own_rows(trees, request)
+    earlier_ends, start = tl.zeros((ROWS_SEARCHED,), tl.int32), 0
+    while request > start:
+        others = start + tl.arange(0, ROWS_SEARCHED)
+        earlier_ends = tl.maximum(earlier_ends, tl.where(others < request, _own_rows(trees, others)[1], 0))
+        start += ROWS_SEARCHED
+    return first.to(tl.int64), tl.where(first >= tl.max(earlier_ends), end - first, 0)
+
+
+@triton.jit
+def _first_request_past(trees: Trees, row: tl.tensor) -> tl.tensor:
+    """Trees share no rows, so only the first request that ends after a row can own it."""
+    found, start = trees.request_count, 0
+    while found > start:
+        requests = start + tl.arange(0, ROWS_SEARCHED)
+        found = tl.min(tl.where(_own_rows(trees, requests)[1] > row, requests, found))
+        start += ROWS_SEARCHED
+    return found
+
+
+@triton.jit
+def parents_of(trees: Trees, first_row: tl.tensor, nodes: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Negative for a bad parent, and where `mask` is off."""
+    given = load_integers(trees.parents, (first_row + nodes) * trees.parent_stride, trees.parent_words, mask)
+    return tl.where(given < nodes, given, -1)
+
+
+@triton.jit
+def inputs_of(trees: Trees, first_row: tl.tensor, nodes: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    return load_integers(trees.inputs, (first_row + nodes) * trees.input_stride, trees.input_words, mask)
+
+
+@triton.jit
+def place_in_tree(trees: Trees, pending: Pending, program: Program) -> Program:
+    """The program with its request as `row`, and with no positions if no run can reach it.
+
+    It also writes the row's pending tokens. All the row's programs do so, with the same values.
+    """
+    request = _first_request_past(trees, program.number)
+    first_row, node_count = rows_of_tree(trees, request)
+    node = (program.number - first_row).to(tl.int32)
+    ancestor, depth = tl.where(node < node_count, node, -1), tl.zeros_like(node)
+    while (ancestor > 0) & (depth + 1 < trees.max_length):
+        ancestor = parents_of(trees, first_row, ancestor, as_mask(ancestor > 0))
+        depth += 1
+    is_reachable = ancestor == 0
+    depth = tl.where(is_reachable, depth, 0)
+    place = depth
+    while place > 0:
+        place -= 1
+        token = inputs_of(trees, first_row, node, as_mask(node > 0))
+        tl.store(pending.start + program.number * pending.row_stride + place, token)
+        node = parents_of(trees, first_row, node, as_mask(node > 0))
+    tl.debug_barrier()
+    positions = tl.where(is_reachable, 1, 0)
+    return Program(
+        program.number, request.to(tl.int64), program.source_row, program.position, positions, depth
+    )
