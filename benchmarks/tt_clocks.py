@@ -5,6 +5,7 @@ Every step's tokens are checked against the specification.
 """
 
 import argparse
+import functools
 import os
 import sys
 from typing import Any
@@ -25,7 +26,7 @@ DEFAULT_MODES = ["greedy", "greedy+penalties", "full", "full+bitmask", "min-p", 
 DEFAULT_MODES += ["full+logprob", "top-p+penalties"]
 
 
-def measure(mode: Mode, vocab_size: int, mesh: Any, cores: Any) -> tuple[int, int]:
+def measure(mode: Mode, vocab_size: int, mesh: Any, cores: Any, draws: bool) -> tuple[int, int]:
     """A step's clocks and its uncharged rounds. The probes take a run of their own, of the same steps."""
     from tt_probes import Probes
 
@@ -38,20 +39,27 @@ def measure(mode: Mode, vocab_size: int, mesh: Any, cores: Any) -> tuple[int, in
         inputs = [
             None if each is None else sampler.from_torch(each) for each in (batch.logits, batch.bitmask)
         ]
-        sampler.warm_up(lambda: sampler.step(*inputs))
+        call, params = functools.partial(sampler.step, *inputs), batch.params_to_draw()
+        if draws:
+            on_chip = {name: sampler.from_torch(tensor) for name, tensor in params.items()}
+            call = functools.partial(sampler.draw, inputs[0], bitmask=inputs[1], **on_chip)
+        sampler.warm_up(call)
         shadow.prepare_step(batch.requests)
         before, start = probes.clock(), probes.clock()
-        results = [sampler.step(*inputs) for _ in range(STEPS)]
+        results = [call() for _ in range(STEPS)]
         # Reading the clock takes clocks too.
         clocks = probes.clock() - start - (start - before)
         for result in results:
-            shadow.check_step(result, batch.logits, batch.bitmask)
+            if draws:
+                shadow.check_drawn(result, batch.logits, bitmask=batch.bitmask, **params)
+            else:
+                shadow.check_step(result, batch.logits, batch.bitmask)
 
         sampler.release_all()
         sampler.prepare_step(batch.requests)
         with probes.counting_uncharged() as uncharged:
             for _ in range(STEPS):
-                sampler.step(*inputs)
+                call()
     return clocks // STEPS, sum(uncharged) // STEPS
 
 
@@ -60,6 +68,7 @@ def main() -> None:
     plain = [name for name, mode in ALL_MODES.items() if mode.logits != "real" and not mode.drafts]
     parser.add_argument("--modes", nargs="+", choices=plain, default=DEFAULT_MODES)
     parser.add_argument("--vocab-size", type=int, nargs="+", default=[131_072])
+    parser.add_argument("--draw", action="store_true", help="count `draw`, with the modes' filters alone")
     arguments = parser.parse_args()
     if not os.environ.get("TT_METAL_SIMULATOR"):
         sys.exit("this benchmark needs the simulator: set TT_METAL_SIMULATOR, as docs/tt.md describes")
@@ -74,7 +83,7 @@ def main() -> None:
     print(f"{'vocabulary':>10}  {'mode':<18}{'clocks':>10}{'uncharged':>10}{'work':>10}")
     for vocab_size in arguments.vocab_size:
         for name in arguments.modes:
-            clocks, rounds = measure(ALL_MODES[name], vocab_size, mesh, cores)
+            clocks, rounds = measure(ALL_MODES[name], vocab_size, mesh, cores, arguments.draw)
             print(
                 f"{vocab_size:>10,}  {name:<18}{clocks:>10,}{rounds:>10,}{clocks + rounds:>10,}", flush=True
             )

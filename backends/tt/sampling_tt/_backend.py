@@ -10,6 +10,8 @@ from sampling_core.backend import (
     Backend,
     BackendConfig,
     Capabilities,
+    Drafts,
+    RowParams,
     RowSelection,
     ScoreResult,
     StepOrderError,
@@ -20,14 +22,14 @@ from sampling_core.backend import (
 
 from ._chips import Chips, Tensor, Trace
 from ._exchange import Exchange, widest_exchange
-from ._launch import Draw, Launcher, Runs
+from ._launch import Draw, Launcher
 from ._layout import Arguments
 from ._reserve import Reserve
 from ._results import Results
 from ._state import State
 from ._tensors import Tensors
 
-_ENGINE_FEATURES = ("device_rows", "positions", "verify_packed", "kept", "score")
+_ENGINE_FEATURES = ("device_rows", "positions", "verify_packed", "trees", "kept", "score", "draw")
 # A loop holds its last step's result while it takes the next one, and a captured step holds another.
 _HELD_RESULTS = 3
 
@@ -105,17 +107,24 @@ class TTBackend(Backend[Tensor]):
             return super().propose(logits, pending, bitmask)
         return self._draw(self._draw_of(logits, bitmask), exchange)
 
-    def verify(self, logits: Tensor, drafts: Tensor, bitmask: Tensor | None) -> StepResult[Tensor]:
-        rows, places, _ = self.describe("logits", logits)[0]
-        return self._verify(self._draw_of(logits, bitmask, commit=True), Runs(drafts), rows, places)
+    def verify_drafts(self, logits: Tensor, drafts: Drafts, bitmask: Tensor | None) -> StepResult[Tensor]:
+        exchange, selection, is_packed = self._exchange(), self.row_selection, drafts.offsets is not None
+        if is_packed:
+            rows = self.describe("offsets", drafts.offsets)[0][0] - 1
+        else:
+            rows = self.describe("logits", logits)[0][0]
+        draw = self._draw_of(logits, bitmask, commit=True)
+        result = self._results.of_runs(rows, drafts.max_length, is_packed)
+        batch = self._launcher.select(rows, selection)
+        self.begin_change()
+        self._launcher.verify(batch, draw, drafts, selection.positions, result, exchange)
+        return result
 
-    def verify_packed(
-        self, logits: Tensor, inputs: Tensor, offsets: Tensor, max_length: int, bitmask: Tensor | None
-    ) -> StepResult[Tensor]:
-        rows = self.describe("offsets", offsets)[0][0] - 1
-        return self._verify(
-            self._draw_of(logits, bitmask, commit=True), Runs(inputs, offsets), rows, max_length
-        )
+    def draw(self, logits: Tensor, params: RowParams, bitmask: Tensor | None) -> StepResult[Tensor]:
+        self._exchange()
+        result = self._results.of_step(self.describe("logits", logits)[0][0])
+        self._launcher.draw_with(params, self._draw_of(logits, bitmask), result)
+        return result
 
     def kept(self, logits: Tensor, bitmask: Tensor | None) -> Tensor:
         self._exchange()
@@ -218,14 +227,6 @@ class TTBackend(Backend[Tensor]):
         if draw.commit:
             self.begin_change()
         self._launcher.draw(batch, draw, result, exchange)
-        return result
-
-    def _verify(self, draw: Draw, runs: Runs, rows: int, places: int) -> StepResult[Tensor]:
-        exchange, selection = self._exchange(), self.row_selection
-        result = self._results.of_runs(rows, places, is_packed=runs.offsets is not None)
-        batch = self._launcher.select(rows, selection)
-        self.begin_change()
-        self._launcher.verify(batch, draw, runs, selection.positions, result, exchange)
         return result
 
     def _exchanges(self) -> list[Exchange]:

@@ -81,8 +81,12 @@ class Geometry:
         return self.shortlists_offset + 4 * layout.MOST_PARTS * layout.CANDIDATE_WORDS
 
     @property
+    def second_header_offset(self) -> int:
+        return self.plan_offset + 64
+
+    @property
     def slot_words(self) -> int:
-        return (self.plan_offset + 64) // 4
+        return (self.second_header_offset + layout.TAIL_OFFSET) // 4
 
 
 def round_up(size: int, step: int) -> int:

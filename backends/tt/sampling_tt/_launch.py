@@ -5,7 +5,15 @@ import struct
 from dataclasses import fields
 from typing import Any, NamedTuple
 
-from sampling_core.backend import BackendConfig, RowSelection, ScoreResult, StepResult, phase
+from sampling_core.backend import (
+    BackendConfig,
+    Drafts,
+    RowParams,
+    RowSelection,
+    ScoreResult,
+    StepResult,
+    phase,
+)
 
 from ._chips import Chips, Kernel, Tensor, TensorSpec
 from ._declarations import words_of
@@ -36,13 +44,6 @@ class Draw(NamedTuple):
     bitmask: View = None
     raw: View = None
     """Only without `adjust`: otherwise `logits` are the raw ones."""
-
-
-class Runs(NamedTuple):
-    """The runs of `verify`, or with `offsets` those of `verify_packed`, whose `inputs` are the drafts."""
-
-    drafts: Tensor
-    offsets: Tensor = None
 
 
 class Launcher:
@@ -120,31 +121,33 @@ class Launcher:
         self,
         batch: Arguments,
         draw: Draw,
-        runs: Runs,
+        drafts: Drafts,
         positions: Tensor,
         result: StepResult[Tensor],
         exchange: Exchange,
     ) -> None:
-        """A step for each position. The finish skips the rows whose run has ended."""
-        is_packed, places = runs.offsets is not None, self._views.shape(result.tokens)[1]
-        packed_rows = self._views.shape(draw.logits)[-2] if is_packed else 0
-        batch = batch._replace(
-            positions=places, offsets=self._views.buffer(runs.offsets), packed_rows=packed_rows
+        """A step for each position, which passes over the requests whose run has ended."""
+        views, is_packed = self._views, drafts.offsets is not None
+        run_rows = self._reserve.empty(TensorSpec((batch.rows,), "uint32", False))
+        batch = self._with_outputs(batch, result)._replace(
+            positions=drafts.max_length,
+            run_rows=views.buffer(run_rows),
+            drafts=views.buffer(drafts.tokens),
+            offsets=views.buffer(drafts.offsets),
+            parents=views.buffer(drafts.parents),
+            packed_rows=views.shape(draw.logits)[-2] if is_packed else 0,
         )
-        for place in range(places):
-            at_place = batch._replace(
-                position=place,
-                noise_positions=self._views.numbers(Position(positions, place, is_packed)),
-                drafts=self._views.numbers(
-                    Position(runs.drafts, place if is_packed else max(place - 1, 0), is_packed)
-                ),
+        for place in range(drafts.max_length):
+            logits, bitmask, noise_positions = (
+                Position(each, place, is_packed) for each in (draw.logits, draw.bitmask, positions)
             )
-            if is_packed and place >= packed_rows:
+            at_place = batch._replace(position=place, noise_positions=views.numbers(noise_positions))
+            self._launch(UPDATE, at_place._replace(update=Update.MOVE_RUNS))
+            if is_packed and place >= batch.packed_rows:
                 # No run is this long, so the finish only has to fill the result's places.
-                self._launch(FINISH, self._with_outputs(at_place, result))
-                continue
-            logits, bitmask = (Position(each, place, is_packed) for each in (draw.logits, draw.bitmask))
-            self.draw(at_place, draw._replace(logits=logits, bitmask=bitmask), result, exchange)
+                self._launch(FINISH, at_place)
+            else:
+                self.draw(at_place, draw._replace(logits=logits, bitmask=bitmask), result, exchange)
 
     def write_kept(self, batch: Arguments, draw: Draw, kept: Tensor) -> None:
         if batch.rows:
@@ -155,24 +158,45 @@ class Launcher:
     def score(
         self, draw: Draw, tokens: Tensor, temperature: float | Tensor, result: ScoreResult[Tensor]
     ) -> None:
-        """The rows borrow the slots' room for their summaries, so as many go at a time as there are slots."""
         views, (rows, *count) = self._views, self._views.shape(result.ranks)
-        is_number = isinstance(temperature, float)
         batch = self._common._replace(
+            rows=rows,
             scores=True,
             scored=views.numbers(tokens, has_page_per_row=bool(count)),
             scored_count=math.prod(count),
-            temperatures=views.numbers(None if is_number else temperature),
-            temperature=struct.unpack("I", struct.pack("f", temperature))[0] if is_number else 0,
             max_logprobs=views.shape(result.top_ids)[1],
         )
-        if rows and self._chips.shards > 1:
+        self._launch_without_requests(SCORE, self._with_outputs(batch, result), draw, temperature)
+
+    def draw_with(self, params: RowParams, draw: Draw, result: StepResult[Tensor]) -> None:
+        views = self._views
+        batch = self._common._replace(
+            rows=views.shape(result.tokens)[-1],
+            seeds=views.buffer(params.seeds),
+            drawn_positions=views.buffer(params.positions),
+            top_ks=views.buffer(params.top_k),
+            top_ps=views.buffer(params.top_p),
+            min_ps=views.buffer(params.min_p),
+            min_p_after_top_p=self._config.conventions.min_p_after_top_p,
+        )
+        temperature = 1.0 if params.temperature is None else params.temperature
+        self._launch_without_requests(FINISH, self._with_outputs(batch, result), draw, temperature)
+
+    def _launch_without_requests(
+        self, last_kernel: Kernel, batch: Arguments, draw: Draw, temperature: float | Tensor
+    ) -> None:
+        """The rows borrow slots, so as many go at a time as there are of those."""
+        batch = batch._replace(table_page=1, header_offset=self._geometry.second_header_offset)
+        if isinstance(temperature, float):
+            batch = batch._replace(temperature=struct.unpack("I", struct.pack("f", temperature))[0])
+        else:
+            batch = batch._replace(temperatures=self._views.buffer(temperature))
+        if batch.rows and self._chips.shards > 1:
             draw = draw._replace(logits=self._gather(draw.logits, -1))
-        for first in range(0, rows, self._config.max_requests):
-            some = batch._replace(first_row=first, rows=min(rows, first + self._config.max_requests))
-            self._launch(
-                SCORE, self._with_outputs(self._summarise(some, draw, TokenScope.VOCABULARY), result)
-            )
+        for first in range(0, batch.rows, self._config.max_requests):
+            some = batch._replace(first_row=first, rows=min(batch.rows, first + self._config.max_requests))
+            self._launch(UPDATE, some._replace(update=Update.BORROW_SLOTS))
+            self._launch(last_kernel, self._summarise(some, draw, TokenScope.VOCABULARY))
 
     def _summarise(self, batch: Arguments, draw: Draw, scope: TokenScope) -> Arguments:
         """Launches the scan, the shortlist and the weighing. Returns the arguments for the kernel after them.

@@ -15,6 +15,8 @@ Signed = Annotated[int, "int32_t"]
 
 NONE = 2**32 - 1
 """Stands for a missing token, row or setting."""
+ENDED = NONE - 1
+"""Stands for the row of logits of a run that has ended."""
 
 TILE = 32
 """A tile has this many rows and columns."""
@@ -47,7 +49,9 @@ MAX_BAD_WORDS = BackendConfig.max_bad_words
 BAD_WORD_LENGTH = BackendConfig.max_bad_word_length
 
 # A slot is one page of the state tensor. These are the offsets of its parts, in bytes. After the arrays come
-# the summaries, the shortlists and the plan, at offsets that depend on the vocabulary: see `_geometry.py`.
+# the summaries, the shortlists, the plan and a second header, at offsets that depend on the vocabulary: see
+# `_geometry.py`. The rows of `score` and `draw` have no request. They borrow a slot's room for summaries,
+# which no request needs between steps, and put their settings in that second header.
 SETTINGS_OFFSET = 0
 PROGRESS_OFFSET = SETTINGS_OFFSET + PATCH_BYTES
 TAIL_OFFSET = PROGRESS_OFFSET + PATCH_BYTES
@@ -170,7 +174,7 @@ class RowPlan(NamedTuple):
 
 # A page of the row table has a header: the number of this chip's shard, and the bits that any slot's ScanMode
 # has. Then comes an entry for each row, and one for each slot: `slot << SLOT_SHIFT | ScanMode`, or NONE.
-# The first page has the rows of the last plan. In the second, a kernel puts those that the caller gave.
+# The first page has the rows of the last plan. In the second, a kernel puts those of one call.
 ROW_TABLE_HEADER = 32
 SLOT_SHIFT = 8
 
@@ -223,6 +227,10 @@ class Update(enum.IntEnum):
     SELECT_ROWS = 2
     APPEND = 3
     TAKE_BACK = 4
+    MOVE_RUNS = 5
+    """Find the row of logits that each request's run has at `position`."""
+    BORROW_SLOTS = 6
+    """Give each row of `score` or `draw` a slot, with settings in its second header."""
 
 
 class TokenScope(enum.IntEnum):
@@ -246,7 +254,7 @@ class Buffer(NamedTuple):
 
 
 class Indexing(NamedTuple):
-    """Row r of the batch has the index `r * stride + offset`, or if packed `offsets[r] * stride + offset`."""
+    """Row r of the batch has the index `r * stride + offset`, or if packed the one that `run_rows` has."""
 
     stride: int = 1
     offset: int = 0
@@ -306,6 +314,8 @@ class Arguments(NamedTuple):
     rows: int = 0
     """Where the launch's rows end."""
     table_page: int = 0
+    header_offset: int = SETTINGS_OFFSET
+    """Any other says that the rows have borrowed their slots."""
     noise_positions: Numbers = Numbers()
     blocks: int = 0
     block_chunks: int = 0
@@ -347,18 +357,29 @@ class Arguments(NamedTuple):
     # For `verify` and `verify_packed`. These are 0 in a step.
     positions: int = 0
     position: int = 0
-    drafts: Numbers = Numbers()
-    """The draft that leads to `position`."""
+    run_rows: Buffer = Buffer()
+    """For each request: ENDED, NONE if its offsets make it idle, or else its present row of packed logits."""
+    drafts: Buffer = Buffer()
+    """Those of `verify`, or the inputs of `verify_packed`."""
     offsets: Buffer = Buffer()
+    parents: Buffer = Buffer()
     packed_rows: int = 0
 
     # For `score`.
     scores: bool = False
     scored: Numbers = Numbers()
     scored_count: int = 0
-    temperatures: Numbers = Numbers()
+
+    # For `score` and `draw`, with a word for each row. The seeds have a page of two for each.
+    temperatures: Buffer = Buffer()
     temperature: int = 0
     """The bits of a float32, if there are no `temperatures`."""
+    seeds: Buffer = Buffer()
+    drawn_positions: Buffer = Buffer()
+    top_ks: Buffer = Buffer()
+    top_ps: Buffer = Buffer()
+    min_ps: Buffer = Buffer()
+    min_p_after_top_p: bool = False
 
     # On a mesh: each row's candidates from this shard, and those gathered from all shards.
     own_candidates: Buffer = Buffer()

@@ -7,7 +7,10 @@ from sampling_core.backend import InvalidParams
 from ._chips import Chips, Tensor
 
 _LOGITS = ("logits", "adjusted", "raw")
-_LISTS = ("out", "tokens", "pending", "rows", "positions", "inputs", "offsets", "temperature")
+_LISTS = (
+    *("out", "tokens", "pending", "rows", "positions", "inputs", "offsets", "parents"),
+    *("temperature", "top_k", "top_p", "min_p"),
+)
 
 
 class Tensors:
@@ -27,7 +30,7 @@ class Tensors:
         if tensor.dtype not in (torch.bfloat16, torch.float32) or tensor.ndim < 2:
             raise InvalidParams(
                 "from_torch takes logits of two axes or more in bfloat16, float16 or float32, or "
-                f"temperatures in float32, got {tensor.dtype} of shape {list(tensor.shape)}"
+                f"parameters in float32, got {tensor.dtype} of shape {list(tensor.shape)}"
             )
         return self._chips.send(self._split(tensor[None, None] if tensor.ndim == 2 else tensor), tiled=True)
 

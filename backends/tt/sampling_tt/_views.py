@@ -9,7 +9,7 @@ from ._layout import TILE, Buffer, Indexing, Numbers, Tiles, Words
 
 
 class Position(NamedTuple):
-    """Stands for one position of `verify` in a tensor: `tensor[:, place]`, or `tensor[offsets + place]`."""
+    """Stands for one position of `verify` in a tensor: `tensor[:, place]`, or the runs' packed rows."""
 
     tensor: Tensor
     place: int
@@ -58,4 +58,4 @@ def tensor_of(view: View) -> Tensor:
 def _indexing(view: View, positions: int) -> Indexing:
     if not isinstance(view, Position):
         return Indexing()
-    return Indexing(1 if view.is_packed else positions, view.place, view.is_packed)
+    return Indexing(is_packed=True) if view.is_packed else Indexing(positions, view.place)

@@ -17,6 +17,9 @@ FUZZ = [
     ("fuzz/engine-tokenspeed-raw-33", 3),
     ("fuzz/engine-tt-metal-processed-515", 2),
     ("fuzz/slots-tokenspeed-raw-33", 2),
+    ("fuzz/drafts-transformers-processed-65", 2),
+    ("trees.a_tree_may_be_deeper_than_any_pending_tokens", 1),
+    ("without_requests.a_row_draws_what_a_request_with_its_parameters_would.vllm-9001", 1),
 ]
 
 

@@ -2,7 +2,7 @@
 
 from sampling_conformance.cases import all_cases
 
-LACKING = {"min_tokens_yields"}
+LACKING = {"min_tokens_yields", "draft_probs"}
 _NEEDS = {case.name: case.needs for case in all_cases()}
 
 

@@ -76,6 +76,21 @@ class Batch:
         bitmask, drafts = (None if each is None else each[rows] for each in (self.bitmask, self.drafts))
         return Batch(self.logits[rows], self.requests[rows], bitmask, drafts)
 
+    def params_to_draw(self) -> dict[str, torch.Tensor]:
+        """The seeds, positions and filters of the batch's next step, as `draw` takes them on any backend."""
+
+        def column(name: str, dtype: torch.dtype) -> torch.Tensor:
+            values = [getattr(request.params, name) for request in self.requests]
+            return torch.tensor(values, dtype=dtype, device=self.logits.device)
+
+        top_ks = column("top_k", torch.int32)
+        return {
+            "seeds": column("seed", torch.int64)[:, None].view(torch.int32),
+            "positions": top_ks.new_tensor([len(request.output) - 1 for request in self.requests]),
+            "top_k": top_ks,
+            **{name: column(name, torch.float32) for name in ("temperature", "top_p", "min_p")},
+        }
+
 
 def make_batch(
     mode: Mode, rows: int, vocab_size: int, device: torch.device, recorded: torch.Tensor | None = None

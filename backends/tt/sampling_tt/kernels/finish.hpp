@@ -14,18 +14,18 @@ public:
         arguments_ = &arguments;
         table_.open(arguments);
         const bool writes_results = arguments.scope != TokenScope::kOwnShard;
-        for (uint32_t number = worker; number < arguments.rows; number += arguments.workers) {
+        for (uint32_t number = arguments.first_row + worker; number < arguments.rows; number += arguments.workers) {
             row_ = table_[number];
             results_.open(arguments, row_);
-            if (row_.entry == kNone) {
-                if (writes_results) results_.close(kNone, Status::kIdle);
-            } else if (arguments.position && writes_results && results_.run_has_ended(table_)) {
-                results_.close(kNone, Status::kOk);
-            } else if (row_.has_logits) {
+            if (row_.has_logits) {
                 open_.open(arguments, table_, row_);
                 if (arguments.scope == TokenScope::kVocabulary) draw_from_vocabulary();
                 else if (writes_results) draw_from_candidates();
                 else write_own_candidates();
+            } else if (writes_results) {
+                // A run that has ended keeps its status.
+                const Status without_slot = table_.borrows_slots() ? Status::kInvalid : Status::kIdle;
+                results_.close(kNone, row_.entry == kNone ? without_slot : Status::kOk);
             }
         }
     }

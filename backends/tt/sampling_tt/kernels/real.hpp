@@ -32,6 +32,16 @@ inline Real operator+(Real a, Real b) {
     return gap > 30 ? large : make_real(large.mantissa + (small.mantissa >> gap), large.exponent);
 }
 
+// By long division. `value` is positive.
+inline Real reciprocal(Real value) {
+    uint32_t quotient = 0, rest = 1u << 29;
+    for (uint32_t bit = 0; bit < 31; bit++, rest *= 2) {
+        const bool fits = rest >= static_cast<uint32_t>(value.mantissa);
+        quotient = 2 * quotient + fits, rest -= fits * value.mantissa;
+    }
+    return make_real(quotient, -value.exponent - 59);
+}
+
 // The bits of the nearest float32, with ties to even. A magnitude that overflows becomes `too_large`.
 inline uint32_t float32_of(Real value, uint32_t too_large) {
     const uint32_t sign = value.mantissa < 0 ? kSignBit : 0;

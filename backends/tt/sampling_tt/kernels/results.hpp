@@ -51,17 +51,10 @@ public:
         arguments_ = &arguments, row_ = &row;
         logprob_ = kMinusInfinityBits, rank_ = 0, run_status_ = Status::kOk, run_length_ = 0;
         top.open(arguments, arguments.positions ? row.number * arguments.positions + arguments.position : row.number);
-    }
-
-    // Call this at each position of `verify` but the first. It reads back the run so far, which has ended if the row
-    // has no more logits, or if the position before gave no token, or another token than its draft.
-    [[gnu::noinline]] bool run_has_ended(RowTable& table) {
-        const Arguments& arguments = *arguments_;
-        const uint32_t last = arguments.position - 1, number = row_->number;
-        run_status_ = read_word(arguments.status, 0, number, earlier_);
-        run_length_ = read_word(arguments.lengths, 0, number, earlier_);
-        if (run_length_ <= last || !row_->has_logits) return true;
-        return read_word(arguments.tokens, number, last, earlier_) != table.word_of(*row_, arguments.drafts);
+        if (arguments.position) {
+            run_status_ = read_word(arguments.status, 0, row.number, earlier_);
+            run_length_ = read_word(arguments.lengths, 0, row.number, earlier_);
+        }
     }
 
     void set_chosen(uint32_t logprob, uint32_t rank) { logprob_ = logprob, rank_ = rank; }
@@ -77,7 +70,7 @@ public:
         writer_.write(3, arguments.status, 0, number, std::max<uint32_t>(status, run_status_));
         if (in_run) writer_.write(4, arguments.lengths, 0, number, run_length_ + emits);
         if (arguments.reached.page_size) {
-            writer_.write(5, arguments.reached, page, place, emits ? row_->start + place : kNone);
+            writer_.write(5, arguments.reached, page, place, emits ? row_->packed_row : kNone);
         }
         top.close();
         wait_for_writes();

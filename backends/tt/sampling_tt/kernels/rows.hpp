@@ -2,18 +2,17 @@
 #pragma once
 
 #include "layout.hpp"
-#include "score_settings.hpp"
 
 namespace sampling {
 
 struct Row {
     uint32_t number;
-    uint32_t entry;  // its slot, shifted left by kSlotShift, and its ScanMode; kNone if it is idle
-    uint32_t start;  // where it starts in the tensors of `verify_packed`
-    bool has_logits;  // false if it is idle, or if its packed logits end before this launch's position
+    uint32_t entry;       // its slot, shifted left by kSlotShift, and its ScanMode; kNone if it is idle
+    uint32_t packed_row;  // where its run stands in the tensors of `verify_packed`
+    bool has_logits;      // false if it is idle, or if its run has ended
 
     uint32_t slot() const { return entry >> kSlotShift; }
-    uint32_t index(const Indexing& by) const { return (by.is_packed ? start : number) * by.stride + by.offset; }
+    uint32_t index(const Indexing& by) const { return by.is_packed ? packed_row : number * by.stride + by.offset; }
 };
 
 class RowTable {
@@ -25,12 +24,12 @@ public:
         const uint32_t rest = first < arguments.vocab_size ? arguments.vocab_size - first : 0;
         shard = {first, std::min(rest, arguments.shard_width)};
         columns = arguments.scope == TokenScope::kVocabulary ? Span{0, arguments.vocab_size} : shard;
-        offsets_.open(arguments.offsets, 0, 0, arguments.rows + 1);
-        is_plain_ = !arguments.scores && !arguments.offsets.page_size;
+        run_rows_.open(arguments.run_rows, 0, 0, arguments.rows);
+        has_runs_ = arguments.run_rows.page_size;
     }
 
     [[gnu::always_inline]] Row operator[](uint32_t number) {
-        if (!is_plain_) return packed_or_scored(number);
+        if (has_runs_) return in_run(number);
         const uint32_t entry = entry_of(number);
         return {number, entry, 0, entry != kNone};
     }
@@ -39,8 +38,9 @@ public:
     // or else `end`. The rows lie within one group of 32.
     template <typename Take>
     [[gnu::always_inline]] void for_each_row(uint32_t& number, uint32_t end, Take take) {
-        if (is_plain_ && end <= arguments_->max_rows) {
-            for (const uint32_t* entry = &words_[kRowTableHeader + number]; number < end; number++, entry++) {
+        const uint32_t first = arguments_->first_row;
+        if (!has_runs_ && end - first <= arguments_->max_rows) {
+            for (const uint32_t* entry = &words_[kRowTableHeader + number - first]; number < end; number++, entry++) {
                 if (*entry != kNone && !take(Row{number, *entry, 0, true})) return;
             }
         }
@@ -49,16 +49,18 @@ public:
         }
     }
 
+    bool borrows_slots() const { return arguments_->header_offset != kSettingsOffset; }
+
     // False if no row of the launch has any of these bits of ScanMode.
-    bool may_have(uint32_t modes) { return arguments_->scores || words_[1] & modes; }
+    bool may_have(uint32_t modes) { return borrows_slots() || words_[1] & modes; }
 
     // Several headers can be requested, waited for together, and then completed.
     void request_header(const Row& row, SlotHeader& header) {
-        if (!arguments_->scores) read(arguments_->state, row.slot(), kSettingsOffset, &header, sizeof(SlotHeader));
+        read(arguments_->state, row.slot(), arguments_->header_offset, &header, sizeof(SlotHeader));
     }
 
     void complete_header(const Row& row, SlotHeader& header) {
-        if (arguments_->scores || arguments_->noise_positions.buffer.page_size) apply_call(row, header);
+        if (arguments_->noise_positions.buffer.page_size) apply_position(row, header);
     }
 
     void read_header(const Row& row, SlotHeader& header) {
@@ -78,36 +80,25 @@ public:
 
 private:
     [[gnu::always_inline]] uint32_t entry_of(uint32_t number) {
-        return number < arguments_->max_rows ? words_[kRowTableHeader + number] : kNone;
+        const uint32_t place = number - arguments_->first_row;
+        return place < arguments_->max_rows ? words_[kRowTableHeader + place] : kNone;
     }
 
-    // A scored row has no request, and borrows a slot's room for its summaries, which no request needs between steps.
-    // The host has not read the offsets, so a request whose own two make no sense is idle.
-    [[gnu::noinline]] Row packed_or_scored(uint32_t number) {
-        const Arguments& arguments = *arguments_;
-        if (arguments.scores) {
-            return {number, (number - arguments.first_row) << kSlotShift | ScanMode::kWeights, 0, true};
-        }
-        const uint32_t entry = entry_of(number), start = offsets_[number], end = offsets_[number + 1];
-        if (entry == kNone || start >= end || end > arguments.packed_rows) return {number, kNone, 0, false};
-        return {number, entry, start, arguments.position < end - start};
+    [[gnu::noinline]] Row in_run(uint32_t number) {
+        const uint32_t entry = entry_of(number), packed_row = run_rows_[number];
+        if (entry == kNone || packed_row == kNone) return {number, kNone, 0, false};
+        return {number, entry, packed_row, packed_row != kEnded};
     }
 
-    [[gnu::noinline]] void apply_call(const Row& row, SlotHeader& header) {
-        const Arguments& arguments = *arguments_;
-        if (arguments.scores) {
-            const bool has_own = arguments.temperatures.buffer.page_size;
-            header.settings = score_settings(has_own ? word_of(row, arguments.temperatures) : arguments.temperature);
-        } else {
-            // The prompt's length serves only for the position (4.4), and is never written back.
-            Progress& progress = header.progress;
-            progress.prompt_length = word_of(row, arguments.noise_positions) + 1 - progress.output_length;
-        }
+    // The prompt's length serves only for the position (4.4), and is never written back.
+    [[gnu::noinline]] void apply_position(const Row& row, SlotHeader& header) {
+        Progress& progress = header.progress;
+        progress.prompt_length = word_of(row, arguments_->noise_positions) + 1 - progress.output_length;
     }
 
     const Arguments* arguments_;
-    bool is_plain_;
-    Window<uint32_t, 64> words_, offsets_;
+    bool has_runs_;
+    Window<uint32_t, 64> words_, run_rows_;
     Window<uint32_t, 16> word_;
 };
 

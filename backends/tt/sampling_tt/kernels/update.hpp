@@ -1,9 +1,11 @@
 // The kernel that changes slots between steps. A launch stores patches from the host, appends tokens, brings the bans
-// up to date, or makes a row table from the caller's `rows`.
+// up to date, moves the runs of a verification on, or makes a call's own row table.
 #pragma once
 
 #include "history.hpp"
+#include "row_settings.hpp"
 #include "rows.hpp"
+#include "runs.hpp"
 
 namespace sampling::update {
 
@@ -19,10 +21,13 @@ public:
         arguments_ = &arguments;
         table_.open(arguments);
         slots_.open(arguments.row_table, 0, 4 * (kRowTableHeader + arguments.max_rows), arguments.max_requests);
-        for (uint32_t item = worker; item < arguments.rows; item += arguments.workers) {
+        runs_.open(arguments);
+        for (uint32_t item = arguments.first_row + worker; item < arguments.rows; item += arguments.workers) {
             if (arguments.update == Update::kStorePatches) store_patch(item);
             else if (arguments.update == Update::kStartBans) start_bans(item);
             else if (arguments.update == Update::kSelectRows) select_row(item);
+            else if (arguments.update == Update::kMoveRuns) move_run(item);
+            else if (arguments.update == Update::kBorrowSlots) borrow_slot(item);
             else append_row(table_[item]);
         }
     }
@@ -53,7 +58,39 @@ private:
         for (uint32_t earlier = 0; earlier < number && entry != kNone; earlier++) {
             if (words_[earlier] == slot) entry = kNone;
         }
-        writer_.write(0, arguments.row_table, arguments.table_page, kRowTableHeader + number, entry);
+        write_entry(number, entry);
+    }
+
+    void move_run(uint32_t request) {
+        writer_.write(0, arguments_->run_rows, 0, request, runs_.next_row(request));
+        wait_for_writes();
+    }
+
+    void borrow_slot(uint32_t number) {
+        const Arguments& arguments = *arguments_;
+        const auto given = [&](const Buffer& buffer, uint32_t otherwise) {
+            return buffer.page_size ? read_word(buffer, 0, number, word_) : otherwise;
+        };
+        const uint32_t slot = number - arguments.first_row;
+        const uint32_t temperature = given(arguments.temperatures, arguments.temperature);
+        uint32_t mode = ScanMode::kWeights;
+        header_.progress = {};
+        if (arguments.scores) {
+            header_.settings = settings_at(temperature);
+        } else {
+            const int32_t top_k = given(arguments.top_ks, 0);
+            const RowParams params{temperature, top_k, given(arguments.top_ps, kOneBits), given(arguments.min_ps, 0)};
+            mode = settings_to_draw(arguments, params, header_.settings);
+            const uint32_t position = given(arguments.drawn_positions, 0);
+            word_.open(arguments.seeds, number, 0, 2);
+            header_.progress = {word_[0], word_[1], position + 1, 0};  // As if the prompt ended there (4.4).
+        }
+        write(arguments.state, slot, arguments.header_offset, &header_, sizeof(SlotHeader));
+        write_entry(slot, mode == kNone ? kNone : slot << kSlotShift | mode);
+    }
+
+    void write_entry(uint32_t place, uint32_t entry) {
+        writer_.write(0, arguments_->row_table, arguments_->table_page, kRowTableHeader + place, entry);
         wait_for_writes();
     }
 
@@ -86,6 +123,7 @@ private:
     Window<uint32_t, 16> word_;
     WordWriter<1> writer_;
     History history_;
+    Runs runs_;
 };
 
 }  // namespace sampling::update

@@ -199,14 +199,19 @@ def test_the_engine_calls_make_no_host_transfer(mesh):
         "positions": torch.arange(10, 15, dtype=torch.int32),
         "inputs": values.argmax(1).roll(1).int(),
         "offsets": torch.tensor([0, 3, 5], dtype=torch.int32),
+        "parents": torch.tensor([-1, 0, 0, -1, 0], dtype=torch.int32),
+        "seeds": torch.arange(10, dtype=torch.int32).view(5, 2),
+        "top_p": torch.tensor([1, 0.9, 0.5, 0, 2]),
     }
 
-    def calls(sampler, logits, rows, five_rows, positions, inputs, offsets):
+    def calls(sampler, logits, rows, five_rows, positions, inputs, offsets, parents, seeds, top_p):
         return (
             sampler.kept(logits, five_rows),
             sampler.score(logits, inputs, top=2).ranks,
             sampler.step(logits, five_rows, positions).tokens,
             sampler.verify_packed(logits, rows, inputs, offsets, 3).tokens,
+            sampler.verify_packed(logits, rows, inputs, offsets, 3, parents).reached,
+            sampler.draw(logits, seeds, positions, top_p=top_p).tokens,
         )
 
     def admit(sampler):
