@@ -26,8 +26,10 @@ def adapt() -> torch.library.Library:
     """The cache keeps the returned library, and so its operator, alive."""
     import vllm.v1.worker.cpu.shm  # noqa: F401  (vLLM's own stand-ins for streams and pinned memory)
     from vllm import _cpu_ops
+    from vllm.triton_utils import tl
     from vllm.v1.sample.ops import topk_topp_sampler
     from vllm.v1.worker.gpu.metrics import logits
+    from vllm.v1.worker.gpu.spec_decode import rejection_sampler_utils
 
     _cpu_ops.cpu_attn_get_scheduler_metadata = lambda **_: None
     _cpu_ops.cpu_attn_reshape_and_cache = _write_cache
@@ -36,6 +38,7 @@ def adapt() -> torch.library.Library:
     topk_topp_sampler.HAS_TRITON = False
     # The interpreter has no libdevice.
     logits.libdevice = types.SimpleNamespace(isnan=lambda values: values != values)
+    rejection_sampler_utils.tldevice = types.SimpleNamespace(log1p=lambda values: tl.log(1 + values))
     _adapt_interpreter()
     _keep_scheduling()
     library = torch.library.Library("_C", "FRAGMENT")

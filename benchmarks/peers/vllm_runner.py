@@ -39,6 +39,7 @@ class Runner:
         reasoning_config: Any = None,
         watermarker: Any = None,
         starting_up: bool = False,
+        draft_sample_method: str = "greedy",
         **sampler_options: Any,
     ) -> None:
         self.device, self.vocab_size, self.max_num_reqs = device, vocab_size, max_requests
@@ -51,7 +52,8 @@ class Runner:
             self.sampler = Sampler(*arguments, **sampler_options)
         else:
             self.sampler = GPUWatermarkSampler(watermarker, *arguments, **sampler_options)
-        speculation = SimpleNamespace(
+        self.speculative_config = speculation = SimpleNamespace(
+            draft_sample_method=draft_sample_method,
             num_speculative_tokens=max_drafts,
             enable_adaptive_verification=False,
             rejection_sample_method="standard",
@@ -129,9 +131,9 @@ class Runner:
         }
         return InputBatch(**fields)
 
-    def sample(self, logits: torch.Tensor, batch: InputBatch) -> Any:
+    def sample(self, logits: torch.Tensor, batch: InputBatch, draft_logits: Any = None) -> Any:
         if batch.num_draft_tokens:
-            return self.rejection_sampler(logits, batch, None)
+            return self.rejection_sampler(logits, batch, draft_logits)
         return self.sampler(logits, batch)
 
     def commit(self, batch: InputBatch, output: Any) -> list[list[int]]:

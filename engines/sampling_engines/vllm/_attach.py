@@ -1,13 +1,14 @@
 """Puts the library in the place of a model runner's samplers, or says why this engine cannot have it."""
 
-from typing import Any, NoReturn
+from typing import Any
 
 from vllm.v1.watermarking.gpu_sampler import GPUWatermarkSampler
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 
-from sampling_core import SlotSampler, Unsupported, __version__
+from sampling_core import SlotSampler, __version__
 
+from .._switch import refuse, require_features
 from ._log import logger
 from ._prompt_logprobs import PromptScorer
 from ._sampler import CoreRejectionSampler, CoreSampler
@@ -19,22 +20,17 @@ _MOST_LOGPROBS = 128
 def check_runner(runner: Any) -> None:
     """This much is known before the weights are loaded."""
     if not isinstance(runner, GPUModelRunner):
-        _refuse(f"the model runner {type(runner).__name__}, which is not vLLM's GPUModelRunner")
+        refuse(f"the model runner {type(runner).__name__}, which is not vLLM's GPUModelRunner")
     if runner.parallel_config.enable_batch_sharded_sampling:
-        _refuse(
+        refuse(
             "--enable-batch-sharded-sampling, which moves a request away from the rank that has its history"
         )
     if runner.model_config.use_fp64_gumbel:
-        _refuse("--use-fp64-gumbel, which asks for other noise than the specification's")
+        refuse("--use-fp64-gumbel, which asks for other noise than the specification's")
     if (speculation := runner.speculative_config) is None:
         return
     if (method := speculation.rejection_sample_method) not in ("standard", "block"):
-        _refuse(f"rejection_sample_method={method!r}, which keeps drafts that the model would not have drawn")
-    if speculation.draft_sample_method != "greedy":
-        logger.warning(
-            "sampling-core accepts fewer sampled drafts than vLLM's rejection sampler does. "
-            "Set draft_sample_method to 'greedy': the text stays the same."
-        )
+        refuse(f"rejection_sample_method={method!r}, which keeps drafts that the model would not have drawn")
 
 
 def attach(runner: Any, backend: str) -> CoreSampler | None:
@@ -44,7 +40,7 @@ def attach(runner: Any, backend: str) -> CoreSampler | None:
         logger.info("sampling-core has nothing to do in this worker, which draws no tokens.")
         return None
     if type(stock) not in (Sampler, GPUWatermarkSampler):
-        _refuse(f"this model, which brings a sampler of its own ({type(stock).__name__})")
+        refuse(f"this model, which brings a sampler of its own ({type(stock).__name__})")
     asked = runner.model_config.max_logprobs
     max_logprobs = min(_MOST_LOGPROBS if asked == -1 else asked, _MOST_LOGPROBS, runner.vocab_size)
     core = SlotSampler(
@@ -56,28 +52,26 @@ def attach(runner: Any, backend: str) -> CoreSampler | None:
         max_logprobs=max_logprobs,
         min_tokens_yields=True,
     )
-    _require_features(core, stock, speculates=stock_verifier is not None)
+    speculates = stock_verifier is not None
+    samples_drafts = speculates and runner.speculative_config.draft_sample_method != "greedy"
+    _require_features(core, stock, speculates, samples_drafts)
     runner.sampler = sampler = CoreSampler(core, stock, stock_verifier, max_logprobs)
     runner.prompt_logprobs_worker = PromptScorer(core, runner.prompt_logprobs_worker, max_logprobs)
     logger.info(
         "Sampling through sampling-core %s, with the backend %s on %s.",
         *(__version__, core.backend_name, core.device_info.name),
     )
-    if stock_verifier is not None:
+    if speculates:
         runner.rejection_sampler = CoreRejectionSampler(sampler, stock_verifier)
+    if samples_drafts:
+        logger.info("sampling-core accepts sampled drafts by rejection sampling, so they change seeded text.")
+    elif speculates:
         logger.info("sampling-core keeps a draft only if it is the token drawn, so drafts change no text.")
     return sampler
 
 
-def _require_features(core: SlotSampler, stock: Any, speculates: bool) -> None:
+def _require_features(core: SlotSampler, stock: Any, speculates: bool, samples_drafts: bool) -> None:
     needs_kept = stock.return_sampling_mask or stock.logprobs_mode == "processed_logprobs"
     needed = {"device_rows": True, "score": True, "verify_packed": speculates, "kept": needs_kept}
-    missing = [
-        name for name, is_needed in needed.items() if is_needed and name not in core.capabilities.features
-    ]
-    if missing:
-        _refuse(f"vLLM with the backend {core.backend_name!r}, which lacks the features {', '.join(missing)}")
-
-
-def _refuse(what: str) -> NoReturn:
-    raise Unsupported(f"sampling-core cannot serve {what}. Change that, or unset SAMPLING_CORE_BACKEND.")
+    needed["draft_probs"] = samples_drafts
+    require_features("vLLM", core.backend_name, core.capabilities.features, needed)

@@ -90,7 +90,7 @@ class CoreSampler(StandIn):
         if drafts is None:
             result = core.step(turn.logits, turn.rows)
         else:
-            result = core.verify_packed(turn.logits, turn.rows, *drafts)
+            result = core.verify_packed(turn.logits, turn.rows, *drafts[:3], draft_probs=drafts.draft_probs)
         if needs & MAY_BE_EMPTY or stock.compute_nans:
             self._append_zero_where_empty(result, turn.rows)
         if drafts is None or result.lengths is None:
@@ -168,6 +168,6 @@ class CoreRejectionSampler(StandIn):
         self.stock.enable_adaptive_verification = enabled
 
     def __call__(self, logits: Tensor, batch: Any, draft_logits: Any = None) -> Any:
-        drafts = drafts_of(batch, self.stock.sampler, logits.shape[0])
+        drafts = drafts_of(batch, self.stock.sampler, logits.shape[0], draft_logits)
         by_stock = functools.partial(self.stock, draft_logits=draft_logits)
         return self._sampler.sample_batch(logits, batch, drafts, by_stock)

@@ -7,13 +7,16 @@ from numpy.typing import NDArray
 from torch import Tensor
 from vllm.v1.worker.gpu.spec_decode.rejection_sampler import gather_draft_sampled
 
+from sampling_core import DraftProbs
+
 
 class Drafts(NamedTuple):
-    """The arguments of `verify_packed` that say where each request's run lies in the logits."""
+    """The arguments of `verify_packed` that describe each request's run."""
 
     inputs: Tensor
     offsets: Tensor
     max_length: int
+    draft_probs: DraftProbs | None = None
 
 
 class Turn(NamedTuple):
@@ -26,8 +29,8 @@ class Turn(NamedTuple):
     """None if every request has one row of logits."""
 
 
-def drafts_of(batch: Any, stock: Any, total: int) -> Drafts:
-    """`total` is the number of rows of logits."""
+def drafts_of(batch: Any, stock: Any, total: int, draft_logits: Any) -> Drafts:
+    """`total` is the number of rows of logits. vLLM keeps `draft_logits` only if it samples its drafts."""
     if batch.has_prefill and batch.num_draft_tokens_per_req[batch.is_prefilling_np].any():
         # The drafts of a request that is still within its prompt are placeholders, which this blanks.
         inputs, _ = gather_draft_sampled(
@@ -42,4 +45,7 @@ def drafts_of(batch: Any, stock: Any, total: int) -> Drafts:
         inputs = batch.input_ids[:total]
     else:
         inputs = batch.input_ids.index_select(0, batch.logits_indices)
-    return Drafts(inputs, batch.cu_num_logits, stock.num_speculative_tokens)
+    probs = None
+    if draft_logits is not None:
+        probs = DraftProbs(draft_logits.values, stock.sampling_states.temperature.gpu, by_slot=True)
+    return Drafts(inputs, batch.cu_num_logits, stock.num_speculative_tokens, probs)

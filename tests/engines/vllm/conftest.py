@@ -1,4 +1,4 @@
-"""Most of these tests need vLLM, which scripts/test-vllm installs. With a GPU, those in-process use it."""
+"""These tests need vLLM, which scripts/test-engine installs. With a GPU, those in-process use it."""
 
 import logging
 import os

@@ -9,6 +9,7 @@ from vllm.sampling_params import StructuredOutputsParams
 from vllm_decoding import (
     DEVICE,
     MAX_DRAFTS,
+    MAX_REQUESTS,
     PROMPT,
     VOCAB_SIZE,
     assert_same,
@@ -91,6 +92,30 @@ def test_right_drafts_are_accepted_and_wrong_ones_counted_as_rejected():
     output = runner.sample(logits.to(DEVICE), batch)
     assert runner.commit(batch, output) == [rest[:4], rest[:2], rest[:1], rest[:1]]
     assert output.num_rejected.tolist() == [0, 2, 2, 0]
+
+
+def test_sampled_drafts_are_accepted_as_often_as_by_stock():
+    from vllm.v1.worker.gpu.spec_decode.draft_logits import DraftLogitsCache
+
+    def accepted(runner):
+        """A perfect drafter, a useless one and a greedy request's wrong one, in slots other than the rows."""
+        temperatures = {"perfect": 0.7, "useless": 1.0, "greedy": 0.0}
+        for name, temperature in temperatures.items():
+            runner.add(name, params(temperature=temperature), PROMPT)
+        runner.flush()
+        names, logits = list(temperatures), torch.zeros(VOCAB_SIZE, device=DEVICE)
+        logits[:2], logits[500:] = 1, -100
+        runner.commit(batch := runner.batch(names), runner.sample(logits.repeat(3, 1), batch))
+        cache = DraftLogitsCache(
+            MAX_REQUESTS, MAX_DRAFTS, VOCAB_SIZE, dtype=logits.dtype, fill=0, device=DEVICE
+        )
+        cache.values[runner.req_states.req_id_to_index["perfect"]] = logits
+        cache.values[runner.req_states.req_id_to_index["useless"], :, 7] = 100
+        batch = runner.batch(names, {"perfect": [0, 1, 400], "useless": [7, 7, 7], "greedy": [0, 1, 0]})
+        return runner.sample(logits.repeat(12, 1), batch, cache).num_sampled.tolist()
+
+    options = {"max_drafts": MAX_DRAFTS, "draft_sample_method": "probabilistic"}
+    assert accepted(ours(**options)) == accepted(stock(**options)) == [4, 1, 2]
 
 
 def test_drafts_within_the_prompt_are_placeholders():

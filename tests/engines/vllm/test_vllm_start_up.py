@@ -33,7 +33,7 @@ def test_another_runner_is_refused():
 def runner_with(**changes):
     runner = object.__new__(GPUModelRunner)
     switches = {"enable_batch_sharded_sampling": False, "use_fp64_gumbel": False}
-    settings = switches | {"rejection_sample_method": "standard", "draft_sample_method": "greedy"} | changes
+    settings = switches | {"rejection_sample_method": "standard"} | changes
     runner.parallel_config = runner.model_config = runner.speculative_config = SimpleNamespace(**settings)
     return runner
 
@@ -52,11 +52,11 @@ def test_a_setting_that_we_cannot_honour_is_refused(setting, value, named):
         check_runner(runner_with(**{setting: value}))
 
 
-def test_sampled_drafts_earn_a_warning(log):
-    check_runner(runner_with())
-    assert not log.text
-    check_runner(runner_with(draft_sample_method="probabilistic"))
-    assert "Set draft_sample_method to 'greedy'" in log.text
+@pytest.mark.parametrize(("method", "said"), [("greedy", "change no text"), ("probabilistic", "rejection")])
+def test_the_log_says_how_drafts_are_accepted(method, said, log):
+    with log.at_level("INFO", "vllm.sampling_core"):
+        ours(max_drafts=MAX_DRAFTS, draft_sample_method=method)
+    assert said in log.text
 
 
 def test_a_models_own_sampler_is_refused():
