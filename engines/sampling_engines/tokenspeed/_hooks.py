@@ -1,0 +1,32 @@
+"""The two places where the plugin enters TokenSpeed."""
+
+import functools
+from typing import Any
+
+from tokenspeed.runtime.sampling import registry
+from tokenspeed.runtime.sampling.sampling_params import SamplingParams
+
+from sampling_core import SamplingError, check_request
+
+from ._backend import CoreSamplingBackend
+from ._params import translate
+
+_NAME = "sampling_core"
+
+
+def install_hooks() -> None:
+    registry.register_backend(_NAME, CoreSamplingBackend)
+    # The command line takes only the built-in names, and fills in a default before any plugin is loaded.
+    registry._resolve_backend_name = lambda server_args: _NAME
+    stock_verify = SamplingParams.verify
+
+    # A request that failed at admission would end the engine. Refused here, it gets an error of its own.
+    @functools.wraps(stock_verify)
+    def verify(params: Any, vocab_size: int) -> None:
+        stock_verify(params, vocab_size)
+        try:
+            check_request(translate(params), vocab_size=vocab_size)
+        except SamplingError as error:
+            raise ValueError(str(error)) from None
+
+    SamplingParams.verify = verify
