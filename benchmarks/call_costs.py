@@ -12,7 +12,7 @@ from sampling_core import DraftProbs, Sampler
 from sampling_tools.bench.timing import Graph, calls_in_a_graph, time_on_the_host
 from sampling_tools.bench.workloads import MODES, TEMPERATURE, Batch, make_batch
 
-NODES, DRAFTS = 16, 4
+NODES, LEVELS, DRAFTS = 16, 5, 4
 Call = Callable[[], Any]
 
 
@@ -25,16 +25,20 @@ def draw(sampler: Sampler, batch: Batch) -> Call:
     return functools.partial(sampler.draw, batch.logits, **batch.params_to_draw())
 
 
-def trees(sampler: Sampler, batch: Batch) -> Call:
-    """Binary trees of depth 4, in which each first child is its parent's likeliest token."""
-    logits, count = batch.logits, len(batch.logits) // NODES
-    sampler.prepare_step(batch.requests[::NODES])
-    nodes = torch.arange(len(logits), device=logits.device) % NODES
+def binary_trees(logits: torch.Tensor) -> dict[str, torch.Tensor]:
+    """The tensors of `verify_packed` for trees in which each first child is its parent's likeliest token."""
+    rows = torch.arange(len(logits), device=logits.device)
+    nodes = rows % NODES
     parents = (nodes - 1) // 2
-    above = torch.arange(len(logits), device=logits.device) - nodes + parents.relu()
-    inputs = logits.topk(2).indices[above, (nodes + 1) % 2]
-    offsets = torch.arange(count + 1, device=logits.device) * NODES
-    return functools.partial(sampler.verify_packed, logits, inputs, offsets, 5, parents)
+    inputs = logits.topk(2).indices[rows - nodes + parents.relu(), (nodes + 1) % 2]
+    offsets = torch.arange(0, len(logits) + 1, NODES, device=logits.device)
+    return {"inputs": inputs, "offsets": offsets, "parents": parents}
+
+
+def trees(sampler: Sampler, batch: Batch) -> Call:
+    sampler.prepare_step(batch.requests[::NODES])
+    tensors = binary_trees(batch.logits)
+    return functools.partial(sampler.verify_packed, batch.logits, max_length=LEVELS, **tensors)
 
 
 def chains(sampler: Sampler, batch: Batch, is_sampled: bool = False) -> Call:

@@ -11,11 +11,12 @@ import sys
 from typing import Any
 
 import torch
+from call_costs import LEVELS, NODES, binary_trees
 
 from sampling_conformance import ShadowedSampler
-from sampling_tools.bench.workloads import MODES, PENALTIES, Mode, make_batch
+from sampling_tools.bench.workloads import MODES, PENALTIES, Batch, make_batch
 
-ROWS, STEPS = 32, 2
+STEPS = 2
 CARD_GRIDS = {"BLACKHOLE": (11, 10), "WORMHOLE_B0": (8, 7)}
 ALL_MODES = MODES | {
     "greedy+penalties": MODES["greedy"].changed(**PENALTIES),
@@ -26,37 +27,43 @@ DEFAULT_MODES = ["greedy", "greedy+penalties", "full", "full+bitmask", "min-p", 
 DEFAULT_MODES += ["full+logprob", "top-p+penalties"]
 
 
-def measure(mode: Mode, vocab_size: int, mesh: Any, cores: Any, draws: bool) -> tuple[int, int]:
-    """A step's clocks and its uncharged rounds. The probes take a run of their own, of the same steps."""
+def measure(call_name: str, batch: Batch, mesh: Any, cores: Any) -> tuple[int, int]:
+    """A call's clocks and its uncharged rounds. The probes take a run of their own, of the same calls."""
     from tt_probes import Probes
 
-    batch, probes = make_batch(mode, ROWS, vocab_size, torch.device("cpu")), Probes(mesh, cores)
+    (rows, vocab_size), probes = batch.logits.shape, Probes(mesh, cores)
+    requests = batch.requests[:: NODES if call_name == "trees" else 1]
     options = {"sub_core_grids": cores}
     with ShadowedSampler(
-        "tt", vocab_size=vocab_size, max_requests=ROWS, device=mesh, backend_options=options
+        "tt", vocab_size=vocab_size, max_requests=rows, device=mesh, backend_options=options
     ) as shadow:
         sampler = shadow.sampler
-        inputs = [
-            None if each is None else sampler.from_torch(each) for each in (batch.logits, batch.bitmask)
-        ]
-        call, params = functools.partial(sampler.step, *inputs), batch.params_to_draw()
-        if draws:
-            on_chip = {name: sampler.from_torch(tensor) for name, tensor in params.items()}
-            call = functools.partial(sampler.draw, inputs[0], bitmask=inputs[1], **on_chip)
+        method, check, more = {
+            "step": (sampler.step, shadow.check_step, {}),
+            "draw": (sampler.draw, shadow.check_drawn, batch.params_to_draw()),
+            "trees": (
+                sampler.verify_packed,
+                shadow.check_packed,
+                binary_trees(batch.logits) | {"max_length": LEVELS},
+            ),
+        }[call_name]
+        arguments = {"logits": batch.logits, "bitmask": batch.bitmask, **more}
+        on_chip = {
+            name: sampler.from_torch(each) if torch.is_tensor(each) else each
+            for name, each in arguments.items()
+        }
+        call = functools.partial(method, **on_chip)
         sampler.warm_up(call)
-        shadow.prepare_step(batch.requests)
+        shadow.prepare_step(requests)
         before, start = probes.clock(), probes.clock()
         results = [call() for _ in range(STEPS)]
         # Reading the clock takes clocks too.
         clocks = probes.clock() - start - (start - before)
         for result in results:
-            if draws:
-                shadow.check_drawn(result, batch.logits, bitmask=batch.bitmask, **params)
-            else:
-                shadow.check_step(result, batch.logits, batch.bitmask)
+            check(result, **arguments)
 
         sampler.release_all()
-        sampler.prepare_step(batch.requests)
+        sampler.prepare_step(requests)
         with probes.counting_uncharged() as uncharged:
             for _ in range(STEPS):
                 call()
@@ -68,7 +75,8 @@ def main() -> None:
     plain = [name for name, mode in ALL_MODES.items() if mode.logits != "real" and not mode.drafts]
     parser.add_argument("--modes", nargs="+", choices=plain, default=DEFAULT_MODES)
     parser.add_argument("--vocab-size", type=int, nargs="+", default=[131_072])
-    parser.add_argument("--draw", action="store_true", help="count `draw`, with the modes' filters alone")
+    parser.add_argument("--rows", type=int, default=32, help=f"of logits; a tree has {NODES}")
+    parser.add_argument("--call", choices=["step", "draw", "trees"], default="step")
     arguments = parser.parse_args()
     if not os.environ.get("TT_METAL_SIMULATOR"):
         sys.exit("this benchmark needs the simulator: set TT_METAL_SIMULATOR, as docs/tt.md describes")
@@ -79,11 +87,12 @@ def main() -> None:
     mesh = ttnn.open_mesh_device(ttnn.MeshShape(1, 1))
     width, height = CARD_GRIDS[mesh.arch().name]
     cores = ttnn.CoreRangeSet([ttnn.CoreRange(ttnn.CoreCoord(0, 0), ttnn.CoreCoord(width - 1, height - 1))])
-    print(f"One step of {ROWS} rows in bfloat16, on {width * height} cores of a simulated {mesh.arch().name}")
+    print(f"{arguments.rows} rows in bfloat16, on {width * height} cores of a simulated {mesh.arch().name}")
     print(f"{'vocabulary':>10}  {'mode':<18}{'clocks':>10}{'uncharged':>10}{'work':>10}")
     for vocab_size in arguments.vocab_size:
         for name in arguments.modes:
-            clocks, rounds = measure(ALL_MODES[name], vocab_size, mesh, cores, arguments.draw)
+            batch = make_batch(ALL_MODES[name], arguments.rows, vocab_size, torch.device("cpu"))
+            clocks, rounds = measure(arguments.call, batch, mesh, cores)
             print(
                 f"{vocab_size:>10,}  {name:<18}{clocks:>10,}{rounds:>10,}{clocks + rounds:>10,}", flush=True
             )
