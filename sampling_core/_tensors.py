@@ -179,6 +179,9 @@ class TensorChecks:
         self.exact_tokens("positions", params.positions, (rows,))
         if params.top_k is not None:
             self.exact_tokens("top_k", params.top_k, (rows,))
+            # Kernels read these with a sign, so a large unsigned one would seem to be out of range.
+            if self._describe("top_k", params.top_k)[1] == "uint32":
+                raise InvalidParams("top_k must hold integers as int32 or int64, got uint32")
         for name in ("temperature", "top_p", "min_p"):
             if (tensor := getattr(params, name)) is not None:
                 shape, dtype = self._describe(name, tensor)

@@ -112,6 +112,7 @@ BAD_CALLS = [
     (lambda s: s.draw(LOGITS, ZEROS, ZEROS, 0.7), InvalidParams, "temperature must be a torch.Tensor"),
     (lambda s: s.draw(LOGITS, ZEROS, ZEROS, torch.ones(2, 1)), InvalidParams, r"got float32 \[2, 1\]"),
     (lambda s: s.draw(LOGITS, ZEROS, ZEROS, top_k=ZEROS.float()), InvalidParams, "top_k must hold integers"),
+    (lambda s: s.draw(LOGITS, ZEROS, ZEROS, top_k=ZEROS.to(torch.uint32)), InvalidParams, "top_k .* uint32"),
     (lambda s: s.draw(LOGITS, ZEROS, ZEROS, top_p=ZEROS), InvalidParams, r"top_p must be float32 \[2\]"),
     (lambda s: s.draw(LOGITS[:, :3], ZEROS, ZEROS), InvalidParams, "3 columns, but vocab_size is 4"),
     (lambda s: packed(s, inputs=ZEROS[:1]), InvalidParams, r"inputs must be \[2\]"),

@@ -81,6 +81,14 @@ def a_row_with_a_refused_value_is_invalid(trial: Trial) -> None:
     require_tokens("4.6", result, [0] * 10 + [1] * 5 + [0])
 
 
+@CASES.add("1", "4.6", needs=Needs(features=_DRAW, vocab_size=40, rows=6))
+def a_top_k_is_read_as_widely_as_the_backends_tensor_holds_it(trial: Trial) -> None:
+    shadow, logits = trial.open(40, 2), as_logits(trial, bell_curve(1, 6, 40, spread=0.1))
+    given = torch.tensor([2**31, 2**32 - 2, 2**32 + 1, 2**63 - 1, -(2**32), 3 - 2**32])
+    held = shadow.sampler.to_torch(shadow.sampler.from_torch(given)).cpu()
+    shadow.draw(logits, torch.arange(6), ids_of([5] * 6), top_k=held)
+
+
 @CASES.add("2.6", "4.6", "7.1", needs=Needs(features=(*_DRAW, "bitmask"), vocab_size=40, rows=5))
 def requests_are_left_alone_and_minus_1_is_a_seed(trial: Trial) -> None:
     shadow, logits = trial.open(40, 2), as_logits(trial, bell_curve(1, 5, 40, spread=0.5))

@@ -65,9 +65,13 @@ class FakeDraftingEngine(FakeSlotEngine):
             values = [getattr(params, name) for params in requests]
             if chance(draw, 25):
                 values[0] = -2 if name == "top_k" else draw(st.sampled_from([-1.0, math.inf, math.nan]))
-            if chance(draw, 85):
-                is_whole = name == "top_k"
-                columns[name] = integers(draw, values) if is_whole else torch.tensor(values).float()
+            if not chance(draw, 85):
+                continue
+            if name == "top_k":
+                # A device may have no wider integers. A fixed case gives those to one that has.
+                columns[name] = integers(draw, [min(value, 2**31 - 1) for value in values])
+            else:
+                columns[name] = torch.tensor(values).float()
         seeds = torch.from_numpy(bulk_random(draw).integers(-(2**63), 2**63, count))
         positions = integers(draw, [draw(st.sampled_from(POSITIONS)) for _ in range(count)])
         scores, masks = draw(logits(scope, count)), draw(occasional_bitmasks(scope, count))
