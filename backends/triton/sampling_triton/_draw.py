@@ -71,7 +71,7 @@ def arguments_of(
             groups.drafted(draw.draft_probs, state.new_scratch(programs)),
             draw.draft_probs.values,
         )
-    optional = draw.trees, params, drafted, draw.probs_out is not None
+    optional = draw.trees, params, drafted, drafted is not None, draw.probs_out is not None
     other = raw if probs is None else group_logits(probs)
     aligned, speculates = groups.are_aligned(logits, other), draw.pending is not None
     variant = (

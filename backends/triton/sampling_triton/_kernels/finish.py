@@ -64,6 +64,7 @@ def finish(
     trees: Trees,
     params: Params,
     drafted: Drafted,
+    JUDGES_DRAFTS: tl.constexpr,
     WRITES_PROBS: tl.constexpr,
     PROCESSED_LOGPROBS: tl.constexpr,
     YIELDS: tl.constexpr,  # Whether 2.9 applies.
@@ -90,7 +91,7 @@ def finish(
         row = open_row(
             program, own_logits, own_bitmask, pending, scratch, slots, slot_number, ADJUSTS, SPECULATES
         )
-        if WRITES_PROBS or drafted is not None:
+        if WRITES_PROBS or JUDGES_DRAFTS:
             row = for_weighing(row)
         filters = load_filters(row.slot)
         scale = as_float(tl.load(row.slot + SCALE))
@@ -102,13 +103,13 @@ def finish(
 
         ranking, has_nan = rank_row(row, scale, stream, length, YIELDS and ADJUSTS)
         token, status = 0, tl.where(ranking.best == -INF, EMPTY, tl.where(has_nan, NAN, OK))
-        if drafted is not None:
+        if JUDGES_DRAFTS:
             tl.store(row.scratch + POSITION_REJECTED, 0)
         if WRITES_PROBS:
             store_distribution(row, no_distribution())
         if status != EMPTY:
             drawn = draw(ranking, filters, stream)
-            if drafted is not None:
+            if JUDGES_DRAFTS:
                 draft = next_draft(drafted, row, program, slot_number, scratch, ALIGNED)
                 if (draft.token >= 0) & (ranking.best < INF):
                     emitted, is_rejected = judge(ranking, filters, drawn, draft, stream)
@@ -131,7 +132,7 @@ def finish(
         if SPECULATES:
             if verifies:
                 accept_drafts(
-                    outputs, row, program, scratch.size, status, top_n >= 0, is_packed, drafted is not None
+                    outputs, row, program, scratch.size, status, top_n >= 0, is_packed, JUDGES_DRAFTS
                 )
         elif (outputs.commit != 0) & (status != EMPTY):
             _append_token(row, token, length)

@@ -215,6 +215,7 @@ def scan(
     trees: Trees,  # This and the next two are None unless the call has them.
     params: Params,
     drafted: Drafted,
+    JUDGES_DRAFTS: tl.constexpr,  # Whether there is a `drafted`, which Triton 3.6 cannot compare with None.
     WRITES_PROBS: tl.constexpr,  # Whether `write_probs` follows, and needs the distribution drawn from.
 ) -> None:
     """The grid is (rows * positions, blocks)."""
@@ -243,7 +244,7 @@ def scan(
         row = open_row(
             program, own_logits, own_bitmask, pending, scratch, slots, slot_number, ADJUSTS, SPECULATES
         )
-        if WRITES_PROBS or drafted is not None:
+        if WRITES_PROBS or JUDGES_DRAFTS:
             row = for_weighing(row)
         if SPECULATES:
             tl.store(row.scratch + POSITIONS_DRAWN, 0, mask=first_chunk == 0)
@@ -254,7 +255,7 @@ def scan(
         else:
             loaded_raw = load_logits(logits_of(raw, program, slots.vocab_size, ALIGNED), tokens, True)
             _summarise(row, rows, program, first_chunk, loaded, loaded_raw, bitmask_words)
-        if drafted is not None:
+        if JUDGES_DRAFTS:
             draft = next_draft(drafted, row, program, slot_number, scratch, ALIGNED)
             if draft.token >= 0:
                 summarise_draft(
