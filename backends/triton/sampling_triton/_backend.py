@@ -98,9 +98,6 @@ class TritonBackend(Backend[Tensor]):
         )
         return self._draw(Draw(logits, self.row_selection, bitmask=bitmask, pending=pending, probs_out=probs))
 
-    def verify(self, logits: Tensor, drafts: Tensor, bitmask: Tensor | None) -> StepResult[Tensor]:
-        return self.verify_drafts(logits, Drafts(drafts, logits.shape[1]), bitmask)
-
     def verify_drafts(self, logits: Tensor, drafts: Drafts, bitmask: Tensor | None) -> StepResult[Tensor]:
         tokens, max_length, offsets, parents, probs = drafts
         shape = logits.shape[0] if offsets is None else offsets.shape[0] - 1, max_length
@@ -108,7 +105,15 @@ class TritonBackend(Backend[Tensor]):
         if offsets is not None:
             result.reached = self._results.new_reached(shape)
         if parents is None:
-            draw = Draw(logits, self.row_selection, True, bitmask, None, tokens, offsets, draft_probs=probs)
+            draw = Draw(
+                logits,
+                self.row_selection,
+                commit=True,
+                bitmask=bitmask,
+                pending=tokens,
+                offsets=offsets,
+                draft_probs=probs,
+            )
             self.begin_change()
             self._launcher.draw(draw, result)
         else:

@@ -40,7 +40,7 @@ def _append_emitted(
     scratch_size: tl.tensor,
     positions: tl.tensor,
     tokens: tl.tensor,  # a pointer to the first position's token
-    JUDGES: tl.constexpr,
+    JUDGES_DRAFTS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Returns the row's status, and the number of tokens that it emits."""
     length, last, status, start = output_length(row.slot), positions - 1, 0, 0
@@ -50,7 +50,7 @@ def _append_emitted(
         drafts = tl.load(row.pending.start + places * row.pending.stride, mask=places < last, other=0)
         # The last position that counts is the first one that is empty or differs from its draft.
         ends = (statuses > NAN) | (drawn != drafts.to(tl.int64))
-        if JUDGES:
+        if JUDGES_DRAFTS:
             rejections = first_scratch + places.to(tl.int64) * scratch_size + POSITION_REJECTED
             ends |= tl.load(rejections, mask=places < last, other=0, cache_modifier=PAST_L1) != 0
         last = tl.min(tl.where(ends, tl.minimum(places, last), last))
@@ -79,7 +79,7 @@ def accept_drafts(
     status: tl.tensor,  # of this position, whose token is stored already
     has_logprobs: tl.tensor,
     is_packed: tl.tensor,
-    JUDGES: tl.constexpr,  # Whether 8.2 applies. POSITION_REJECTED is then stored already.
+    JUDGES_DRAFTS: tl.constexpr,  # Whether 8.2 applies. POSITION_REJECTED is then stored already.
 ) -> None:
     """Every position calls this. The last one to do so appends what is emitted, and blanks the rest."""
     tl.store(row.scratch + POSITION_STATUS, status)
@@ -91,7 +91,7 @@ def accept_drafts(
     if _finishes_last(first_scratch, program.positions):
         tokens = outputs.tokens + first
         row_status, emitted = _append_emitted(
-            row, first_scratch, scratch_size, program.positions, tokens, JUDGES
+            row, first_scratch, scratch_size, program.positions, tokens, JUDGES_DRAFTS
         )
         tl.store(outputs.statuses + program.row, row_status)
         tl.store(outputs.lengths + program.row, emitted)
