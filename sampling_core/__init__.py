@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from ._result import ScoreResult, Status, StepResult
     from ._sampler import Sampler
     from ._slot_sampler import SlotSampler
+    from ._thinking import ThinkingMarkers
 else:
     # Names load on first use: torch takes seconds, and the command must be ready for Ctrl-C before that.
     # The light modules come first. The last is an adapter, which the library itself never needs.
@@ -79,6 +80,7 @@ __all__ = [
     "StepOrderError",
     "StepPlan",
     "StepResult",
+    "ThinkingMarkers",
     "Unsupported",
     "available_backends",
     "check_request",

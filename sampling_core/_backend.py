@@ -45,6 +45,8 @@ class Capabilities:
     "min_tokens_yields": clause 2.9 is followed if the config asks for it.
     "verify_packed" and "trees": `verify_drafts` takes `Drafts.offsets`, and `Drafts.parents`.
     "draft_probs": `verify_drafts` takes `Drafts.probs`, and `propose_with_probs` works.
+    "ordered_history": clauses 2.7 and 2.8, and bad words of any length. `History.recent` is filled.
+    "thinking": clause 2.10. `History.recent` and `History.thought_start` are filled.
     "kept", "score" and "draw": the method of that name works.
     """
 

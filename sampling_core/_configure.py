@@ -9,6 +9,7 @@ from ._plan import CONVENTIONS, BackendConfig
 from ._requests import checks
 from ._requests.checks import TokenIds
 from ._requests.encode import encode_settings, engine_history
+from ._thinking import ThinkingMarkers
 
 _NOT_IN_CONFIG = ("backend", "salt_duplicate_seeds", "process_group")
 
@@ -23,6 +24,8 @@ def configure(
     max_logprobs: int = 20,
     max_biased_ids: int = 1024,
     min_tokens_yields: bool = False,
+    history_window: int = 2048,
+    thinking: ThinkingMarkers | None = None,
     shard_width: int | None = None,
     backend_options: Mapping[str, Any] | None = None,
 ) -> BackendConfig:
@@ -46,7 +49,17 @@ def configure(
         shard_width=None if shard_width is None else checks.integer("shard_width", shard_width, 1),
         options=dict(backend_options or {}),
         min_tokens_yields=checks.switch("min_tokens_yields", min_tokens_yields),
+        history_window=checks.integer("history_window", history_window, 1, BackendConfig.max_history_window),
+        thinking=None if thinking is None else _checked_markers(thinking, vocab_size),
     )
+
+
+def _checked_markers(thinking: object, vocab_size: int) -> ThinkingMarkers:
+    if not isinstance(thinking, ThinkingMarkers):
+        raise invalid("thinking", thinking, "a ThinkingMarkers(start, end)")
+    for name, marker in vars(thinking).items():
+        checks.token_array(f"thinking.{name}", marker, vocab_size)
+    return thinking
 
 
 def check_request(
@@ -54,8 +67,8 @@ def check_request(
 ) -> None:
     """Raise what `SlotSampler.admit` would, without a device: for the process that takes the requests.
 
-    `sizes` are the sampler's own arguments, of which `max_logprobs` and `max_biased_ids` matter. What one
-    backend lacks is not known here.
+    `sizes` are the sampler's own arguments, of which `max_logprobs`, `max_biased_ids`, `history_window` and
+    `thinking` matter. What one backend lacks is not known here.
     """
     sizes = {name: value for name, value in sizes.items() if name not in _NOT_IN_CONFIG}
     if unknown := sizes.keys() - configure.__annotations__.keys():

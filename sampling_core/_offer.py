@@ -5,7 +5,7 @@ import functools
 from typing import Any, NoReturn
 
 from ._backend import Capabilities
-from ._errors import InvalidParams, Unsupported
+from ._errors import CapacityError, InvalidParams, Unsupported
 from ._params import SamplingParams
 from ._plan import CONVENTIONS, BackendConfig
 
@@ -50,9 +50,18 @@ class Offer:
         if params.logprobs is not None and not self.capabilities.logprobs:
             self.refuse("logprobs")
         for field in _later_fields(SamplingParams):
-            if getattr(params, field.name) != field.default:
-                # Fields that belong together can name one feature in their metadata.
-                self.require_feature(field.metadata.get("feature", field.name), field.name)
+            # Fields that belong together can name one feature in their metadata.
+            if getattr(params, field.name) != field.default and (
+                feature := field.metadata.get("feature", field.name)
+            ):
+                self.require_feature(feature, field.name)
+        if params.bad_words and "ordered_history" not in self.capabilities.features:
+            longest, limit = max(map(len, params.bad_words)), BackendConfig.max_bad_word_length
+            if longest > limit:
+                raise CapacityError(
+                    f"a word of bad_words has {longest} tokens, and there is room for {limit}: "
+                    f"backend {self.name!r} lacks the feature 'ordered_history', which takes longer ones"
+                )
 
     def check_rows(self, rows: int) -> None:
         limit = self.capabilities.max_rows
@@ -71,6 +80,8 @@ class Offer:
             self.refuse(f"conventions={preset!r}, only {', '.join(offered.conventions)}")
         if config.min_tokens_yields:
             self.require_feature("min_tokens_yields", "min_tokens_yields")
+        if config.thinking is not None:
+            self.require_feature("thinking", "thinking")
         if config.shard_width is not None and not offered.shards:
             self.refuse("shard_width without a process_group")
         for option in config.options:

@@ -126,6 +126,6 @@ def _allocate(backend_type: type[Backend[Any]], config: BackendConfig) -> Backen
         if isinstance(error, MemoryError | torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error):
             raise CapacityError(
                 f"the device has no memory for {config.max_requests} requests at vocab_size "
-                f"{config.vocab_size}: lower max_requests or max_biased_ids"
+                f"{config.vocab_size}: lower max_requests, max_biased_ids or history_window"
             ) from error
         raise

@@ -30,6 +30,11 @@ class _FrozenBias(dict[int, float]):
     __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
 
 
+_ORDERED_HISTORY = {"feature": "ordered_history"}
+# These fields do nothing until another one switches their stage on, so every backend may take them.
+_INERT = {"feature": None}
+
+
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
     """How one request samples. Checked when built; token ids are checked against the vocabulary at admission.
@@ -51,6 +56,15 @@ class SamplingParams:
     stop_token_ids: Sequence[int] | None = None
     logprobs: int | None = None
     seed: int | None = None
+    dry_multiplier: float = dataclasses.field(default=0.0, metadata=_ORDERED_HISTORY)
+    dry_base: float = dataclasses.field(default=1.75, metadata=_INERT)
+    dry_allowed_length: int = dataclasses.field(default=2, metadata=_INERT)
+    dry_breaker_ids: Sequence[int] | None = dataclasses.field(default=None, metadata=_INERT)
+    dry_window: int | None = dataclasses.field(default=None, metadata=_INERT)
+    no_repeat_ngram_size: int = dataclasses.field(default=0, metadata=_ORDERED_HISTORY)
+    no_repeat_ngram_exempt_ids: Sequence[int] | None = dataclasses.field(default=None, metadata=_INERT)
+    no_repeat_ngram_window: int | None = dataclasses.field(default=None, metadata=_INERT)
+    thinking_token_budget: int | None = dataclasses.field(default=None, metadata={"feature": "thinking"})
 
     def __post_init__(self) -> None:
         # Most fields have their defaults, and a server builds these at every admission.

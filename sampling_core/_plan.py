@@ -12,6 +12,9 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ._requests.checks import MAX_MATCH
+from ._thinking import ThinkingMarkers
+
 
 @dataclass(frozen=True, kw_only=True)
 class Conventions:
@@ -40,11 +43,17 @@ class BackendConfig:
     max_vocab_size: ClassVar[int] = 2**20
     max_bad_words: ClassVar[int] = 128
     max_bad_word_length: ClassVar[int] = 16
+    """For a backend without the feature "ordered_history"."""
+    max_bad_word_tokens: ClassVar[int] = 2048
+    """Of all a request's bad words together."""
+    max_history_window: ClassVar[int] = 2**20
+    max_match: ClassVar[int] = MAX_MATCH
+    """The greatest L of 2.7, and the greatest n of 2.8."""
     max_stop_ids: ClassVar[int] = 128
     max_pending: ClassVar[int] = 112
     """The most tokens that `accumulate_counts` is asked to undo."""
     tail_length: ClassVar[int] = 128
-    """A ring of this many output tokens is enough for bad words, also after an undo."""
+    """A ring of this many output tokens is enough for words of `max_bad_word_length`, also after an undo."""
     max_run_length: ClassVar[int] = 1024
     """The largest `max_length` of `verify_packed`."""
 
@@ -64,6 +73,44 @@ class BackendConfig:
     options: Mapping[str, Any]
     min_tokens_yields: bool = False
     """Follow 2.9. Only a backend with the feature of that name is asked to."""
+    history_window: int = 2048
+    """The longest window of 2.7 and 2.8."""
+    thinking: ThinkingMarkers | None = None
+    """The markers of 2.10. Only a backend with the feature of that name gets any."""
+
+    @property
+    def recent_length(self) -> int:
+        """How far back any window, bad word or marker reads. An undo needs room for `max_pending` more."""
+        return max(self.history_window, self.max_bad_word_tokens)
+
+
+class Dry(NamedTuple):
+    """A request's parameters for 2.7."""
+
+    multiplier: float
+    """Above 0."""
+    base: float
+    allowed_length: int
+    window: int
+    breakers: NDArray[np.int32] | None
+    """In a grammar bitmask's layout, 1 for each breaker."""
+
+    @property
+    def losses(self) -> NDArray[np.float64]:
+        """What a token loses, for each L from 0 to `max_match`. It may be too large for any float."""
+        excess = np.arange(MAX_MATCH + 1) - self.allowed_length
+        with np.errstate(over="ignore"):
+            return np.where(excess >= 0, self.multiplier * self.base ** excess.clip(0).astype(np.float64), 0)
+
+
+class NgramBan(NamedTuple):
+    """A request's parameters for 2.8."""
+
+    size: int
+    """At least 1."""
+    window: int
+    exempt: NDArray[np.int32] | None
+    """In a grammar bitmask's layout, 1 for each token that is never banned."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -96,6 +143,10 @@ class Settings:
     bad_words: tuple[tuple[int, ...], ...]
     """Two tokens or more each. No last token is banned by `allowed`."""
     logprobs: int | None
+    dry: Dry | None = None
+    ngram_ban: NgramBan | None = None
+    thinking_budget: int | None = None
+    """From 0 to 2^31, exclusive. With it, the config has `thinking`."""
 
     @property
     def has_count_penalties(self) -> bool:
@@ -160,7 +211,11 @@ class History:
     """Distinct and ascending."""
     output_counts: NDArray[np.int32]
     tail: NDArray[np.int32]
-    """The end of the output, oldest first: as much of it as a bad word can match."""
+    """The end of the output, oldest first: as much of it as a word of `max_bad_word_length` can match."""
+    recent: NDArray[np.int32] = field(default_factory=lambda: np.zeros(0, np.int32))
+    """The last `recent_length` tokens of prompt and output, oldest first. A placeholder is -1."""
+    thought_start: int = -1
+    """If the request is thinking (2.10), how many tokens it has up to and with its last `start`."""
 
 
 class TokenHistory(NamedTuple):

@@ -16,6 +16,7 @@ from ._result import StepResult
 from ._roster import Roster
 from ._sampler_base import SamplerBase
 from ._slot_sampler import DECLARED_ROWS, SlotSampler
+from ._thinking import ThinkingMarkers
 
 
 class Sampler(SamplerBase):
@@ -38,6 +39,8 @@ class Sampler(SamplerBase):
         max_biased_ids: int = 1024,
         salt_duplicate_seeds: bool = False,
         min_tokens_yields: bool = False,
+        history_window: int = 2048,
+        thinking: ThinkingMarkers | None = None,
         shard_width: int | None = None,
         process_group: Any = None,
         backend_options: Mapping[str, Any] | None = None,
@@ -53,6 +56,8 @@ class Sampler(SamplerBase):
             max_biased_ids=max_biased_ids,
             salt_duplicate_seeds=salt_duplicate_seeds,
             min_tokens_yields=min_tokens_yields,
+            history_window=history_window,
+            thinking=thinking,
             shard_width=shard_width,
             process_group=process_group,
             backend_options=backend_options,

@@ -25,6 +25,7 @@ from ._result import StepResult
 from ._sampler_base import SamplerBase
 from ._slots import LiveRequest
 from ._tensors import Batch
+from ._thinking import ThinkingMarkers
 
 DECLARED_ROWS = object()
 """What `Sampler` gives as `rows`: those that its `prepare_step` has sent."""
@@ -54,6 +55,8 @@ class SlotSampler(SamplerBase):
         max_biased_ids: int = 1024,
         salt_duplicate_seeds: bool = False,
         min_tokens_yields: bool = False,
+        history_window: int = 2048,
+        thinking: ThinkingMarkers | None = None,
         shard_width: int | None = None,
         process_group: Any = None,
         backend_options: Mapping[str, Any] | None = None,
@@ -67,6 +70,8 @@ class SlotSampler(SamplerBase):
             max_logprobs=max_logprobs,
             max_biased_ids=max_biased_ids,
             min_tokens_yields=min_tokens_yields,
+            history_window=history_window,
+            thinking=thinking,
             shard_width=shard_width,
             backend_options=backend_options,
         )

@@ -7,12 +7,23 @@ backend could not do is a named feature, which the sampler refuses unless `Capab
 from ._backend import Backend, Capabilities, RowSelection
 from ._drafts import DraftProbs, Drafts
 from ._errors import BackendUnavailable, CapacityError, InvalidParams, StepOrderError, Unsupported
-from ._plan import CONVENTIONS, BackendConfig, Conventions, History, Settings, StepPlan, TokenHistory
+from ._plan import (
+    CONVENTIONS,
+    BackendConfig,
+    Conventions,
+    Dry,
+    History,
+    NgramBan,
+    Settings,
+    StepPlan,
+    TokenHistory,
+)
 from ._plugin import INTERFACE_VERSION, BackendEntry, DeviceInfo, hookimpl
 from ._profiling import phase
 from ._result import ScoreResult, Status, StepResult
 from ._row_params import RowParams
 from ._sampler import backend_of
+from ._thinking import ThinkingMarkers
 
 __all__ = [
     "CONVENTIONS",
@@ -27,8 +38,10 @@ __all__ = [
     "DeviceInfo",
     "DraftProbs",
     "Drafts",
+    "Dry",
     "History",
     "InvalidParams",
+    "NgramBan",
     "RowParams",
     "RowSelection",
     "ScoreResult",
@@ -37,6 +50,7 @@ __all__ = [
     "StepOrderError",
     "StepPlan",
     "StepResult",
+    "ThinkingMarkers",
     "TokenHistory",
     "Unsupported",
     "backend_of",

@@ -14,6 +14,8 @@ from numpy.typing import NDArray
 from .._errors import InvalidParams, invalid, shorten
 
 TokenIds = Sequence[int] | NDArray[np.integer[Any]] | torch.Tensor
+MAX_MATCH = 128
+"""The longest repeat that 2.7 and 2.8 tell from a longer one."""
 
 
 def to_float32(value: float) -> float:
@@ -71,6 +73,13 @@ def items(field: str, value: object, accepted: str) -> list[object]:
     if isinstance(members, str | bytes | Mapping) or not isinstance(members, Iterable):
         raise invalid(field, value, accepted)
     return list(members)
+
+
+def ordered_items(field: str, value: object, accepted: str) -> list[object]:
+    """`items`, where the order matters, so that a set will not do."""
+    if isinstance(value, Set):
+        raise invalid(field, value, accepted)
+    return items(field, value, accepted)
 
 
 def token_id(field: str, value: object) -> int:
@@ -207,11 +216,18 @@ def stops_for_min_tokens(field: str, min_tokens: int, stop_token_ids: Sequence[i
         raise InvalidParams(f"{field}={shorten(min_tokens)} needs stop_token_ids, such as the EOS token's")
 
 
+def budget(field: str, value: object) -> int | None:
+    """A number of tokens. Engines write -1 for no limit."""
+    tokens = integer(field, value, -1, accepted="an integer >= 0, or -1 for off")
+    return None if tokens == -1 else tokens
+
+
+_NOT_NEGATIVE = partial(real, accepted="a finite number >= 0", holds=lambda x: 0 <= x < math.inf)
 _FRACTION = partial(real, accepted="a number from 0 to 1", holds=lambda x: 0 <= x <= 1)
 _FINITE = partial(real, accepted="a finite number", holds=math.isfinite)
 
 FIELDS: dict[str, Callable[[str, Any], object]] = {
-    "temperature": partial(real, accepted="a finite number >= 0", holds=lambda x: 0 <= x < math.inf),
+    "temperature": _NOT_NEGATIVE,
     "top_k": partial(integer, low=-1, accepted="a positive integer, or 0 or -1 for off"),
     "top_p": _FRACTION,
     "min_p": _FRACTION,
@@ -225,5 +241,14 @@ FIELDS: dict[str, Callable[[str, Any], object]] = {
     "stop_token_ids": token_tuple,
     "logprobs": partial(integer, low=0),
     "seed": seed,
+    "dry_multiplier": _NOT_NEGATIVE,
+    "dry_base": partial(real, accepted="a finite number >= 1", holds=lambda x: 1 <= x < math.inf),
+    "dry_allowed_length": partial(integer, low=1, high=MAX_MATCH),
+    "dry_breaker_ids": token_tuple,
+    "dry_window": partial(integer, low=1),
+    "no_repeat_ngram_size": partial(integer, low=0, high=MAX_MATCH),
+    "no_repeat_ngram_exempt_ids": token_tuple,
+    "no_repeat_ngram_window": partial(integer, low=1),
+    "thinking_token_budget": budget,
 }
 """The check of each field of SamplingParams. It takes the name to refuse a value under, and the value."""

@@ -1,16 +1,17 @@
 """Turns a request into the settings and history that every backend takes."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from .._errors import CapacityError
+from .._errors import CapacityError, InvalidParams, shorten
 from .._params import SamplingParams
-from .._plan import BackendConfig, History, Settings, TokenHistory
+from .._plan import BackendConfig, Dry, History, NgramBan, Settings, TokenHistory
+from .._thinking import thought_start
 from .checks import to_float32, token_array, token_count
 
 GREEDY_BELOW = to_float32(1e-5)
@@ -44,6 +45,7 @@ def count_on_host(history: TokenHistory, config: BackendConfig) -> History:
     # Without counts, numpy 2.3 and later take a hashing path that is many times slower.
     prompt_ids, _ = np.unique(seen, return_counts=True)
     output_ids, output_counts = np.unique(output, return_counts=True)
+    both = np.concatenate((prompt, output))
     return History(
         seed=history.seed,
         prompt_length=len(prompt),
@@ -52,6 +54,8 @@ def count_on_host(history: TokenHistory, config: BackendConfig) -> History:
         output_ids=output_ids,
         output_counts=output_counts.astype(np.int32),
         tail=output[1 - config.max_bad_word_length :].copy(),
+        recent=both[-config.recent_length :].copy(),
+        thought_start=-1 if config.thinking is None else thought_start(both, config.thinking),
     )
 
 
@@ -64,7 +68,7 @@ def encode_settings(params: SamplingParams, config: BackendConfig) -> Settings:
     _check_room("stop_token_ids", len(distinct_stops), config.max_stop_ids, "ids")
     if words:
         _check_room("bad_words", len(words), config.max_bad_words, "words")
-        _check_room("a word of bad_words", max(map(len, words)), config.max_bad_word_length, "tokens")
+        _check_room("bad_words", sum(map(len, words)), config.max_bad_word_tokens, "tokens in all")
         token_array("bad_words", [token for word in words for token in word], vocab_size)
     stop_ids = _ids("stop_token_ids", sorted(distinct_stops), vocab_size)
 
@@ -91,12 +95,64 @@ def encode_settings(params: SamplingParams, config: BackendConfig) -> Settings:
         presence_penalty=to_float32(params.presence_penalty),
         bias_ids=bias_ids,
         bias_values=bias_values,
-        allowed=None if allowed is None else np.packbits(allowed, bitorder="little").view("<i4"),
+        allowed=None if allowed is None else _packed(allowed),
         min_tokens=min(params.min_tokens, _MAX_HISTORY),  # No output gets that long.
         stop_ids=stop_ids if params.min_tokens else _NO_IDS,
         bad_words=tuple(words),
         logprobs=params.logprobs,
+        dry=_dry(params, config),
+        ngram_ban=_ngram_ban(params, config),
+        thinking_budget=_thinking_budget(params.thinking_token_budget, config),
     )
+
+
+def _dry(params: SamplingParams, config: BackendConfig) -> Dry | None:
+    window = _window("dry_window", params.dry_window, config)
+    breakers = _bitset("dry_breaker_ids", params.dry_breaker_ids, config.vocab_size)
+    if not (params.dry_multiplier and (multiplier := to_float32(params.dry_multiplier))):
+        return None
+    return Dry(multiplier, to_float32(params.dry_base), params.dry_allowed_length, window, breakers)
+
+
+def _ngram_ban(params: SamplingParams, config: BackendConfig) -> NgramBan | None:
+    window = _window("no_repeat_ngram_window", params.no_repeat_ngram_window, config)
+    exempt = _bitset("no_repeat_ngram_exempt_ids", params.no_repeat_ngram_exempt_ids, config.vocab_size)
+    return NgramBan(params.no_repeat_ngram_size, window, exempt) if params.no_repeat_ngram_size else None
+
+
+def _window(field: str, window: int | None, config: BackendConfig) -> int:
+    if window is None:
+        return config.history_window
+    _check_room(field, window, config.history_window, "tokens", "history_window")
+    return window
+
+
+def _thinking_budget(budget: int | None, config: BackendConfig) -> int | None:
+    if budget is None:
+        return None
+    if config.thinking is None:
+        raise InvalidParams(
+            f"thinking_token_budget is {shorten(budget)}, but the sampler does not know where a thought "
+            "starts: give the sampler thinking=ThinkingMarkers(start, end)"
+        )
+    return min(budget, _MAX_HISTORY)  # No thought gets that long.
+
+
+def _bitset(field: str, ids: Sequence[int] | None, vocab_size: int) -> _Ids | None:
+    if not ids:
+        return None
+    flags = _no_flags(vocab_size)
+    flags[token_array(field, ids, vocab_size)] = True
+    return _packed(flags)
+
+
+def _no_flags(vocab_size: int) -> NDArray[np.bool_]:
+    """One flag for each token, padded to whole 32-bit words."""
+    return np.zeros(math.ceil(vocab_size / 32) * 32, dtype=np.bool_)
+
+
+def _packed(flags: NDArray[np.bool_]) -> _Ids:
+    return np.packbits(flags, bitorder="little").view("<i4")
 
 
 def _check_length(prompt: object, output: object) -> None:
@@ -137,10 +193,10 @@ def _resolve_draw(params: SamplingParams, vocab_size: int) -> dict[str, Any]:
 
 
 def _allowed_tokens(params: SamplingParams, banned: list[int], vocab_size: int) -> NDArray[np.bool_] | None:
-    """One flag per token, padded to whole 32-bit words; None if nothing is banned for good."""
+    """A flag for each token, or None if nothing is banned for good."""
     if params.allowed_token_ids is None and not banned:
         return None
-    allowed = np.zeros(math.ceil(vocab_size / 32) * 32, dtype=np.bool_)
+    allowed = _no_flags(vocab_size)
     if params.allowed_token_ids is None:
         allowed[:vocab_size] = True
     else:
@@ -152,4 +208,4 @@ def _allowed_tokens(params: SamplingParams, banned: list[int], vocab_size: int) 
 def _check_room(field: str, size: int, limit: int, unit: str, argument: str = "") -> None:
     if size > limit:
         advice = f"raise the sampler's {argument}" if argument else "that limit is fixed"
-        raise CapacityError(f"{field} has {size} {unit}, and there is room for {limit}: {advice}")
+        raise CapacityError(f"{field} has {shorten(size)} {unit}, and there is room for {limit}: {advice}")
