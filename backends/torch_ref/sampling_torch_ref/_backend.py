@@ -20,12 +20,11 @@ from ._results import copy_rows, idle_result
 from ._rows import LiveRequest, Rows
 from ._sample import kept_rows, probabilities, sample_rows
 from ._score import score_rows
+from ._thinking import force_ends
 
 # A CPU is quickest on slices that stay in its cache; an accelerator wants few launches.
 _CPU_SLICE_LOGITS = 2**20
 _ACCELERATOR_SLICE_LOGITS = 2**24
-# Rows are capped too, because with a tiny vocabulary their tables of bad words are larger than their logits.
-_SLICE_ROWS = 1024
 
 
 class TorchRefBackend(Backend[Tensor]):
@@ -35,6 +34,7 @@ class TorchRefBackend(Backend[Tensor]):
         capture=True,
         features=(
             *("device_rows", "positions", "device_counts", "min_tokens_yields"),
+            *("ordered_history", "thinking"),
             *("verify_packed", "trees", "draft_probs", "kept", "score", "draw"),
         ),
     )
@@ -47,7 +47,8 @@ class TorchRefBackend(Backend[Tensor]):
         self._slot_of_row: dict[int, int] = {}
         self._cached_batch: Rows | None = None
         slice_logits = _CPU_SLICE_LOGITS if self.device.type == "cpu" else _ACCELERATOR_SLICE_LOGITS
-        self._slice_rows = min(max(slice_logits // config.vocab_size, 1), _SLICE_ROWS)
+        # With a small vocabulary, a row's window and its table of bad words are larger than its logits.
+        self._slice_rows = max(slice_logits // max(config.vocab_size, config.recent_length), 1)
 
     def prepare_step(self, plan: StepPlan) -> None:
         self._refuse_cuda_capture()
@@ -256,6 +257,8 @@ class TorchRefBackend(Backend[Tensor]):
             None if bitmask is None else rows.take(bitmask),
             self.config.min_tokens_yields,
         )
+        if self.config.thinking is not None:
+            force_ends(adjusted, rows, self._histories, self.config.thinking)
         return adjusted, had_nan
 
     def _idle_result(self, rows: int) -> StepResult[Tensor]:

@@ -1,4 +1,4 @@
-"""Clause 2.6: the tokens that become -inf."""
+"""Clauses 2.6, 2.8 and 2.9: the tokens that become -inf."""
 
 import math
 
@@ -6,7 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sampling_core import BackendConfig
+
 from ._history import Histories
+from ._repeats import find_repeats, is_listed, read_windows
 from ._rows import Rows
 
 
@@ -18,6 +21,8 @@ def ban(logits: Tensor, rows: Rows, histories: Histories, bitmask: Tensor | None
         _ban_disallowed(logits, restricted)
     if with_bad_words := rows.where(lambda settings: settings.bad_words):
         _ban_word_endings(logits, with_bad_words, histories)
+    if with_ngram_ban := rows.where(lambda settings: settings.ngram_ban is not None):
+        _ban_repeated_ngrams(logits, with_ngram_ban, histories)
     # These come last, so that 2.9 sees what every other ban has left.
     if with_stop_ids := rows.where(lambda settings: len(settings.stop_ids)):
         _ban_early_stops(logits, with_stop_ids, histories, yields)
@@ -52,10 +57,23 @@ def _ban_early_stops(logits: Tensor, rows: Rows, histories: Histories, yields: b
 
 
 def _ban_word_endings(logits: Tensor, rows: Rows, histories: Histories) -> None:
-    """Ban a bad word's last token where the output ends with the rest of it. Padding matches anything."""
+    """Ban a bad word's last token where the output ends with the rest of it."""
     tables = [request.bad_words for request in rows.requests]
-    owners, words = rows.owners(tables), rows.joined(tables)
-    beginnings, endings = words[:, :-1], words[:, -1]
-    recent = histories.last_tokens(rows.slots, beginnings.shape[1])[owners]
-    matched = ((beginnings == recent) | (beginnings < 0)).all(1)
-    logits[rows.index[owners[matched]], endings[matched]] = -math.inf
+    owners, (words, distances, tokens) = rows.owners(tables), rows.joined(tables).T
+    slots, is_last = rows.slots[owners], distances == 0
+    is_there = (distances <= histories.output_lengths(slots)) & (
+        histories.tokens_back(slots, distances) == tokens
+    )
+    is_matched = torch.ones((len(rows), BackendConfig.max_bad_words), dtype=torch.bool, device=rows.device)
+    is_missing = ~is_there & ~is_last
+    is_matched[owners[is_missing], words[is_missing]] = False
+    is_banned = is_last & is_matched[owners, words]
+    logits[rows.index[owners[is_banned]], tokens[is_banned]] = -math.inf
+
+
+def _ban_repeated_ngrams(logits: Tensor, rows: Rows, histories: Histories) -> None:
+    bans = [settings.ngram_ban for settings in rows.settings if settings.ngram_ban is not None]
+    windows = read_windows(rows, histories, [each.window for each in bans])
+    is_exempt = is_listed(windows, [each.exempt for each in bans])
+    repeats = find_repeats(windows, [each.size - 1 for each in bans], spared=is_exempt)
+    logits[rows.index[repeats.rows], repeats.ids] = -math.inf

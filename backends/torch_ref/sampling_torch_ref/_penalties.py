@@ -1,11 +1,13 @@
-"""Clauses 2.3 to 2.5: bias and penalties, computed only for the tokens that they apply to."""
+"""Clauses 2.3 to 2.5 and 2.7: bias and penalties, computed only for the tokens that they apply to."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from sampling_core import Conventions
 
-from ._history import Histories
+from ._history import NO_TOKEN, Histories
+from ._repeats import find_repeats, is_listed, read_windows
 from ._rows import Rows
 
 _LARGEST = torch.finfo(torch.float32).max
@@ -19,6 +21,8 @@ def penalize(logits: Tensor, rows: Rows, histories: Histories, conventions: Conv
         _penalize_seen(logits, penalized, histories, conventions)
     if conventions.bias_after_penalties:
         _add_bias(logits, rows)
+    if with_dry := rows.where(lambda settings: settings.dry is not None):
+        _penalize_repeats(logits, with_dry, histories)
 
 
 def _add_bias(logits: Tensor, rows: Rows) -> None:
@@ -45,6 +49,20 @@ def _penalize_seen(logits: Tensor, rows: Rows, histories: Histories, conventions
     logits[places] = values
 
 
+def _penalize_repeats(logits: Tensor, rows: Rows, histories: Histories) -> None:
+    drys = [settings.dry for settings in rows.settings if settings.dry is not None]
+    windows = read_windows(rows, histories, [dry.window for dry in drys])
+    # No repeat holds a breaker or goes on with one, so a breaker acts just as a placeholder does.
+    windows.masked_fill_(is_listed(windows, [dry.breakers for dry in drys]), NO_TOKEN)
+    repeats = find_repeats(windows, [dry.allowed_length for dry in drys])
+    tables = torch.from_numpy(np.stack([dry.losses for dry in drys]))
+    loss, quarter = (
+        each.float().to(rows.device)[repeats.rows, repeats.lengths] for each in (tables, tables / 4)
+    )
+    places = rows.index[repeats.rows], repeats.ids
+    logits[places] = _lowered(logits[places], loss, quarter)
+
+
 def _scale_repeated(values: Tensor, penalty: Tensor) -> Tensor:
     # A true division: the reciprocal of a valid penalty may overflow or be subnormal.
     return _saturated(values, torch.where(values > 0, values / penalty, values * penalty))
@@ -52,11 +70,15 @@ def _scale_repeated(values: Tensor, penalty: Tensor) -> Tensor:
 
 def _subtract_counts(values: Tensor, counts: Tensor, frequency: Tensor, presence: Tensor) -> Tensor:
     loss = frequency * counts + presence
+    quarter = frequency * 0.25 * counts + presence * 0.25
+    return torch.where((counts > 0) & (loss != 0), _lowered(values, loss, quarter), values)
+
+
+def _lowered(values: Tensor, loss: Tensor, quarter_of_loss: Tensor) -> Tensor:
     # The loss may overflow float32 although the logit minus the loss does not. In that case the same sum is
     # done on a quarter of each term, which overflows only if the true result does.
-    in_quarters = (values * 0.25 - (frequency * 0.25 * counts + presence * 0.25)) * 4
-    lowered = torch.where(loss.isfinite(), values - loss, in_quarters)
-    return torch.where((counts > 0) & (loss != 0), _saturated(values, lowered), values)
+    in_quarters = (values * 0.25 - quarter_of_loss) * 4
+    return _saturated(values, torch.where(loss.isfinite(), values - loss, in_quarters))
 
 
 def _saturated(before: Tensor, after: Tensor) -> Tensor:

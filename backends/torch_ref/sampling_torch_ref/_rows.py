@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from sampling_core import BackendConfig, Settings
+from sampling_core import Settings
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,12 +26,13 @@ class LiveRequest:
 
     @cached_property
     def bad_words(self) -> NDArray[np.int32]:
-        """`[words, max_bad_word_length]`, filled with -1 on the left."""
-        words = self.settings.bad_words
-        table = np.full((len(words), BackendConfig.max_bad_word_length), -1, dtype=np.int32)
-        for line, word in zip(table, words, strict=True):
-            line[-len(word) :] = word
-        return table
+        """A line for each token of each word: the word's number, how many tokens follow in it, and the id."""
+        lines = [
+            (number, distance, token)
+            for number, word in enumerate(self.settings.bad_words)
+            for distance, token in enumerate(reversed(word))
+        ]
+        return np.array(lines, dtype=np.int32)
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,6 +5,7 @@ begin with an underscore are what cases are written with:
 
 - `_case` and `_declare`: what a case is, what it needs of a backend, and the decorator that lists it.
 - `_examples`: rows whose right result is written out. `_decoding`: requests that are followed for some steps.
+- `_tours`: one batch, taken through every kind of call.
 - `_inputs` makes logits and bitmasks, and `_seeds` finds the seed at which a chosen token wins.
 - `_expect` compares results, `_fences` shows a write out of bounds, and `_graphs` records as a caller does.
 - `_fuzzing`: the random inputs and calls of the `fuzz` cases.

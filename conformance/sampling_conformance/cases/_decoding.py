@@ -9,7 +9,11 @@ import torch
 from sampling_core import Request, SamplingParams
 
 from ..spec.shadow import ShadowedSampler, ShadowedSlotSampler
+from ._case import offers
 from ._inputs import INF, Float32s
+
+GivenHistory = tuple[SamplingParams, Sequence[int], Sequence[int]]
+"""A request's parameters, prompt and output."""
 
 PENALTIES: dict[str, Any] = {"repetition_penalty": 1.3, "frequency_penalty": 0.4, "presence_penalty": 0.3}
 
@@ -33,6 +37,24 @@ def admit(shadow: ShadowedSlotSampler, requests: Iterable[Request]) -> None:
     for request in requests:
         shadow.admit(cast(int, request.id), request.params, request.prompt, request.output)
     shadow.prepare_step()
+
+
+def admit_from_table(
+    shadow: ShadowedSlotSampler, histories: Sequence[GivenHistory], dtype: torch.dtype, stride: int = 1
+) -> None:
+    """Slot i gets history i, as two views of an engine's table. Token 0 fills the rest of the table."""
+    longest = max(len(prompt) + len(output) for _, prompt, output in histories)
+    whole = torch.zeros(len(histories), (longest + 2) * stride, dtype=dtype)
+    for line, (_, prompt, output) in zip(whole[:, stride::stride], histories, strict=True):
+        line[: len(prompt) + len(output)] = torch.tensor([*prompt, *output], dtype=dtype)
+    if offers(shadow.sampler.capabilities, "device_counts"):
+        whole = shadow.sampler.from_torch(whole)
+    for slot, (params, prompt, output) in enumerate(histories):
+        line = whole[slot, stride::stride]
+        shadow.admit(slot, params, line[: len(prompt)], line[len(prompt) :][: len(output)])
+    shadow.prepare_step()
+    # The table is the engine's again.
+    whole.fill_(1)
 
 
 def assorted_requests(logits: Float32s, seed: int, **common: Any) -> list[Request]:

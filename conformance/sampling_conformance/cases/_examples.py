@@ -21,8 +21,8 @@ from ._inputs import INF, Values, as_logits
 from ._seeds import seed_favouring
 
 
-def greedy(**params: Any) -> SamplingParams:
-    return SamplingParams(temperature=0, seed=0, **params)
+def greedy(seed: int | None = 0, **params: Any) -> SamplingParams:
+    return SamplingParams(temperature=0, seed=seed, **params)
 
 
 @dataclass(frozen=True)

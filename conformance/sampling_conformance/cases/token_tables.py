@@ -3,18 +3,15 @@
 The others get them counted on the host, so these cases run on every backend.
 """
 
-from collections.abc import Sequence
-
 import numpy as np
 import torch
 
 from sampling_core import SamplingParams
 
-from ..spec.shadow import ShadowedSlotSampler
 from ..spec.twin import PRESETS
 from ._case import Needs, Trial, offers
 from ._declare import CaseList
-from ._decoding import PENALTIES
+from ._decoding import PENALTIES, GivenHistory, admit_from_table
 from ._examples import greedy
 from ._expect import require_tokens
 from ._fences import Fences
@@ -22,26 +19,6 @@ from ._inputs import as_logits, bell_curve, ids_of
 from ._seeds import seed_favouring
 
 CASES = CaseList()
-
-_History = tuple[SamplingParams, Sequence[int], Sequence[int]]
-
-
-def _admit_from_table(
-    shadow: ShadowedSlotSampler, histories: Sequence[_History], dtype: torch.dtype, stride: int = 1
-) -> None:
-    """Slot i gets history i, as two views of an engine's table. Token 0 fills the rest of the table."""
-    longest = max(len(prompt) + len(output) for _, prompt, output in histories)
-    whole = torch.zeros(len(histories), (longest + 2) * stride, dtype=dtype)
-    for line, (_, prompt, output) in zip(whole[:, stride::stride], histories, strict=True):
-        line[: len(prompt) + len(output)] = torch.tensor([*prompt, *output], dtype=dtype)
-    if offers(shadow.sampler.capabilities, "device_counts"):
-        whole = shadow.sampler.from_torch(whole)
-    for slot, (params, prompt, output) in enumerate(histories):
-        line = whole[slot, stride::stride]
-        shadow.admit(slot, params, line[: len(prompt)], line[len(prompt) :][: len(output)])
-    shadow.prepare_step()
-    # The table is the engine's again.
-    whole.fill_(1)
 
 
 def _declare(preset: str) -> None:
@@ -60,7 +37,7 @@ def _declare(preset: str) -> None:
             prompt, output = [66, 5 + turn, 5 + turn, -1, 67, 32], [31, 32, 31, 66, 9 + turn, 31]
             drawing = SamplingParams(seed=seed_favouring(40, position=2), **PENALTIES)
             histories = [(greedy(**PENALTIES), prompt, output), (drawing, prompt[1:2], output[3:5])]
-            _admit_from_table(shadow, histories, dtype, stride)
+            admit_from_table(shadow, histories, dtype, stride)
             shadow.apply_penalties(logits, rows=[0, 1])
         require_tokens("7.5", shadow.step(logits, rows=[0, 1]), [0, 40])
 
@@ -73,13 +50,13 @@ for _preset in PRESETS:
 def bans_see_the_end_of_the_output(trial: Trial) -> None:
     shadow = trial.open_slots(4, 4, exact=True)
     word, waiting = greedy(bad_words=[[2, *[3] * 14, 0]]), greedy(min_tokens=3, stop_token_ids=[0])
-    histories: list[_History] = [
+    histories: list[GivenHistory] = [
         (word, [1], [1] * 120 + [2] + [3] * 14),
         (word, [1, 2], [3] * 14),
         (waiting, [1] * 9, [1, 1]),
         (waiting, [], [1, 1, 1]),
     ]
-    _admit_from_table(shadow, histories, torch.int32, stride=2)
+    admit_from_table(shadow, histories, torch.int32, stride=2)
     require_tokens("2.6", shadow.step(as_logits(trial, [[2, 1, 0, 0]] * 4), rows=[0, 1, 2, 3]), [1, 0, 1, 0])
 
 
@@ -92,7 +69,7 @@ def ids_outside_the_vocabulary_match_nothing(trial: Trial) -> None:
     logits = as_logits(trial, [[2, 1, 0, 1]] * 2)
     with Fences() as fences:
         shadow = trial.open_slots(4, 2, exact=True)
-        _admit_from_table(shadow, [(params, [], output), (greedy(**PENALTIES), outside, [])], torch.int64)
+        admit_from_table(shadow, [(params, [], output), (greedy(**PENALTIES), outside, [])], torch.int64)
     fences.require_intact("an admission")
     shadow.apply_penalties(logits, rows=[0, 1])
     require_tokens("7.5", shadow.step(logits[:1], rows=[0]), [0])
@@ -120,7 +97,7 @@ def long_and_short_histories_join_together(trial: Trial) -> None:
                 words = [[*output[-15:], size - 1], [*output[-1:], 7, 8]]
                 params = SamplingParams(seed=len(prompt), bad_words=words, **PENALTIES)
                 histories.append((params, prompt, output))
-            _admit_from_table(shadow, histories, dtype, stride)
+            admit_from_table(shadow, histories, dtype, stride)
             shadow.apply_penalties(logits, rows=rows)
             shadow.propose(logits, ids_of([7] * 8), rows=rows)
             shadow.step(logits, rows=rows)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from sampling_core import Request, Sampler, SamplingParams, Unsupported
+from sampling_core import Request, Sampler, SamplingParams, ThinkingMarkers, Unsupported
 
 from ..cases._case import Needs, Trial, offers
 from ..cases._inputs import as_logits, ids_of
@@ -23,6 +23,8 @@ _USES: dict[str, Callable[[Trial], object]] = {
     "device_rows": lambda trial: _call_slots(trial, "step", rows=ids_of([0])),
     "positions": lambda trial: _call_slots(trial, "step", rows=[0], positions=ids_of([0])),
     "min_tokens_yields": lambda trial: trial.open(_VOCAB_SIZE, min_tokens_yields=True),
+    "ordered_history": lambda trial: _admit(trial, no_repeat_ngram_size=2),
+    "thinking": lambda trial: trial.open(_VOCAB_SIZE, thinking=ThinkingMarkers([0], [1])),
     "verify_packed": lambda trial: _verify_packed(trial),
     "trees": lambda trial: _verify_packed(trial, parents=ids_of([-1])),
     "draft_probs": lambda trial: _call_slots(

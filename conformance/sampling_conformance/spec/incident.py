@@ -83,7 +83,8 @@ class Incident:
                 "from math import inf, nan",
                 "import torch",
                 "from sampling_conformance import ShadowedSampler",
-                "from sampling_core import Request, SamplingParams",
+                "from sampling_core import Request, SamplingParams"
+                + (", ThinkingMarkers" if row.thinking else ""),
                 *lines,
                 f"with ShadowedSampler({self.backend!r}, device={device}, {', '.join(options)}) as sampler:",
                 "    sampler.prepare_step([Request(0, params, prompt, output)])",

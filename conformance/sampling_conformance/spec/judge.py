@@ -39,7 +39,7 @@ class Judge:
         outside = ~((ties.low <= values) & (values <= ties.high))
         if outside.any():
             token = int(outside.argmax())
-            clause = "2.6" if self.row.banned[token] else "10.1" if np.isfinite(values[token]) else "2"
+            clause = self.row.deciding_clause(token) or ("10.1" if np.isfinite(values[token]) else "2")
             wanted = f"{expected[token]} +- {ties.error[token]:.3g}"
             raise Mismatch(clause, f"adjusted logit of token {token}", float(values[token]), wanted)
         unlike = values != values[ties.first_lookalike]
@@ -59,7 +59,7 @@ class Judge:
         if not exact and self.accepts(token, seed, position):
             return True
         if 0 <= token < len(self.row.adjusted) and self.row.adjusted[token] == -np.inf:
-            clause, subject = "2.6" if self.row.banned[token] else "3", "token (its logit is -inf)"
+            clause, subject = self.row.deciding_clause(token) or "3", "token (its logit is -inf)"
         elif self.row.greedy:
             clause, subject = "4.1", "token"
         elif token in self.row.kept:

@@ -14,6 +14,8 @@ from .incident import GivenRow
 from .mismatch import require_equal
 from .twin import Ids
 
+_OPTIONS_OF_ROWS = ("min_tokens_yields", "history_window", "thinking")
+
 
 @dataclass
 class LiveRequest:
@@ -90,8 +92,8 @@ class LiveRequests:
             None if bitmask is None else bitmask[where].cpu().numpy(),
             self._options["logprobs_mode"],
             given_position=None if self.positions is None else int(self.positions[where]),
-            min_tokens_yields=self._options.get("min_tokens_yields", False),
             tensor=logits[where],
+            **{name: self._options[name] for name in _OPTIONS_OF_ROWS if name in self._options},
         )
 
     def rows(

@@ -24,7 +24,7 @@ def error_bounds(row: Row) -> Floats:
     terms = row.adjustments
     loss = terms.frequency + terms.presence
     operands = [terms.logit, terms.bias, terms.frequency, terms.presence, loss]
-    error = RELATIVE_ERROR * np.abs([*operands, *terms.after.values()]).max(axis=0)
+    error = RELATIVE_ERROR * np.abs([*operands, terms.dry, *terms.after.values()]).max(axis=0)
     if PRESETS[row.preset].clause_order[-1] == "2.4":
         # Here the repetition penalty scales the terms of 2.5, even those that cancelled, and their error.
         earlier = RELATIVE_ERROR * np.abs([*operands, terms.after["2.3"], terms.after["2.5"]]).max(axis=0)
@@ -44,7 +44,7 @@ class NearTies:
     def __init__(self, row: Row) -> None:
         self.row = row
         self.error = error_bounds(row)
-        # Only the tokens that 2.3 to 2.5 acted on have an error.
+        # Only the tokens that 2.3 to 2.5 or 2.7 acted on have an error.
         self.inexact: Ids = np.flatnonzero(self.error)
         self.low, self.high = row.adjusted.copy(), row.adjusted.copy()
         self.low[self.inexact] = saturate(row.adjusted[self.inexact] - self.error[self.inexact])
@@ -55,7 +55,7 @@ class NearTies:
         """For each token, the lowest id among its lookalikes. A token without error gets its own id."""
         terms = self.row.adjustments
         inexact = self.error[terms.ids] > 0
-        columns = [terms.logit, terms.bias, terms.repetition, terms.frequency, terms.presence]
+        columns = [terms.logit, terms.bias, terms.repetition, terms.frequency, terms.presence, terms.dry]
         keys = np.stack(columns, axis=1)[inexact] + 0.0  # Adding 0.0 turns -0.0 into 0.0.
         first_lookalike = np.arange(len(self.error), dtype=np.int64)
         if len(keys):

@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from sampling_core import SamplingParams, Status
+from sampling_core import SamplingParams, Status, ThinkingMarkers
 
 from .noise import noise
+from .sequences import forced_token, repeat_lengths, repeated_ngram_ends
 
 Floats = NDArray[np.float64]
 Ids = NDArray[np.int64]
@@ -52,7 +53,7 @@ class Filters(NamedTuple):
 
 
 class Adjustments(NamedTuple):
-    """The finite logits that 2.3 to 2.5 act on. Every array has one entry for each of `ids`."""
+    """The finite logits that 2.3 to 2.5 and 2.7 act on. Every array has one entry for each of `ids`."""
 
     ids: Ids
     logit: Floats
@@ -61,6 +62,8 @@ class Adjustments(NamedTuple):
     frequency: Floats
     """The penalty times the count."""
     presence: Floats
+    dry: Floats
+    """What 2.7 takes off."""
     after: dict[str, Floats]
     """The logit after each clause, in the preset's order."""
 
@@ -126,13 +129,22 @@ class Row:
     given_position: int | None = None
     """The caller's own, which stands for that of 4.4."""
     min_tokens_yields: bool = False
+    history_window: int = 2048
+    thinking: ThinkingMarkers | None = None
 
     @cached_property
     def raw(self) -> Floats:  # 2.2
         return _without_nan(self.logits)
 
     @cached_property
-    def adjustments(self) -> Adjustments:  # 2.3 to 2.5
+    def forced(self) -> int | None:  # 2.10
+        budget = self.params.thinking_token_budget
+        if budget is None or self.thinking is None or self.given_adjusted is not None:
+            return None
+        return forced_token(self._history, self.thinking, budget)
+
+    @cached_property
+    def adjustments(self) -> Adjustments:  # 2.3 to 2.5, 2.7
         params, preset, size = self.params, PRESETS[self.preset], len(self.logits)
         repetition = float(float32(params.repetition_penalty))
         frequency, presence = float32([params.frequency_penalty, params.presence_penalty])
@@ -145,7 +157,8 @@ class Row:
         biases[biased] = np.where(values > -np.inf, values, 0.0)
 
         acted_on = (biases != 0) | (seen & (repetition != 1)) | ((counts > 0) & bool(frequency or presence))
-        ids = np.flatnonzero(acted_on & np.isfinite(self.raw) & (self.given_adjusted is None))
+        is_replaced = self.given_adjusted is not None or self.forced is not None
+        ids = np.flatnonzero((acted_on | (self._dry_losses > 0)) & np.isfinite(self.raw) & (not is_replaced))
         terms = Adjustments(
             ids=ids,
             logit=self.raw[ids],
@@ -153,6 +166,7 @@ class Row:
             repetition=np.where(seen[ids], repetition, 1.0),
             frequency=frequency * counts[ids],
             presence=presence * (counts[ids] > 0),
+            dry=self._dry_losses[ids],
             after={},
         )
         logit = terms.logit
@@ -164,10 +178,11 @@ class Row:
             else:
                 logit = logit - (terms.frequency + terms.presence)
             logit = terms.after[clause] = saturate(logit)
+        terms.after["2.7"] = saturate(logit - terms.dry)
         return terms
 
     @cached_property
-    def banned(self) -> Mask:  # 2.6
+    def banned(self) -> Mask:  # 2.6, 2.8
         params, size = self.params, len(self.logits)
         banned = np.full(size, params.allowed_token_ids is not None)
         banned[_ids(params.allowed_token_ids or ())] = False
@@ -180,6 +195,7 @@ class Row:
         for *rest, last in params.bad_words or ():
             if not rest or list(self.output[-len(rest) :]) == rest:
                 banned[last] = True
+        banned[self._ngram_ends] = True
         with_stops = banned.copy()
         if len(self.output) < params.min_tokens:
             with_stops[_ids(params.stop_token_ids or ())] = True
@@ -190,10 +206,18 @@ class Row:
     def adjusted(self) -> Floats:  # 2
         if self.given_adjusted is not None:
             return _without_nan(self.given_adjusted)
+        if self.forced is not None:
+            return np.where(np.arange(len(self.logits)) == self.forced, 0.0, -np.inf)
         adjusted = self.raw.copy()
-        adjusted[self.adjustments.ids] = self.adjustments.after[PRESETS[self.preset].clause_order[-1]]
+        adjusted[self.adjustments.ids] = self.adjustments.after["2.7"]
         adjusted[self.banned] = -np.inf
         return adjusted
+
+    def deciding_clause(self, token: int) -> str | None:
+        """The clause that sets the token's logit whatever it was, if there is one."""
+        if self.forced is not None:
+            return "2.10"
+        return "2.8" if token in self._ngram_ends else "2.6" if self.banned[token] else None
 
     @cached_property
     def best(self) -> float:
@@ -289,6 +313,34 @@ class Row:
     def _biases(self) -> tuple[Ids, Floats]:
         biases = self.params.logit_bias or {}
         return _ids(list(biases)), float32(list(biases.values()))
+
+    @cached_property
+    def _history(self) -> Ids:  # 7.5
+        """Prompt and output. Each placeholder has a negative number of its own, and so matches nothing."""
+        ids = np.concatenate([_ids(self.prompt), _ids(self.output)])
+        return np.where((ids >= 0) & (ids < len(self.logits)), ids, -1 - np.arange(len(ids)))
+
+    @cached_property
+    def _dry_losses(self) -> Floats:  # 2.7
+        params, losses = self.params, np.zeros(len(self.logits))
+        multiplier, base = float32([params.dry_multiplier, params.dry_base])
+        if multiplier:
+            window = self._history[-(params.dry_window or self.history_window) :]
+            lengths = repeat_lengths(window, params.dry_breaker_ids or (), len(self.logits))
+            ids = np.flatnonzero(lengths >= params.dry_allowed_length)
+            with np.errstate(over="ignore"):
+                losses[ids] = multiplier * base ** (lengths[ids] - params.dry_allowed_length)
+        # This much saturates any logit. A loss without bound would have an error without bound (10.1).
+        return np.minimum(losses, 4 * FLOAT32_MAX)
+
+    @cached_property
+    def _ngram_ends(self) -> Ids:  # 2.8
+        params = self.params
+        if not params.no_repeat_ngram_size:
+            return _ids(())
+        window = self._history[-(params.no_repeat_ngram_window or self.history_window) :]
+        ends = repeated_ngram_ends(window, params.no_repeat_ngram_size)
+        return np.setdiff1d(ends, _ids(params.no_repeat_ngram_exempt_ids or ()))
 
     def _log_weights(self, tokens: Ids) -> Floats:
         return (self.adjusted[tokens] - self.best) / self.filters.temperature
