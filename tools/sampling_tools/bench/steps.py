@@ -77,7 +77,9 @@ class Bench:
             tokens = (graph.results[0] if self.in_graphs else calls[0]()).cpu().tokens[checked]
             if not torch.equal(tokens, expected):
                 raise WrongTokens(f"the batch gave {tokens.tolist()}, and its rows alone {expected.tolist()}")
-            return graph.time() if self.in_graphs else self._time_by_clock(calls[0])
+            if not self.in_graphs:
+                return self._time_by_clock(calls[0])
+            return graph.time(functools.partial(_restore_repeats, samplers, batches))
 
     def _time_by_clock(self, call: Callable[[], StepResult[Any]]) -> Timing:
         def steps() -> None:
@@ -92,6 +94,7 @@ class Bench:
             "vocab_size": batch.logits.shape[-1],
             "max_requests": len(batch.requests),
             "device": self._device,
+            **batch.mode.sizes,
         }
 
     def _sampler(self, batch: Batch) -> Sampler:
@@ -117,3 +120,12 @@ class Bench:
                 return shadow.verify(batch.logits, batch.drafts, batch.bitmask).tokens
         except Mismatch as mismatch:
             raise WrongTokens(str(mismatch)) from None
+
+
+def _restore_repeats(samplers: list[Sampler], batches: list[Batch]) -> None:
+    """A drawn token ends the repeat that a history was made to end in, so such requests are admitted anew."""
+    for sampler, batch in zip(samplers, batches, strict=True):
+        if batch.mode.text != "random":
+            for request in batch.requests:
+                sampler.release(request.id)
+            sampler.prepare_step(batch.requests)

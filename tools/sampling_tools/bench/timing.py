@@ -46,10 +46,12 @@ class Graph:
                 self._graph.capture_end()
         self._graph.replay()
 
-    def time(self) -> Timing:
+    def time(self, prepare: Callable[[], None] = lambda: None) -> Timing:
+        """`prepare` comes before each replay, and is not timed."""
         other_data = torch.zeros(_EVICTION_BYTES // 4, device="cuda")
         seconds = []
         for _ in range(REPLAYS):
+            prepare()
             start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
             other_data.sum()  # Evicts the L2 cache.
             start.record()

@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 
-from sampling_core import Request, SamplingParams
+from sampling_core import Request, SamplingParams, ThinkingMarkers
 
 TEMPERATURE = 0.8
 LIKELY_TOKENS = 64
 """How many tokens of a peaked row stand above its Gaussian bulk."""
 PENALTIES = {"repetition_penalty": 1.125, "frequency_penalty": 0.125, "presence_penalty": 0.25}
 _LIKELY_IN_HISTORY = 32
+_PHRASE_LENGTH, _PHRASE_COPIES = 8, 4
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,10 @@ class Mode:
     logits: str = "peaked"
     """One of "peaked", "flat", "equal" and "real"."""
     history: int = 512
+    text: str = "random"
+    """What the history holds: "random" ids, "phrases" that repeat, or "one token" throughout."""
+    sizes: Mapping[str, Any] = field(default_factory=dict)
+    """Further arguments of the sampler."""
     allowed: float | None = None
     """What a bitmask allows: a share of the vocabulary, or from 1 up a number of tokens."""
     drafts: int = 0
@@ -37,6 +42,11 @@ class Mode:
 
 _FULL = Mode({"top_k": 50, "top_p": 0.9, **PENALTIES})
 _TOP_P = Mode({"top_p": 0.9})
+_PHRASES = replace(_FULL, history=2048, text="phrases")
+_DRY = {"dry_multiplier": 0.8, "dry_breaker_ids": tuple(range(40, 60))}
+_FULL_DRY = _PHRASES.changed(**_DRY)
+_LONG_DRY = replace(_FULL_DRY, history=32_768, sizes={"history_window": 32_768})
+_THINKING = replace(_PHRASES, sizes={"thinking": ThinkingMarkers([61], [62], [63, 62])})
 COMMON_MODES = {
     "full": _FULL,
     "top-k+top-p": Mode({"top_k": 50, "top_p": 0.9}),
@@ -61,6 +71,14 @@ MODES = COMMON_MODES | {
     "k-20000-flat": replace(_FULL.changed(top_k=20_000), logits="flat"),
     "verify": replace(_FULL, drafts=4),
     "full-5-rows-each": replace(_FULL, row_multiple=5),
+    "full+dry": _FULL_DRY,
+    "full+ngram": _PHRASES.changed(no_repeat_ngram_size=3),
+    "full+budget": _THINKING.changed(thinking_token_budget=4096),
+    "full+forced": _THINKING.changed(thinking_token_budget=1024),
+    "dry-32768": _LONG_DRY,
+    "dry-one-token": replace(_FULL_DRY, text="one token"),
+    "dry-32768-one-token": replace(_LONG_DRY, text="one token"),
+    "min-p+dry": replace(_PHRASES, params={"min_p": 0.05, **_DRY}),
 }
 
 
@@ -71,10 +89,11 @@ class Batch:
     requests: list[Request]
     bitmask: torch.Tensor | None = None
     drafts: torch.Tensor | None = None
+    mode: Mode = field(default_factory=Mode)
 
     def part(self, rows: slice) -> "Batch":
         bitmask, drafts = (None if each is None else each[rows] for each in (self.bitmask, self.drafts))
-        return Batch(self.logits[rows], self.requests[rows], bitmask, drafts)
+        return Batch(self.logits[rows], self.requests[rows], bitmask, drafts, self.mode)
 
     def params_to_draw(self) -> dict[str, torch.Tensor]:
         """The seeds, positions and filters of the batch's next step, as `draw` takes them on any backend."""
@@ -104,11 +123,19 @@ def make_batch(
     history[:, :_LIKELY_IN_HISTORY] = likely[::positions].gather(
         1, random.integers(LIKELY_TOKENS, rows, _LIKELY_IN_HISTORY)
     )
+    if mode.text == "phrases":
+        history = _with_phrases(history, likely[::positions], vocab_size, random)
+    elif mode.text == "one token":
+        history[:] = likely[::positions, :1]
+    if markers := mode.sizes.get("thinking"):
+        # The thought opens with the history, and is never closed.
+        history[torch.isin(history, history.new_tensor(markers.start + markers.end))] = 0
+        history[:, : len(markers.start)] = history.new_tensor(markers.start)
     requests = [
         Request(row, SamplingParams(**_params(mode, row), seed=row), output=output)
         for row, output in enumerate(history.cpu().numpy())
     ]
-    batch = Batch(logits, requests)
+    batch = Batch(logits, requests, mode=mode)
     if mode.allowed is not None:
         batch.bitmask = _bitmask(mode.allowed, rows, vocab_size, random)
     if mode.drafts:
@@ -158,6 +185,19 @@ def _logits(
     shares = torch.arange(2, LIKELY_TOKENS + 1, device=random.device) ** -1.5
     odds = torch.cat([best, 0.8 * (1 - best) * shares / shares.sum()], dim=1) / (0.2 * (1 - best))
     return bulk.scatter_(1, likely, odds.log() + bulk.logsumexp(1, keepdim=True)).bfloat16(), likely
+
+
+def _with_phrases(
+    history: torch.Tensor, likely: torch.Tensor, vocab_size: int, random: _Random
+) -> torch.Tensor:
+    """Ids that follow Zipf's law, as words do. The last few stand earlier too, before likely ids."""
+    rows, length = history.shape
+    text = (vocab_size ** random.uniform(rows, length)).long() - 1
+    text[:, :_LIKELY_IN_HISTORY] = history[:, :_LIKELY_IN_HISTORY]
+    for copy in range(_PHRASE_COPIES):
+        end = (copy + 1) * length // (_PHRASE_COPIES + 1)
+        text[:, end - _PHRASE_LENGTH : end], text[:, end] = text[:, -_PHRASE_LENGTH:], likely[:, copy]
+    return text
 
 
 def _params(mode: Mode, row: int) -> dict[str, Any]:
