@@ -8,6 +8,7 @@ import argparse
 import functools
 import os
 import sys
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -18,13 +19,17 @@ from sampling_tools.bench.workloads import MODES, PENALTIES, Batch, make_batch
 
 STEPS = 2
 CARD_GRIDS = {"BLACKHOLE": (11, 10), "WORMHOLE_B0": (8, 7)}
+_WEAK_DRY = {"temperature": 0, "dry_multiplier": 0.01, "dry_base": 1, "dry_breaker_ids": [40]}
 ALL_MODES = MODES | {
     "greedy+penalties": MODES["greedy"].changed(**PENALTIES),
     "full+logprob": MODES["full"].changed(logprobs=0),
     "top-p+penalties": MODES["top-p"].changed(**PENALTIES),
+    "top-p+dry": MODES["min-p+dry"].changed(min_p=0, top_p=0.9),
+    # The search for repeats follows the draw, so it is at its longest where DRY is too weak to end the loop.
+    "greedy+dry-loop": replace(MODES["dry-one-token"], params=_WEAK_DRY),
 }
 DEFAULT_MODES = ["greedy", "greedy+penalties", "full", "full+bitmask", "min-p", "temperature", "top-p"]
-DEFAULT_MODES += ["full+logprob", "top-p+penalties"]
+DEFAULT_MODES += ["full+logprob", "top-p+penalties", "full+dry", "full+ngram", "full+budget"]
 
 
 def measure(call_name: str, batch: Batch, mesh: Any, cores: Any) -> tuple[int, int]:
@@ -35,7 +40,12 @@ def measure(call_name: str, batch: Batch, mesh: Any, cores: Any) -> tuple[int, i
     requests = batch.requests[:: NODES if call_name == "trees" else 1]
     options = {"sub_core_grids": cores}
     with ShadowedSampler(
-        "tt", vocab_size=vocab_size, max_requests=rows, device=mesh, backend_options=options
+        "tt",
+        vocab_size=vocab_size,
+        max_requests=rows,
+        device=mesh,
+        backend_options=options,
+        **batch.mode.sizes,
     ) as shadow:
         sampler = shadow.sampler
         method, check, more = {

@@ -14,6 +14,7 @@ from sampling_core.backend import (
     RowParams,
     RowSelection,
     ScoreResult,
+    Settings,
     StepOrderError,
     StepPlan,
     StepResult,
@@ -24,12 +25,16 @@ from ._chips import Chips, Tensor, Trace
 from ._exchange import Exchange, widest_exchange
 from ._launch import Draw, Launcher
 from ._layout import Arguments
+from ._patches import has_repeats
 from ._reserve import Reserve
 from ._results import Results
 from ._state import State
 from ._tensors import Tensors
 
-_ENGINE_FEATURES = ("device_rows", "positions", "verify_packed", "trees", "kept", "score", "draw")
+_FEATURES_WITHOUT_TRACES = (
+    *("device_rows", "positions", "verify_packed", "trees", "kept", "score", "draw"),
+    *("ordered_history", "thinking"),
+)
 # A loop holds its last step's result while it takes the next one, and a captured step holds another.
 _HELD_RESULTS = 3
 
@@ -39,7 +44,7 @@ class TTBackend(Backend[Tensor]):
         capture=True,
         shards=True,
         options=("sub_core_grids", "vocab_axis", "sub_device_id", "command_queue"),
-        features=("caller_graphs", *_ENGINE_FEATURES),
+        features=("caller_graphs", *_FEATURES_WITHOUT_TRACES),
     )
 
     def __init__(self, config: BackendConfig) -> None:
@@ -53,7 +58,7 @@ class TTBackend(Backend[Tensor]):
             self._state = State(chips, config, self._owned)
             self._launcher = Launcher(chips, config, self._state, self._reserve)
             # Admission must never compile, since a request may come at any time. This changes no slot.
-            self._launcher.start_bans()
+            self._launcher.apply_settings()
         except BaseException:
             self.close()
             raise
@@ -62,7 +67,7 @@ class TTBackend(Backend[Tensor]):
         self.device = chips.device
         if not chips.can_capture:
             self.capabilities = dataclasses.replace(
-                self.capabilities, capture=False, features=_ENGINE_FEATURES
+                self.capabilities, capture=False, features=_FEATURES_WITHOUT_TRACES
             )
 
     def _open_chips(self) -> Chips:
@@ -76,8 +81,8 @@ class TTBackend(Backend[Tensor]):
         for count in self._state.stage_patches(plan) if plan.settings else ():
             self._launcher.store_patches(count)
         self._state.set_rows(plan)
-        if any(settings.has_moving_bans for settings in plan.settings.values()):
-            self._launcher.start_bans()
+        if any(map(_follows_history, plan.settings.values())):
+            self._launcher.apply_settings()
 
     def idle_row(self, row: int, slots: Sequence[int]) -> None:
         self._refuse_while_recording("release")
@@ -219,7 +224,7 @@ class TTBackend(Backend[Tensor]):
         return self._chips.readable(logits, self._reserve.empty)
 
     def _draw_of(self, logits: Tensor, bitmask: Tensor | None, commit: bool = False) -> Draw:
-        return Draw(self._readable(logits), adjust=True, commit=commit, bitmask=bitmask)
+        return Draw(self._readable(logits), adjust=True, force=True, commit=commit, bitmask=bitmask)
 
     def _draw(self, draw: Draw, exchange: Exchange, out: Tensor | None = None) -> StepResult[Tensor]:
         batch = self._batch_of(draw.logits)
@@ -250,3 +255,8 @@ class TTBackend(Backend[Tensor]):
     def _refuse_while_recording(self, call: str) -> None:
         if self._chips.is_recording():
             raise StepOrderError(f"{call} cannot be recorded in a trace: call before or between replays")
+
+
+def _follows_history(settings: Settings) -> bool:
+    """Whether a kernel has to work something out from the ordered history before the next step."""
+    return settings.has_moving_bans or has_repeats(settings) or settings.thinking_budget is not None

@@ -42,6 +42,10 @@ class Geometry:
     """The words of an array that has one for each chunk of the shard."""
     bias_room: int
     """How many biases a slot has room for."""
+    breaker_words: int
+    """Breakers cover the whole vocabulary, since a repeat may be broken by a token of any shard."""
+    repeat_words: int
+    ring_length: int
     shard_blocks: Blocks
     vocabulary_blocks: Blocks
     """These differ from the shard's on a mesh, whose chips scan whole rows once they have gathered them."""
@@ -54,6 +58,9 @@ class Geometry:
             shard_width=shard_width,
             array_pitch=round_up(math.ceil(columns / CHUNK), PATCH_WORDS),
             bias_room=round_up(min(config.max_biased_ids, columns), PATCH_WORDS),
+            breaker_words=round_up(math.ceil(config.vocab_size / CHUNK), PATCH_WORDS),
+            repeat_words=round_up(layout.FIRST_REPEAT + min(config.history_window, columns), PATCH_WORDS),
+            ring_length=round_up(config.recent_length + config.max_pending, PATCH_WORDS),
             shard_blocks=Blocks.of(columns, cores),
             vocabulary_blocks=Blocks.of(config.vocab_size, cores),
         )
@@ -62,8 +69,20 @@ class Geometry:
         return layout.ARRAYS_OFFSET + 4 * array * self.array_pitch
 
     @property
-    def summaries_offset(self) -> int:
+    def breakers_offset(self) -> int:
         return self.array_offset(Array.BIAS_VALUES) + 4 * self.bias_room
+
+    @property
+    def repeats_offset(self) -> int:
+        return self.breakers_offset + 4 * self.breaker_words
+
+    @property
+    def ring_offset(self) -> int:
+        return self.repeats_offset + 4 * self.repeat_words
+
+    @property
+    def summaries_offset(self) -> int:
+        return self.ring_offset + 4 * self.ring_length
 
     @property
     def summary_set_bytes(self) -> int:
@@ -86,7 +105,7 @@ class Geometry:
 
     @property
     def slot_words(self) -> int:
-        return (self.second_header_offset + layout.TAIL_OFFSET) // 4
+        return (self.second_header_offset + layout.HEADER_BYTES) // 4
 
 
 def round_up(size: int, step: int) -> int:

@@ -26,11 +26,11 @@ from ._views import Position, View, Views, tensor_of
 SCAN = Kernel("scan", workspace_bytes=34 * 1024)
 SHORTLIST = Kernel("shortlist", workspace_bytes=72 * 1024)
 WEIGH = Kernel("weigh", workspace_bytes=44 * 1024)
-FINISH = Kernel("finish", workspace_bytes=124 * 1024)
+FINISH = Kernel("finish", workspace_bytes=120 * 1024)
 KEEP = Kernel("keep", workspace_bytes=120 * 1024)
 SCORE = Kernel("score", workspace_bytes=120 * 1024)
 PENALTIES = Kernel("penalties", workspace_bytes=28 * 1024)
-UPDATE = Kernel("update", workspace_bytes=8 * 1024)
+UPDATE = Kernel("update", workspace_bytes=66 * 1024)
 
 
 class Draw(NamedTuple):
@@ -39,6 +39,8 @@ class Draw(NamedTuple):
     logits: View
     adjust: bool
     """Whether section 2 is still to be applied."""
+    force: bool = False
+    """Whether 2.10 is."""
     commit: bool = False
     """Whether to append the token that is drawn."""
     bitmask: View = None
@@ -56,9 +58,10 @@ class Launcher:
     def store_patches(self, count: int) -> None:
         self._launch(UPDATE, self._common._replace(update=Update.STORE_PATCHES, rows=count))
 
-    def start_bans(self) -> None:
-        """Bans the stop ids and bad words that are due in each slot."""
-        self._launch(UPDATE, self._common._replace(update=Update.START_BANS, rows=self._config.max_requests))
+    def apply_settings(self) -> None:
+        """Works out the bans, repeats and forced token that are due in each slot whose settings are new."""
+        slots = self._config.max_requests
+        self._launch(UPDATE, self._common._replace(update=Update.APPLY_SETTINGS, rows=slots))
 
     def select(self, rows: int, selection: RowSelection) -> Arguments:
         """The batch of a call with this many rows. If their slots are a tensor, a kernel looks them up."""
@@ -87,12 +90,13 @@ class Launcher:
         self._launch(UPDATE, arguments)
 
     def adjust(self, batch: Arguments, draw: Draw, is_result: bool) -> Tensor:
-        """Each shard's adjusted logits. Unless they are the call's result, they keep their NaNs."""
+        """Each shard's adjusted logits. Those that are not the call's result keep NaNs, and lack 2.10."""
         width = self._geometry.shard_width
         adjusted = self._reserve.empty(TensorSpec((1, 1, batch.rows, width), "float32", True), is_result)
         arguments = self._with_inputs(batch, draw, TokenScope.OWN_SHARD)._replace(
             adjusted=self._views.tiles(adjusted),
             keep_nans=not is_result,
+            force=is_result,
             blocks=math.ceil(width / (TILE * PENALTY_CHUNKS)),
         )
         self._launch(PENALTIES, arguments)
@@ -238,7 +242,7 @@ class Launcher:
             raw = raw._replace(tensor=self._gather(raw.tensor, -1))
         elif raw is not None:
             raw = self._gather(raw, -1)
-        return Draw(self._gather(adjusted, -1), adjust=False, commit=draw.commit, raw=raw)
+        return Draw(self._gather(adjusted, -1), adjust=False, force=draw.force, commit=draw.commit, raw=raw)
 
     def _gather(self, tensor: Tensor, axis: int) -> Tensor:
         spec = self._chips.spec_of("a tensor", tensor)
@@ -252,6 +256,7 @@ class Launcher:
         return batch._replace(
             scope=scope,
             adjust=draw.adjust,
+            force=draw.force,
             commit=draw.commit,
             logits=self._views.tiles(draw.logits),
             raw=self._views.tiles(draw.raw),

@@ -8,7 +8,7 @@ a named tuple is a struct with one 32-bit word for each number.
 import enum
 from typing import Annotated, NamedTuple
 
-from sampling_core.backend import BackendConfig
+from sampling_core.backend import BackendConfig, ThinkingMarkers
 
 Signed = Annotated[int, "int32_t"]
 """Every other number is unsigned."""
@@ -43,23 +43,37 @@ PATCH_WORDS = 32
 """The host changes a slot in patches of this many words, so each part of a slot starts at a patch."""
 PATCH_BYTES = 4 * PATCH_WORDS
 
-TAIL_LENGTH = BackendConfig.tail_length
 MAX_STOP_IDS = BackendConfig.max_stop_ids
-MAX_BAD_WORDS = BackendConfig.max_bad_words
-BAD_WORD_LENGTH = BackendConfig.max_bad_word_length
+MAX_MATCH = BackendConfig.max_match
+MAX_MARKER_LENGTH = ThinkingMarkers.max_length
+MAX_BAD_WORD_TOKENS = BackendConfig.max_bad_word_tokens
+
+# Bad words and thinking markers are stored as *phrases*, one behind the other: a length, and then the tokens.
+BAD_WORDS_ROOM = BackendConfig.max_bad_words + MAX_BAD_WORD_TOKENS
+MARKERS_ROOM = 3 * (1 + MAX_MARKER_LENGTH)
+
+# A slot's *repeats* are the tokens of this chip's shard that 2.7 or 2.8 holds against the next step. Their
+# list starts with its length. Its entries are `token << REPEAT_SHIFT | L`, in ascending order, where the
+# token is counted from the shard's first.
+FIRST_REPEAT = 4
+"""The word that has the first entry. A write must start at a multiple of 16 bytes."""
+REPEAT_SHIFT = 8
+BANNED_REPEAT = 2**REPEAT_SHIFT - 1
+"""Stands in place of L for a token that 2.8 bans."""
 
 # A slot is one page of the state tensor. These are the offsets of its parts, in bytes. After the arrays come
-# the summaries, the shortlists, the plan and a second header, at offsets that depend on the vocabulary: see
-# `_geometry.py`. The rows of `score` and `draw` have no request. They borrow a slot's room for summaries,
-# which no request needs between steps, and put their settings in that second header.
+# the breakers, the repeats, the ring, the summaries, the shortlists, the plan and a second header, at offsets
+# that depend on the sampler's sizes: see `_geometry.py`. The rows of `score` and `draw` have no request. They
+# borrow a slot's room for summaries, which no request needs between steps, and put their settings in that
+# second header.
 SETTINGS_OFFSET = 0
 PROGRESS_OFFSET = SETTINGS_OFFSET + PATCH_BYTES
-TAIL_OFFSET = PROGRESS_OFFSET + PATCH_BYTES
-"""The end of the output, as a ring: output token i lies at `i % TAIL_LENGTH`."""
-STOP_IDS_OFFSET = TAIL_OFFSET + 4 * TAIL_LENGTH
+HEADER_BYTES = PROGRESS_OFFSET + PATCH_BYTES
+STOP_IDS_OFFSET = HEADER_BYTES
 BAD_WORDS_OFFSET = STOP_IDS_OFFSET + 4 * MAX_STOP_IDS
-"""Each bad word is padded in front with NONE, so that its last token always has the same place."""
-ARRAYS_OFFSET = BAD_WORDS_OFFSET + 4 * MAX_BAD_WORDS * BAD_WORD_LENGTH
+LOSSES_OFFSET = BAD_WORDS_OFFSET + 4 * BAD_WORDS_ROOM
+"""What 2.7 takes off a logit: a `Real` for each L from 1 up."""
+ARRAYS_OFFSET = LOSSES_OFFSET + 8 * MAX_MATCH
 
 
 class Array(enum.IntEnum):
@@ -73,12 +87,14 @@ class Array(enum.IntEnum):
     """For each chunk, how many biased tokens come before it."""
     SEEN = 3
     """A bit for each token of the prompt or the output."""
-    COUNTS = 4
+    EXEMPT = 4
+    """A bit for each token that 2.8 never bans."""
+    COUNTS = 5
     """For each token, twice its count in the output, plus 1 if it is in the prompt.
 
     The counts of a chunk with no SEEN bit are left over from earlier requests, and are never read.
     """
-    BIAS_VALUES = 4 + CHUNK
+    BIAS_VALUES = 5 + CHUNK
     """The float32 biases, in the order of their tokens."""
 
 
@@ -90,6 +106,10 @@ class Flag(enum.IntFlag):
     BIASED = enum.auto()
     BANS = enum.auto()
     GREEDY = enum.auto()
+    REPEATS = enum.auto()
+    BREAKERS = enum.auto()
+    EXEMPTIONS = enum.auto()
+    BUDGET = enum.auto()
     REPETITION_AFTER_COUNTS = enum.auto()
     BIAS_AFTER_PENALTIES = enum.auto()
     MIN_P_AFTER_TOP_P = enum.auto()
@@ -134,16 +154,34 @@ class SlotSettings(NamedTuple):
     """The length of the top-n list. NONE if the request wants no logprobs."""
     min_tokens: int
     stop_id_count: int
-    bad_word_count: int
+    bad_words_size: int
+    """The words of memory that their phrases fill."""
+    dry_window: int
+    """0 is off."""
+    dry_allowed_length: int
+    ngram_window: int
+    """0 is off."""
+    ngram_size: int
+    thinking_budget: int
+    is_new: bool
+    """Whether the update kernel has yet to work out what these settings make of the history."""
 
 
 class Progress(NamedTuple):
-    """What decides a request's noise (4.3, 4.4). The kernels advance `output_length`."""
+    """Where a request stands. The kernels change the fields from `output_length` on."""
 
     seed_low: int
     seed_high: int
     prompt_length: int
     output_length: int
+    length: int
+    """Of prompt and output. Their token i lies at `i % ring_length` in the ring."""
+    thought_start: int
+    """The length at which the open thought began (2.10), or NONE."""
+    earlier_thought_start: int = NONE
+    """The same before the last append, for an undo."""
+    forced: int = NONE
+    """The token that the budget forces next, or NONE. It counts only with `Flag.BUDGET`."""
 
 
 class SummarySet(enum.IntEnum):
@@ -176,7 +214,7 @@ class RowPlan(NamedTuple):
 # has. Then comes an entry for each row, and one for each slot: `slot << SLOT_SHIFT | ScanMode`, or NONE.
 # The first page has the rows of the last plan. In the second, a kernel puts those of one call.
 ROW_TABLE_HEADER = 32
-SLOT_SHIFT = 8
+SLOT_SHIFT = 9
 
 
 class ScanMode(enum.IntFlag):
@@ -195,6 +233,7 @@ class ScanMode(enum.IntFlag):
     HAS_BANS = enum.auto()
     HAS_PENALTIES = enum.auto()
     HAS_BIASES = enum.auto()
+    HAS_REPEATS = enum.auto()
 
 
 class Room(enum.IntEnum):
@@ -222,7 +261,7 @@ class Update(enum.IntEnum):
     """What a launch of the update kernel does with each of its `rows` items."""
 
     STORE_PATCHES = 0
-    START_BANS = 1
+    APPLY_SETTINGS = 1
     """The items are slots."""
     SELECT_ROWS = 2
     APPEND = 3
@@ -300,12 +339,18 @@ class Arguments(NamedTuple):
     processed_logprobs: bool = False
     array_pitch: int = 0
     bias_room: int = 0
+    breakers_offset: int = 0
+    repeats_offset: int = 0
+    ring_offset: int = 0
+    ring_length: int = 0
     summaries_offset: int = 0
     summary_set_bytes: int = 0
     shortlists_offset: int = 0
     plan_offset: int = 0
     state: Buffer = Buffer()
     row_table: Buffer = Buffer()
+    markers: Buffer = Buffer()
+    """The phrases `start`, `end` and `forced_end`, if the sampler has `thinking`."""
     workers: int = 0
     """The cores."""
 
@@ -328,6 +373,8 @@ class Arguments(NamedTuple):
     logits: Tiles = Tiles()
     adjust: bool = False
     """Whether section 2 is still to be applied to `logits`."""
+    force: bool = False
+    """Whether 2.10 is. A mesh leaves that until it has gathered the logits, since it could hide a NaN."""
     raw: Tiles = Tiles()
     """The raw logits, if `logits` are adjusted already."""
     raw_only: bool = False

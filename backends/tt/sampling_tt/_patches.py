@@ -1,7 +1,7 @@
 """Packs a plan into patches: the pieces of a fixed size that it overwrites in one chip's slots."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -16,6 +16,9 @@ from ._layout import CHUNK, NONE, PATCH_BYTES, PATCH_WORDS, Array, Factor, Flag,
 Patches = tuple[NDArray[np.int64], NDArray[np.int64]]
 """The offsets of some patches in their slot, and their `[n, PATCH_WORDS]` contents."""
 
+# A loss this large takes every finite logit to float32's lowest, as any larger one would.
+_MOST_LOSS = 2.0**130
+
 
 def pack(plan: StepPlan, shard: range, config: BackendConfig, geometry: Geometry) -> NDArray[np.uint32]:
     """One row for each patch, as `update.hpp` reads it: its words, its slot, and its offset there."""
@@ -29,18 +32,29 @@ def pack(plan: StepPlan, shard: range, config: BackendConfig, geometry: Geometry
     return np.concatenate(rows).astype(np.uint32)
 
 
+def phrases(sequences: Sequence[Sequence[int]]) -> list[int]:
+    return [word for tokens in sequences for word in (len(tokens), *tokens)]
+
+
+def has_repeats(settings: Settings) -> bool:
+    """Whether 2.7 or 2.8 is on."""
+    return settings.dry is not None or settings.ngram_ban is not None
+
+
 def _history(history: History, shard: range, geometry: Geometry) -> Iterator[Patches]:
+    length = history.prompt_length + history.output_length
     progress = Progress(
         seed_low=history.seed % 2**32,
         seed_high=history.seed >> 32,
         prompt_length=history.prompt_length,
         output_length=history.output_length,
+        length=length,
+        thought_start=NONE if history.thought_start < 0 else history.thought_start,
     )
     yield _patches_at(layout.PROGRESS_OFFSET, progress)
-    ring = np.zeros(layout.TAIL_LENGTH, dtype=np.int64)
-    recent = np.arange(history.output_length - len(history.tail), history.output_length)
-    ring[recent % len(ring)] = history.tail
-    yield _patches_at(layout.TAIL_OFFSET, ring)
+    ring = np.zeros(min(length, geometry.ring_length), dtype=np.int64)
+    ring[np.arange(length - len(history.recent), length) % geometry.ring_length] = history.recent
+    yield _patches_at(geometry.ring_offset, ring)
 
     prompt = history.prompt_ids[_within(history.prompt_ids, shard)].astype(np.int64) - shard.start
     own = _within(history.output_ids, shard)
@@ -60,15 +74,20 @@ def _settings(
 ) -> Iterator[Patches]:
     """An array is sent only if the request's flags make the kernels read it."""
     yield _patches_at(layout.SETTINGS_OFFSET, list(words_of(_slot_settings(settings, config))))
+    own_words = slice(shard.start // CHUNK, shard.start // CHUNK + geometry.array_pitch)
     if settings.allowed is not None:
-        allowed = settings.allowed[shard.start // CHUNK :][: geometry.array_pitch]
-        yield _patches_at(geometry.array_offset(Array.ALLOWED), allowed)
+        yield _patches_at(geometry.array_offset(Array.ALLOWED), settings.allowed[own_words])
     elif settings.has_moving_bans:
         yield _patches_at(geometry.array_offset(Array.ALLOWED), np.full(geometry.array_pitch, NONE))
     if settings.has_moving_bans:
         yield _patches_at(layout.STOP_IDS_OFFSET, settings.stop_ids)
-        padded = [(NONE,) * (layout.BAD_WORD_LENGTH - len(word)) + word for word in settings.bad_words]
-        yield _patches_at(layout.BAD_WORDS_OFFSET, padded)
+        yield _patches_at(layout.BAD_WORDS_OFFSET, phrases(settings.bad_words))
+    if (dry := settings.dry) is not None:
+        yield _patches_at(layout.LOSSES_OFFSET, [_real(min(loss, _MOST_LOSS)) for loss in dry.losses[1:]])
+        if dry.breakers is not None:
+            yield _patches_at(geometry.breakers_offset, dry.breakers)
+    if (ban := settings.ngram_ban) is not None and ban.exempt is not None:
+        yield _patches_at(geometry.array_offset(Array.EXEMPT), ban.exempt[own_words])
     if settings.has_biases:
         own = _within(settings.bias_ids, shard)
         ids = settings.bias_ids[own].astype(np.int64) - shard.start
@@ -79,12 +98,17 @@ def _settings(
 
 
 def _slot_settings(settings: Settings, config: BackendConfig) -> SlotSettings:
+    dry, ban = settings.dry, settings.ngram_ban
     switches = {
         Flag.REPETITION: settings.repetition_penalty != 1,
         Flag.COUNT_PENALTIES: settings.has_count_penalties,
         Flag.BIASED: settings.has_biases,
         Flag.BANS: settings.has_bans,
         Flag.GREEDY: settings.greedy,
+        Flag.REPEATS: has_repeats(settings),
+        Flag.BREAKERS: dry is not None and dry.breakers is not None,
+        Flag.EXEMPTIONS: ban is not None and ban.exempt is not None,
+        Flag.BUDGET: settings.thinking_budget is not None,
         Flag.REPETITION_AFTER_COUNTS: config.conventions.repetition_after_counts,
         Flag.BIAS_AFTER_PENALTIES: config.conventions.bias_after_penalties,
         Flag.MIN_P_AFTER_TOP_P: config.conventions.min_p_after_top_p,
@@ -105,7 +129,13 @@ def _slot_settings(settings: Settings, config: BackendConfig) -> SlotSettings:
         logprobs=NONE if settings.logprobs is None else settings.logprobs,
         min_tokens=settings.min_tokens,
         stop_id_count=len(settings.stop_ids),
-        bad_word_count=len(settings.bad_words),
+        bad_words_size=len(phrases(settings.bad_words)),
+        dry_window=dry.window if dry else 0,
+        dry_allowed_length=dry.allowed_length if dry else 0,
+        ngram_window=ban.window if ban else 0,
+        ngram_size=ban.size if ban else 0,
+        thinking_budget=settings.thinking_budget or 0,
+        is_new=True,
     )
 
 

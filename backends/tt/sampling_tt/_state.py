@@ -10,15 +10,15 @@ from sampling_core.backend import BackendConfig, Settings, StepPlan
 from ._chips import Chips, Tensor, TensorSpec
 from ._exchange import Exchange, exchange_for, widest_exchange
 from ._geometry import Geometry
-from ._layout import MOST_SORTED, NONE, PATCH_WORDS, ROW_TABLE_HEADER, SLOT_SHIFT, Arguments, ScanMode
-from ._patches import pack
+from ._layout import MOST_SORTED, NONE, PATCH_WORDS, ROW_TABLE_HEADER, SLOT_SHIFT, Arguments, Buffer, ScanMode
+from ._patches import has_repeats, pack, phrases
 
 # A larger upload goes through the staging tensor in several rounds, so that no request makes us allocate.
 _STAGED_PATCHES = 4096
 
 
 class State:
-    """Three tensors on each chip: the slots, the row table, and one through which patches reach the slots."""
+    """On each chip: the slots, the row table, any thinking markers, and a tensor that patches go through."""
 
     def __init__(self, chips: Chips, config: BackendConfig, owned: list[Tensor]) -> None:
         """Each tensor joins `owned` as it is allocated, so that the caller can free it even if this fails."""
@@ -38,6 +38,12 @@ class State:
         self._row_entries, self._slot_entries = np.split(self._page[ROW_TABLE_HEADER:], [config.max_rows])
         self._row_table = allocate("int32", 2, len(self._page))
         self._send_row_table()
+        self._markers = Buffer()
+        if (thinking := config.thinking) is not None:
+            words = phrases([thinking.start, thinking.end, thinking.forced_end])
+            markers = allocate("int32", 1, len(words))
+            chips.overwrite(markers, [torch.tensor([words], dtype=torch.int32)])
+            self._markers = chips.buffer(markers)
 
     def arguments(self) -> Arguments:
         """The arguments that are the same in every launch."""
@@ -52,12 +58,17 @@ class State:
             processed_logprobs=config.processed_logprobs,
             array_pitch=geometry.array_pitch,
             bias_room=geometry.bias_room,
+            breakers_offset=geometry.breakers_offset,
+            repeats_offset=geometry.repeats_offset,
+            ring_offset=geometry.ring_offset,
+            ring_length=geometry.ring_length,
             summaries_offset=geometry.summaries_offset,
             summary_set_bytes=geometry.summary_set_bytes,
             shortlists_offset=geometry.shortlists_offset,
             plan_offset=geometry.plan_offset,
             state=self._chips.buffer(self.slots),
             row_table=self._chips.buffer(self._row_table),
+            markers=self._markers,
             patches=self._chips.buffer(self._staging),
             workers=self._chips.cores,
         )
@@ -109,7 +120,8 @@ class State:
 
 def _scan_mode(settings: Settings, config: BackendConfig) -> ScanMode:
     weighs = settings.needs_row_weight(config)
-    adjusts, has_marks = weighs or settings.may_raise_logits, settings.has_penalties or settings.has_biases
+    adjusts = weighs or settings.may_raise_logits
+    has_marks = settings.has_penalties or settings.has_biases or has_repeats(settings)
     switches = {
         ScanMode.ADJUSTS: adjusts,
         # Under an allow-list the raw logits are still upper bounds, but they would rule out very little.
@@ -120,5 +132,6 @@ def _scan_mode(settings: Settings, config: BackendConfig) -> ScanMode:
         ScanMode.HAS_BANS: settings.has_bans,
         ScanMode.HAS_PENALTIES: settings.has_penalties,
         ScanMode.HAS_BIASES: settings.has_biases,
+        ScanMode.HAS_REPEATS: has_repeats(settings),
     }
     return ScanMode(sum(mode for mode, is_on in switches.items() if is_on))

@@ -2,13 +2,16 @@
 #pragma once
 
 #include "real.hpp"
+#include "repeat_list.hpp"
 #include "rows.hpp"
 
 namespace sampling {
 
-// Which tokens of a chunk section 2 touches, with a bit for each lane. Most are allowed, and neither seen nor biased.
+// Which tokens of a chunk section 2 touches, with a bit for each lane. Most are allowed, and not marked.
 struct ChunkMasks {
-    uint32_t allowed, seen, biased;
+    uint32_t allowed, seen, biased, repeats;
+
+    uint32_t marked() const { return seen | biased | repeats; }
 };
 
 // One request's adjustments. It keeps `Size` words of each of the slot's arrays in this core's memory.
@@ -33,17 +36,23 @@ public:
             open_array(bias_start_, Array::kBiasStart, arguments.array_pitch);
             open_array(bias_values_, Array::kBiasValues, arguments.bias_room);
         }
+        if (flags_ & Flag::kRepeats) {
+            repeats_.open(arguments, row.slot());
+            losses_.open(arguments.state, row.slot(), kLossesOffset, kMaxMatch);
+        }
         if (grammar_words_ != kNone) {
             const Words& grammar = arguments.grammar;
             grammar_.open(grammar.buffer, row.index(grammar.by), 0, grammar.length);
         }
     }
 
-    bool changes_logits() const { return flags_ & (Flag::kRepetition | Flag::kCountPenalties | Flag::kBiased); }
+    bool changes_logits() const {
+        return flags_ & (Flag::kRepetition | Flag::kCountPenalties | Flag::kBiased | Flag::kRepeats);
+    }
 
     ChunkMasks masks(uint32_t chunk) {
         uint32_t allowed = span_.lanes(chunk);
-        if (!allowed) return {0, 0, 0};
+        if (!allowed) return {0, 0, 0, 0};
         if (flags_ & Flag::kBans) allowed &= allowed_[chunk];
         if (grammar_words_ != kNone) {
             const uint32_t word = span_.first / kChunk + chunk;
@@ -55,26 +64,30 @@ public:
     // The same, for a caller who knows which tokens are allowed.
     ChunkMasks marks(uint32_t chunk, uint32_t allowed = ~0u) {
         return {allowed, flags_ & (Flag::kRepetition | Flag::kCountPenalties) ? seen_[chunk] : 0,
-                flags_ & Flag::kBiased ? has_bias_[chunk] : 0};
+                flags_ & Flag::kBiased ? has_bias_[chunk] : 0, flags_ & Flag::kRepeats ? repeats_.lanes(chunk) : 0};
     }
 
-    // The adjusted logit of a token that `masks` allows. `bits` are its raw logit.
+    // The adjusted logit of a token that `masks` allows. `bits` are its raw logit. No other chunk's masks may have been
+    // asked for since these.
     Order adjusted(uint32_t bits, uint32_t chunk, uint32_t lane, const ChunkMasks& masks) {
-        return order_of((masks.seen | masks.biased) >> lane & 1 ? adjust(bits, chunk, lane, masks) : bits);
+        return order_of(masks.marked() >> lane & 1 ? adjust(bits, chunk, lane, masks) : bits);
     }
 
 private:
-    // Applies 2.3 to 2.5 in the order of the conventions. Each result is rounded to float32, and stays finite.
+    // Applies 2.3 to 2.5 in the order of the conventions, and then 2.7. Each result is rounded to float32, and stays
+    // finite. Only 2.8 touches an infinite logit.
     [[gnu::noinline]] uint32_t adjust(uint32_t bits, uint32_t chunk, uint32_t lane, const ChunkMasks& masks) {
+        const uint32_t repeat_length = masks.repeats >> lane & 1 ? repeats_.length(lane) : 0;
+        if (repeat_length == kBannedRepeat) return kMinusInfinityBits;
         if ((bits & kInfinityBits) == kInfinityBits) return bits;
         const uint32_t history = masks.seen >> lane & 1 ? counts_[chunk * kChunk + lane] : 0;
         // Biases are stored without gaps, so a token's place among them is the number of biased tokens before it.
         const uint32_t earlier = masks.biased & ((1u << lane) - 1);
         const uint32_t bias =
             masks.biased >> lane & 1 ? bias_values_[bias_start_[chunk] + __builtin_popcount(earlier)] : 0;
-        const bool repeats = history && flags_ & Flag::kRepetition;
+        const bool recurs = history && flags_ & Flag::kRepetition;
         if (bias && !(flags_ & Flag::kBiasAfterPenalties)) bits = add(bits, real_of(bias));
-        if (repeats && !(flags_ & Flag::kRepetitionAfterCounts)) bits = apply_repetition(bits);
+        if (recurs && !(flags_ & Flag::kRepetitionAfterCounts)) bits = apply_repetition(bits);
         // The lowest bit of `history` stands for the prompt, and the rest is the count in the output.
         if (history > 1 && flags_ & Flag::kCountPenalties) {
             if (history >> 1 != last_count_) {
@@ -83,9 +96,9 @@ private:
             }
             bits = add(bits, last_penalty_);
         }
-        if (repeats && flags_ & Flag::kRepetitionAfterCounts) bits = apply_repetition(bits);
+        if (recurs && flags_ & Flag::kRepetitionAfterCounts) bits = apply_repetition(bits);
         if (bias && flags_ & Flag::kBiasAfterPenalties) bits = add(bits, real_of(bias));
-        return bits;
+        return repeat_length ? add(bits, -losses_[repeat_length - 1]) : bits;
     }
 
     [[gnu::noinline]] static uint32_t add(uint32_t bits, Real term) {
@@ -105,6 +118,8 @@ private:
     uint32_t grammar_words_;  // kNone if there is no bitmask
     Window<uint32_t, Size> seen_, allowed_, has_bias_, bias_start_, bias_values_, grammar_;
     Window<uint32_t, kChunk> counts_;
+    Window<Real, 16> losses_;
+    RepeatList repeats_;
 };
 
 }  // namespace sampling

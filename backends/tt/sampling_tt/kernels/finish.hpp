@@ -2,6 +2,8 @@
 // Each row branches on its own settings, so one recorded launch serves every mix of parameters.
 #pragma once
 
+#include <new>
+
 #include "history.hpp"
 #include "logprobs.hpp"
 #include "open_row.hpp"
@@ -35,7 +37,10 @@ private:
         const SlotSettings& settings = open_.header.settings;
         const bool reports = settings.logprobs != kNone, processed = reports && arguments_->processed_logprobs;
         const Drawn drawn = open_.draw(processed);
-        if (drawn.best != kNoKey && processed) {
+        if (processed && open_.forced != kNone) {
+            results_.set_chosen(0, 1);
+            if (settings.logprobs) results_.top.add(open_.forced, 0);
+        } else if (drawn.best != kNoKey && processed) {
             const bool is_weighed = row_.entry & ScanMode::kWeights && drawn.floor == kLowestKey;
             open_.read_from(false);
             report(
@@ -47,7 +52,7 @@ private:
         write_and_append(drawn);
     }
 
-    // `sample` takes the raw logits as a separate tensor, so there the token may be -inf, and even the whole row.
+    // The token may be -inf, and even the whole row: it may be forced, and `sample` takes the raw logits separately.
     void report_raw(uint32_t token) {
         Ranking& ranking = open_.ranking;
         open_.read_from(true);
@@ -58,7 +63,7 @@ private:
 
     [[gnu::noinline]] void report(const Distribution& distribution, Key chosen) {
         const Logprobs logprobs(open_.ranking, distribution);
-        results_.set_chosen(logprobs.of(chosen), 1 + count_from(open_.ranking.row, chosen + 1));
+        results_.set_chosen(logprobs.of(chosen), rank_of(open_.ranking.row, chosen));
         logprobs.list_first(open_.ranking, open_.header.settings.logprobs, results_.top);
     }
 
@@ -72,7 +77,7 @@ private:
         const bool knows_best = arguments_->all_candidates.page_size && merge_all_shards();
         const Order best_of_all = knows_best ? key_order(list[0]) : kMinusInfinity;
         uint32_t count = open_.sort_list();
-        if (count && !draws_from_a_list(settings) && (knows_best || settings.min_p_depth == kNone)) {
+        if (count && !open_.lists_all_kept() && (knows_best || settings.min_p_depth == kNone)) {
             const Key winner = own_winner(list[0], std::max(best_of_all, key_order(list[0])));
             if (winner != kNoKey) list[count++] = winner;
         }
@@ -117,16 +122,19 @@ private:
         if (drawn.best == kNoKey) return results_.close(kNone, Status::kEmpty);
         results_.close(key_token(drawn.chosen), open_.has_nan ? Status::kNan : Status::kOk);
         if (!arguments_->commit) return;
-        history_.open(*arguments_, row_.slot(), table_.shard, open_.header);
-        history_.append(key_token(drawn.chosen));
-        history_.close();
+        // L1 is short, so the history takes the room of the ranking, which keeps nothing from one row to the next.
+        static_assert(sizeof(History) <= sizeof(Ranking) && alignof(History) <= alignof(Ranking));
+        History& history = *new (&open_.ranking) History;
+        history.open(*arguments_, row_.slot(), table_.shard, open_.header);
+        history.append(key_token(drawn.chosen));
+        history.close();
+        new (&open_.ranking) Ranking;
     }
 
     const Arguments* arguments_;
     Row row_;
     RowTable table_;
     ResultWriter results_;
-    History history_;
     OpenRow open_;
 };
 

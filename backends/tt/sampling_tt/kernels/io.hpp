@@ -3,6 +3,7 @@
 // no Tenstorrent header, so any C++17 compiler builds it.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 namespace sampling {
@@ -25,6 +26,20 @@ void wait_for_writes();
 
 [[gnu::noinline]] inline void write(const Buffer& to, uint32_t page, uint32_t offset, const void* from, uint32_t size) {
     write_inline(to, page, offset, from, size);
+}
+
+// These take any size, as several transfers.
+[[gnu::noinline]] inline void read_long(const Buffer& from, uint32_t page, uint32_t offset, void* to, uint32_t size) {
+    for (uint32_t done = 0; done < size; done += kMostTransferBytes) {
+        read(from, page, offset + done, static_cast<uint8_t*>(to) + done, std::min(size - done, kMostTransferBytes));
+    }
+}
+
+inline void write_long(const Buffer& to, uint32_t page, uint32_t offset, const void* from, uint32_t size) {
+    const auto* bytes = static_cast<const uint8_t*>(from);
+    for (uint32_t done = 0; done < size; done += kMostTransferBytes) {
+        write(to, page, offset + done, bytes + done, std::min(size - done, kMostTransferBytes));
+    }
 }
 
 // An array in a tensor's page, read on demand. `Size` items around the one last asked for are kept in this core's

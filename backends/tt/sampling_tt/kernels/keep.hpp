@@ -27,16 +27,18 @@ private:
         open_.open(*arguments_, table_, row);
         const Drawn drawn = open_.draw(true);
         if (drawn.best == kNoKey) return;
+        if (open_.forced != kNone) return mark(open_.forced);
         const bool keeps_one = open_.header.settings.flags & Flag::kGreedy || key_order(drawn.best) == kPlusInfinity;
         RowReader& reader = open_.ranking.row;
         open_.read_from(false);
         for (reader.start(keeps_one ? drawn.best : drawn.floor); const uint32_t count = reader.next();) {
-            for (uint32_t i = 0; i < count; i++) {
-                const uint32_t token = key_token(reader.key(i));
-                while (token / kChunk >= written_ + kWords) write_words();
-                words_[token / kChunk - written_] |= 1u << token % kChunk;
-            }
+            for (uint32_t i = 0; i < count; i++) mark(key_token(reader.key(i)));
         }
+    }
+
+    void mark(uint32_t token) {
+        while (token / kChunk >= written_ + kWords) write_words();
+        words_[token / kChunk - written_] |= 1u << token % kChunk;
     }
 
     [[gnu::noinline]] void write_words() {

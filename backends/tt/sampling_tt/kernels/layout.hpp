@@ -16,8 +16,13 @@ namespace sampling {
 struct SlotHeader {
     alignas(kPatchBytes) SlotSettings settings;
     alignas(kPatchBytes) Progress progress;
+
+    // The token that 2.10 forces in this launch, or kNone.
+    uint32_t forced(const Arguments& arguments) const {
+        return settings.flags & Flag::kBudget && arguments.force ? progress.forced : kNone;
+    }
 };
-static_assert(offsetof(SlotHeader, progress) == kProgressOffset && sizeof(SlotHeader) == kTailOffset);
+static_assert(offsetof(SlotHeader, progress) == kProgressOffset && sizeof(SlotHeader) == kHeaderBytes);
 
 inline uint32_t array_offset(const Arguments& arguments, Array array) {
     return kArraysOffset + 4 * array * arguments.array_pitch;

@@ -1,5 +1,6 @@
 // Sorts a piece's tokens into three kinds (section 2). Banned tokens and padding count for nothing. Marked tokens have
-// a penalty or a bias, are few, and are adjusted one by one. The vector unit takes the plain rest, as they are stored.
+// a penalty or a bias, or are repeats. They are few, and are adjusted one by one. The vector unit takes the plain
+// rest, as they are stored.
 #pragma once
 
 #include "adjust.hpp"
@@ -77,16 +78,36 @@ private:
         combine(Array::kAllowed, ScanMode::kHasBans, [&](uint32_t place, const uint32_t* words) {
             for (uint32_t i = 0; i < piece.chunks; i++) plain_words(place)[i] &= words[i];
         });
-        const auto mark = [&](uint32_t place, const uint32_t* words) {
-            if (!(with_marks_ >> place & 1)) std::fill_n(marked_[place], piece.chunks, 0);
-            with_marks_ |= 1u << place;
+        const auto mark_all = [&](uint32_t place, const uint32_t* words) {
+            start_marks(place);
             uint32_t* const plain = plain_words(place);
             for (uint32_t i = 0; i < piece.chunks; i++) {
-                if (words[i]) marked_[place][i] |= plain[i] & words[i], plain[i] &= ~words[i];
+                if (words[i]) mark(plain[i], marked_[place][i], words[i]);
             }
         };
-        combine(Array::kSeen, ScanMode::kAdjusts | ScanMode::kHasPenalties, mark);
-        combine(Array::kHasBias, ScanMode::kAdjusts | ScanMode::kHasBiases, mark);
+        combine(Array::kSeen, ScanMode::kAdjusts | ScanMode::kHasPenalties, mark_all);
+        combine(Array::kHasBias, ScanMode::kAdjusts | ScanMode::kHasBiases, mark_all);
+        if (piece.modes & ScanMode::kHasRepeats) mark_repeats();
+    }
+
+    void start_marks(uint32_t place) {
+        if (!(with_marks_ >> place & 1)) std::fill_n(marked_[place], piece_->chunks, 0);
+        with_marks_ |= 1u << place;
+    }
+
+    static void mark(uint32_t& plain, uint32_t& marked, uint32_t lanes) { marked |= plain & lanes, plain &= ~lanes; }
+
+    [[gnu::noinline]] void mark_repeats() {
+        const Piece& piece = *piece_;
+        for (uint32_t place = 0; place < piece.count; place++) {
+            if (~piece.rows[place].entry & (ScanMode::kAdjusts | ScanMode::kHasRepeats)) continue;
+            repeats_.open(*arguments_, piece.rows[place].slot());
+            const uint32_t first = piece.first_chunk, end = first + piece.chunks;
+            for (uint32_t chunk = first; (chunk = repeats_.next_chunk(chunk)) < end; chunk++) {
+                start_marks(place);
+                mark(plain_words(place)[chunk - first], marked_[place][chunk - first], repeats_.lanes(chunk));
+            }
+        }
     }
 
     // Tokens past the bitmask's end are banned (2.6).
@@ -140,6 +161,7 @@ private:
     Adjuster<16> adjuster_;
     uint32_t marked_[kTile][kMostBlockChunks];
     alignas(64) uint32_t plain_[kTile][kReadWords], read_[kTile][kReadWords];
+    RepeatList repeats_;
 };
 
 }  // namespace sampling

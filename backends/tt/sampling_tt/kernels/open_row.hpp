@@ -12,6 +12,7 @@ public:
     void open(const Arguments& arguments, RowTable& table, const Row& row) {
         arguments_ = &arguments, columns_ = table.columns, row_ = row, is_reading_ = false;
         table.read_header(row, header);
+        forced = header.forced(arguments);
     }
 
     // Points the ranking at the logits that are drawn from, or at the raw ones.
@@ -28,6 +29,11 @@ public:
         const uint32_t wanted = list_length(header.settings);
         has_nan = false;
         if (arguments.raw.buffer.page_size) read_from(true), has_nan = ranking.row.summaries.has_nan();
+        if (forced != kNone) {
+            read_from(false), has_nan |= ranking.row.summaries.has_nan();
+            list()[0] = make_key(kZero, forced);
+            return columns_.holds(forced);
+        }
         if (!is_shortlisted(header.settings)) {
             read_from(false);
             if (row_.entry & ScanMode::kHashes) ranking.racer.open(arguments, row_.slot(), columns_);
@@ -49,11 +55,14 @@ public:
 
     Drawn draw(bool needs_floor) {
         const uint32_t count = sort_list();
-        if (!count || draws_from_a_list(header.settings) || key_order(list()[0]) == kPlusInfinity) {
+        if (!count || lists_all_kept() || key_order(list()[0]) == kPlusInfinity) {
             return draw_from_list(ranking, count, header);
         }
         return draw_from_row(ranking, list()[0], header, row_.entry & ScanMode::kWeights, needs_floor);
     }
+
+    // Whether the list has every token that could be drawn.
+    bool lists_all_kept() const { return draws_from_a_list(header.settings) || forced != kNone; }
 
     Key* list() { return ranking.sorter.list(); }
 
@@ -65,6 +74,8 @@ private:
 
 public:
     bool has_nan;
+    // If this is not kNone, it is the row's only token (2.10). The summaries and the ranking know nothing of that.
+    uint32_t forced;
     SlotHeader header;
     Candidates candidates[kMostParts];
     Ranking ranking;

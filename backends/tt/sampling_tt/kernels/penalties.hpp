@@ -45,15 +45,19 @@ private:
 
     // Logits that will be gathered keep their NaNs, so that every chip sees them and reports the row's status.
     void adjust_chunk(TileLine line, uint32_t chunk, bool keep_nans) {
+        uint32_t* out = adjusted_[chunk % kPenaltyChunks];
+        if (const uint32_t forced = header_.forced(*arguments_); forced != kNone) {
+            if (forced / kChunk == table_.columns.first / kChunk + chunk) out[forced % kChunk] = 0;
+            return;
+        }
         auto& adjuster = fetcher_.adjuster;
         const ChunkMasks masks = adjuster.masks(chunk);
-        uint32_t* out = adjusted_[chunk % kPenaltyChunks];
         for (uint32_t lane = 0, rest = table_.columns.lanes(chunk); rest; lane++, rest >>= 1) {
             const uint32_t bits = line[lane];
             if (is_nan(bits)) {
                 if (keep_nans) out[lane] = bits;
             } else if (masks.allowed >> lane & 1) {
-                const bool marked = (masks.seen | masks.biased) >> lane & 1;
+                const bool marked = masks.marked() >> lane & 1;
                 out[lane] = marked ? bits_of(adjuster.adjusted(bits, chunk, lane, masks)) : bits;
             }
         }

@@ -45,7 +45,7 @@ private:
         const uint32_t page = tokens.has_page_per_row ? row.number : 0;
         const uint32_t place = tokens.has_page_per_row ? column : row.number;
         writer_.write(0, arguments.logprobs, page, place, is_possible ? logprobs.of(key) : kMinusInfinityBits);
-        writer_.write(1, arguments.ranks, page, place, is_possible ? 1 + count_from(ranking_.row, key + 1) : 0);
+        writer_.write(1, arguments.ranks, page, place, is_possible ? rank_of(ranking_.row, key) : 0);
         wait_for_writes();
     }
 

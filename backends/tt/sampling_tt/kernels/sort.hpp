@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "reader.hpp"
+#include "shell_sort.hpp"
 
 namespace sampling {
 
@@ -92,18 +93,8 @@ private:
         return found;
     }
 
-    // Shell's sort: insertion among keys a wide gap apart, and then with ever narrower gaps.
     [[gnu::noinline]] uint32_t sort_collected(uint32_t found) {
-        for (uint32_t gap = (found / 4) | 1; gap; gap = gap == 1 ? 0 : (gap / 4) | 1) {
-            for (Key *next = list_ + gap, *const second = next; next < list_ + found; next++) {
-                const Key key = *next;
-                if (*(next - gap) > key) continue;
-                Key* hole = next;
-                do *hole = *(hole - gap), hole -= gap;
-                while (hole >= second && *(hole - gap) < key);
-                *hole = key;
-            }
-        }
+        shell_sort(list_, found, std::greater<Key>());
         return found;
     }
 

@@ -116,10 +116,7 @@ private:
     [[gnu::noinline]] void load(uint32_t block) {
         const uint32_t room = kBytes / pitch_ / 4 * 4;
         first_held_ = block / room * room, held_ = std::min(room, block_count_ - first_held_);
-        const uint32_t offset = record_offset(*arguments_, set_, first_held_), size = held_ * pitch_;
-        for (uint32_t done = 0; done < size; done += kMostTransferBytes) {
-            read(arguments_->state, slot_, offset + done, bytes_ + done, std::min(size - done, kMostTransferBytes));
-        }
+        read_long(arguments_->state, slot_, record_offset(*arguments_, set_, first_held_), bytes_, held_ * pitch_);
         wait_for_reads();
     }
 

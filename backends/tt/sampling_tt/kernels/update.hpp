@@ -1,5 +1,5 @@
-// The kernel that changes slots between steps. A launch stores patches from the host, appends tokens, brings the bans
-// up to date, moves the runs of a verification on, or makes a call's own row table.
+// The kernel that changes slots between steps. A launch stores patches from the host, applies new settings,
+// appends tokens, moves the runs of a verification on, or makes a call's own row table.
 #pragma once
 
 #include "history.hpp"
@@ -24,7 +24,7 @@ public:
         runs_.open(arguments);
         for (uint32_t item = arguments.first_row + worker; item < arguments.rows; item += arguments.workers) {
             if (arguments.update == Update::kStorePatches) store_patch(item);
-            else if (arguments.update == Update::kStartBans) start_bans(item);
+            else if (arguments.update == Update::kApplySettings) apply_settings(item);
             else if (arguments.update == Update::kSelectRows) select_row(item);
             else if (arguments.update == Update::kMoveRuns) move_run(item);
             else if (arguments.update == Update::kBorrowSlots) borrow_slot(item);
@@ -41,11 +41,12 @@ private:
         wait_for_writes();
     }
 
-    // The bans of a slot whose settings are not new come out as they were.
-    void start_bans(uint32_t slot) {
+    void apply_settings(uint32_t slot) {
         const uint32_t entry = slots_[slot];
-        if (entry == kNone || !(entry & ScanMode::kHasBans)) return;
+        if (entry == kNone) return;
         open_history({0, entry, 0, true});
+        if (!header_.settings.is_new) return;
+        writer_.write(0, arguments_->state, slot, (kSettingsOffset + offsetof(SlotSettings, is_new)) / 4, false);
         history_.close();
     }
 
@@ -83,7 +84,8 @@ private:
             mode = settings_to_draw(arguments, params, header_.settings);
             const uint32_t position = given(arguments.drawn_positions, 0);
             word_.open(arguments.seeds, number, 0, 2);
-            header_.progress = {word_[0], word_[1], position + 1, 0};  // As if the prompt ended there (4.4).
+            header_.progress.seed_low = word_[0], header_.progress.seed_high = word_[1];
+            header_.progress.prompt_length = position + 1;  // As if the prompt ended there (4.4).
         }
         write(arguments.state, slot, arguments.header_offset, &header_, sizeof(SlotHeader));
         write_entry(slot, mode == kNone ? kNone : slot << kSlotShift | mode);
@@ -99,6 +101,9 @@ private:
         if (!row.has_logits) return;
         if (arguments.status.page_size && read_word(arguments.status, 0, row.number, word_) > Status::kNan) return;
         open_history(row);
+        Progress& progress = header_.progress;
+        if (arguments.update == Update::kTakeBack) progress.thought_start = progress.earlier_thought_start;
+        else progress.earlier_thought_start = progress.thought_start;
         const Numbers& given = arguments.appended;
         const uint32_t first = given.has_page_per_row ? 0 : row.number, end = first + arguments.appended_count;
         words_.open(given.buffer, given.has_page_per_row ? row.number : 0, 0, end);
@@ -122,8 +127,8 @@ private:
     Window<uint32_t, 64> words_, slots_;
     Window<uint32_t, 16> word_;
     WordWriter<1> writer_;
-    History history_;
     Runs runs_;
+    History history_;
 };
 
 }  // namespace sampling::update

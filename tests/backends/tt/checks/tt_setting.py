@@ -34,8 +34,13 @@ def long_request(vocab_size):
         min_tokens=999,
         stop_token_ids=[7],
         logprobs=3,
+        dry_multiplier=0.5,
+        dry_allowed_length=1,
+        dry_breaker_ids=[9],
+        no_repeat_ngram_size=2,
+        no_repeat_ngram_exempt_ids=[2],
     )
-    return Request("long", params, prompt=list(range(200)), output=[5, 1])
+    return Request("long", params, prompt=[token % vocab_size for token in range(200)], output=[5, 1])
 
 
 def random_logits(rows, width, seed=0):
