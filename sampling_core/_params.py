@@ -13,6 +13,7 @@ from ._requests import checks
 from ._requests.body import read_request_body
 from ._requests.checks import TokenIds
 from ._requests.fields import one_per_row, split_fields
+from ._requests.model_facts import ModelFacts
 
 
 class _FrozenBias(dict[int, float]):
@@ -85,13 +86,27 @@ class SamplingParams:
         return self
 
     @classmethod
-    def from_dict(cls, body: Mapping[str, Any]) -> SamplingParams:
+    def from_dict(
+        cls,
+        body: Mapping[str, Any],
+        *,
+        context_length: int | None = None,
+        token_texts: Sequence[str] | None = None,
+    ) -> SamplingParams:
         """Read an engine's request body, or a generation_config.json (docs/request-bodies.md).
 
         Nulls and keys that have nothing to do with sampling are passed over. A sampling option that
         the library lacks raises `Unsupported`, and a misspelt one `InvalidParams`.
+
+        A window over the whole history needs `context_length`, the most tokens that prompt and output can
+        come to. DRY's breakers as text need `token_texts`, the text of each token id in turn.
         """
-        return cls(**read_request_body(body, tuple(field.name for field in dataclasses.fields(cls))))
+        if context_length is not None:
+            context_length = checks.integer("context_length", context_length, 1)
+        if isinstance(token_texts, str) or not isinstance(token_texts, Sequence | None):
+            raise invalid("token_texts", token_texts, "a list with the text of each token id")
+        fields = tuple(field.name for field in dataclasses.fields(cls))
+        return cls(**read_request_body(body, fields, ModelFacts(context_length, token_texts)))
 
     def fork(self, n: int) -> list[SamplingParams]:
         """Parameters for `n` completions of one prompt: seed + i each, or all unseeded."""

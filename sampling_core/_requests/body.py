@@ -8,14 +8,19 @@ from typing import Any, NamedTuple
 
 from .._errors import InvalidParams, Unsupported, shorten
 from . import checks
-from .conditions import Body
+from .conditions import Body, ngrams_span_the_history
 from .envelopes import ENVELOPES, open_envelopes
-from .options import OPTIONS, Lacking, Read, Rule
+from .model_facts import ModelFacts
+from .options import OPTIONS, SWITCHES, Lacking, Read, Rule
 from .spelling import Speller
-from .values import is_empty
+from .values import WHOLE_HISTORY, is_empty, is_off
 
 # Bodies carry these values for options that are not set, so they give way to another spelling.
 _UNSET = {"min_tokens": 0, "bad_words": (), "repetition_penalty": 1, "seed": -1}
+# The objects of which the table names some keys, such as vllm_xargs.
+_EXTRAS = dict.fromkeys(key.partition(".")[0] for key in OPTIONS if "." in key)
+# This is the default of vLLM's processor for DeepSeek-OCR, whose name for the size is ngram_size.
+_OCR_WINDOW = 100
 
 
 class _Given(NamedTuple):
@@ -25,28 +30,43 @@ class _Given(NamedTuple):
     value: Any
 
 
-def read_request_body(body: Mapping[str, Any], fields: tuple[str, ...]) -> dict[str, Any]:
+def read_request_body(body: Mapping[str, Any], fields: tuple[str, ...], model: ModelFacts) -> dict[str, Any]:
     """The keyword arguments for SamplingParams that `body` amounts to. The first bad key is reported."""
     rules, speller = _rules_for(fields)
-    layers = open_envelopes(body, fields)
+    layers = [(path, layer | _extra_keys(layer)) for path, layer in open_envelopes(body, fields)]
     whole = {key: value for _, layer in layers for key, value in layer.items()}
     refuse_misspelling = speller.checker()
     options: dict[str, _Given] = {}
+    settings: list[tuple[Read, str, object]] = []
     for path, layer in layers:
         for key, value in layer.items():
             rule = rules.get(key)
-            if isinstance(rule, Read) and not rule.unless(whole):
-                check = rule.check or checks.FIELDS[rule.option]
-                _set(options, rule.option, _Given(path + key, check(path + key, checks.plain(value))))
+            if isinstance(rule, Read) and rule.option in SWITCHES:
+                settings.append((rule, path + key, value))
+            elif isinstance(rule, Read) and not rule.unless(whole):
+                _read(options, rule, path + key, value)
             elif isinstance(rule, Lacking):
                 _refuse_unless_off(path, key, rule, ChainMap({key: value}, whole))
             elif rule is None and isinstance(key, str) and key not in ENVELOPES:
                 refuse_misspelling(path, key)
+    for rule, name, value in settings:
+        if SWITCHES[rule.option] in options:
+            _read(options, rule, name, value)
     # A subclass of SamplingParams checks the fields that it adds.
     added = {
         name: checks.plain(whole[name]) for name in fields if name in whole and name not in checks.FIELDS
     }
-    return _arguments(options) | added
+    return _arguments(options) | _model_arguments(options, whole, model) | added
+
+
+def _extra_keys(layer: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        name: value
+        for extra in _EXTRAS
+        if isinstance(layer.get(extra), Mapping)
+        for key, value in layer[extra].items()
+        if value is not None and isinstance(key, str) and (name := f"{extra}.{key}") in OPTIONS
+    }
 
 
 @functools.cache
@@ -55,7 +75,7 @@ def _rules_for(fields: tuple[str, ...]) -> tuple[dict[str, Rule], Speller]:
     added = [name for name in fields if not isinstance(OPTIONS.get(name), Read)]
     rules = OPTIONS | {name: Read(name, lambda key, value: None) for name in added}
     # A key of one word, such as "details" or "samplers", is too close to other plain words.
-    names = [key for key in [*rules, *ENVELOPES] if key in fields or "_" in key]
+    names = [key for key in [*rules, *ENVELOPES] if key in fields or ("_" in key and "." not in key)]
     # Real keys lie close to the options that the library lacks: guidance_rescale is not guidance_scale.
     read = [key for key in names if key in ENVELOPES or isinstance(rules[key], Read)]
     return rules, Speller(read, rare=names)
@@ -63,14 +83,15 @@ def _rules_for(fields: tuple[str, ...]) -> tuple[dict[str, Rule], Speller]:
 
 def _refuse_unless_off(path: str, key: str, rule: Lacking, body: Body) -> None:
     value = checks.plain(body[key])
-    is_off = isinstance(value, int | float | str) and value in rule.off
-    if not (is_off or (rule.empty_is_off and is_empty(value)) or rule.unless(body)):
+    if not (is_off(value, rule.off) or (rule.empty_is_off and is_empty(value)) or rule.unless(body)):
         raise Unsupported(
             f"{path}{key}={shorten(value)} is a sampling option that sampling-core lacks; {rule.advice}"
         )
 
 
-def _set(options: dict[str, _Given], option: str, given: _Given) -> None:
+def _read(options: dict[str, _Given], rule: Read, name: str, value: object) -> None:
+    option, check = rule.option, rule.check or checks.FIELDS[rule.option]
+    given = _Given(name, check(name, checks.plain(value)))
     if given.value is None:
         return
     earlier = options.setdefault(option, given)
@@ -105,6 +126,24 @@ def _arguments(options: Mapping[str, _Given]) -> dict[str, Any]:
         checks.stops_for_min_tokens(*options["min_tokens"], values.get("stop_token_ids"))
     values["logprobs"] = _logprobs(options)
     return {name: values[name] for name in checks.FIELDS if name in values}
+
+
+def _model_arguments(options: Mapping[str, _Given], body: Body, model: ModelFacts) -> dict[str, Any]:
+    """The windows in tokens, and the breakers as ids."""
+    windows = {field: options.get(field) for field in ("dry_window", "no_repeat_ngram_window")}
+    if (size := options.get("no_repeat_ngram_size")) and "no_repeat_ngram_window" not in options:
+        is_extra = any(f"{extra}." in size.name for extra in _EXTRAS)
+        if size.name.endswith(".ngram_size"):
+            windows["no_repeat_ngram_window"] = _Given(size.name, _OCR_WINDOW)
+        elif is_extra or model.context_length or ngrams_span_the_history(body):
+            windows["no_repeat_ngram_window"] = _Given(size.name, WHOLE_HISTORY)
+    arguments: dict[str, Any] = {
+        field: model.window(*given, field) for field, given in windows.items() if given
+    }
+    if texts := options.get("dry_breaker_texts"):
+        ids = options["dry_breaker_ids"].value if "dry_breaker_ids" in options else ()
+        arguments["dry_breaker_ids"] = sorted({*ids, *model.tokens_holding(*texts)})
+    return arguments
 
 
 def _logprobs(options: Mapping[str, _Given]) -> int | None:

@@ -9,7 +9,8 @@ import torch
 from .._errors import InvalidParams, closest, shorten
 
 # How deep the lists of one row's value go.
-_DEPTHS = {"allowed_token_ids": 1, "stop_token_ids": 1, "bad_words": 2}
+_LISTS_OF_IDS = ("allowed_token_ids", "stop_token_ids", "dry_breaker_ids", "no_repeat_ngram_exempt_ids")
+_DEPTHS = dict.fromkeys(_LISTS_OF_IDS, 1) | {"bad_words": 2}
 
 
 def split_fields(

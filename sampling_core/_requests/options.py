@@ -1,6 +1,7 @@
 """The table of sampling options in other engines' request bodies. docs/request-bodies.md describes it."""
 
-from collections.abc import Callable
+import dataclasses
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +19,14 @@ class Read:
     """Gives the option's value, or None if the key says nothing. The default is the field's own check."""
     unless: Condition = when.never
     """Whether the rest of the body takes the key's effect away."""
+
+
+SWITCHES = {
+    **dict.fromkeys(["dry_base", "dry_allowed_length", "dry_window"], "dry_multiplier"),
+    **dict.fromkeys(["dry_breaker_ids", "dry_breaker_texts"], "dry_multiplier"),
+    **dict.fromkeys(["no_repeat_ngram_exempt_ids", "no_repeat_ngram_window"], "no_repeat_ngram_size"),
+}
+"""Options that are read only while another one is on. Clients send any value for them while it is off."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +48,32 @@ Rule = Read | Lacking | Detail
 
 _TOKENIZE = "tokenize the text, and give the ids as "
 _PROCESSED = "build the sampler with the logprobs_mode that you want, and remove it"
+_MARKERS = "give the markers to the sampler, as thinking=ThinkingMarkers(start, end, forced_end)"
+_OWN_STAGE = "apply it between apply_penalties and sample, as docs/serving.md#a-stage-of-your-own shows"
+
+_BUDGET = Read("thinking_token_budget", values.unless_off("thinking_token_budget"))
+_NGRAM_SIZE = Read("no_repeat_ngram_size", values.unless_off("no_repeat_ngram_size", 0, 2**30))
+_DRY_MULTIPLIER = Read("dry_multiplier", values.unless_off("dry_multiplier", 0), when.dry_window_is_empty)
+_BREAKER_TEXTS = Read("dry_breaker_texts", values.breaker_texts)
+_OCR_SETTINGS = {
+    "window_size": Read("no_repeat_ngram_window"),
+    "whitelist_token_ids": Read("no_repeat_ngram_exempt_ids"),
+}
+# vLLM has no fields for these two stages, so its clients send them among a request's extra arguments.
+_VLLM_EXTRAS = {
+    **{name: Read(name) for name in SWITCHES if name in checks.FIELDS},
+    "dry_multiplier": _DRY_MULTIPLIER,
+    "dry_penalty_last_n": Read("dry_window", values.last_n),
+    "dry_sequence_breakers": _BREAKER_TEXTS,
+    "no_repeat_ngram_size": _NGRAM_SIZE,
+    "ngram_size": _NGRAM_SIZE,
+    **_OCR_SETTINGS,
+}
+
+
+def _within(objects: str, rules: Mapping[str, Rule]) -> dict[str, Rule]:
+    """Keys of objects that also hold much that is not about sampling, and so are no envelopes."""
+    return {f"{name}.{key}": rule for name in objects.split() for key, rule in rules.items()}
 
 
 def _each(keys: str, rule: Rule) -> dict[str, Rule]:
@@ -56,6 +91,9 @@ OPTIONS: dict[str, Rule] = {
     "bad_words": Read("bad_words", values.bad_words),
     "logprobs": Read("logprobs", values.switch_or_count),
     "seed": Read("seed", unless=when.llama_seed_is_random),
+    "dry_multiplier": _DRY_MULTIPLIER,
+    "no_repeat_ngram_size": _NGRAM_SIZE,  # TensorRT-LLM's default is 2^30.
+    "thinking_token_budget": _BUDGET,
     # OpenAI
     "top_logprobs": Read("top_logprobs", values.positive_count),
     "include": Read("return_logprobs", values.includes_logprobs),
@@ -68,12 +106,11 @@ OPTIONS: dict[str, Rule] = {
     "suppress_tokens": Read("suppress_tokens", checks.token_tuple),
     # It counts the prompt in transformers, and does not in TensorRT-LLM.
     "min_length": Lacking((0, 1), when.given("min_new_tokens"), "use min_tokens, which counts the output"),
-    "typical_p": Lacking((1,), unless=when.transformers_is_greedy),
+    "typical_p": Lacking((1,), when.transformers_is_greedy, _OWN_STAGE),
     "top_h": Lacking(unless=when.transformers_is_greedy),
     **_each("epsilon_cutoff eta_cutoff", Lacking((0,), unless=when.transformers_is_greedy)),
     **_each("num_beams num_beam_groups guidance_scale encoder_repetition_penalty", Lacking((1,))),
     **_each("penalty_alpha encoder_no_repeat_ngram_size", Lacking((0,))),
-    "no_repeat_ngram_size": Lacking((0, 2**30)),  # The latter is TensorRT-LLM's default.
     **_each("sequence_bias begin_suppress_tokens force_words_ids constraints dola_layers", Lacking()),
     **_each("forced_bos_token_id forced_eos_token_id forced_decoder_ids", Lacking()),
     **_each("exponential_decay_length_penalty watermarking_config", Lacking()),
@@ -82,7 +119,7 @@ OPTIONS: dict[str, Rule] = {
     **_each("use_beam_search watermarking", Lacking((False,))),
     **_each("prompt_logprobs logprob_token_ids prompt_logprob_token_ids", Lacking()),
     **_each("logits_processors trace_decode_token_ids", Lacking()),
-    "thinking_token_budget": Lacking((-1,)),
+    **_within("vllm_xargs extra_args", _VLLM_EXTRAS),
     "prompt_logprob_start": Detail(),
     # SGLang
     "sampling_seed": Read("seed"),
@@ -91,8 +128,13 @@ OPTIONS: dict[str, Rule] = {
     "logprob_start_len": Lacking((-1,), when.no_logprobs, "-1 asks for the output's logprobs alone"),
     **_each("token_ids_logprob token_ids_logprob_rows", Lacking(unless=when.no_logprobs)),
     **_each("return_sampling_mask return_entropy", Lacking((False,))),
-    **_each("custom_logit_processor max_thinking_tokens", Lacking()),
+    "custom_logit_processor": Lacking(unless=when.sglang_processor_is_a_stage),
+    **_each("max_thinking_tokens custom_params.thinking_budget", _BUDGET),
+    "custom_params.ngram_size": dataclasses.replace(_NGRAM_SIZE, unless=when.sglang_bans_no_ngrams),
+    **_within("custom_params", _OCR_SETTINGS),
     **_each("sampling_logprobs_mode custom_params", Detail()),
+    # TokenSpeed
+    "thinking_budget": _BUDGET,
     # TGI
     "details": Read("return_logprobs", values.true_or_nothing),
     "top_n_tokens": Read("top_logprobs", values.positive_count),
@@ -106,17 +148,23 @@ OPTIONS: dict[str, Rule] = {
     "samplers": Lacking((), when.order_is_usual, "the steps and their order are fixed", empty_is_off=False),
     "min_keep": Lacking((0, 1), unless=when.no_cut_by_probability),
     "post_sampling_probs": Lacking((False,), when.no_logprobs, _PROCESSED),
-    **_each("tfs tfs_z typ_p", Lacking((1,))),
+    **_each("tfs tfs_z", Lacking((1,))),
+    "typ_p": Lacking((1,), advice=_OWN_STAGE),
     **_each("mirostat mirostat_mode dynatemp_range top_a smoothing_factor", Lacking((0,))),
-    "top_n_sigma": Lacking((0,), unless=when.below("top_n_sigma", 0)),
+    "top_n_sigma": Lacking((0,), when.below("top_n_sigma", 0), _OWN_STAGE),
     "adaptive_target": Lacking(unless=when.below("adaptive_target", 0)),
-    "xtc_probability": Lacking((0,), unless=when.above("xtc_threshold", 0.5)),
-    "dry_multiplier": Lacking((0,), unless=when.equals("dry_penalty_last_n", 0)),
-    "reasoning_budget_tokens": Lacking((-1,)),
-    **_each("reasoning_budget_start_tag reasoning_budget_end_tag reasoning_budget_end_tags", Detail()),
-    **_each("reasoning_budget_message mirostat_tau mirostat_eta", Detail()),
-    **_each("dynatemp_exponent adaptive_decay xtc_threshold", Detail()),
-    **_each("dry_base dry_allowed_length dry_penalty_last_n dry_sequence_breakers", Detail()),
+    "xtc_probability": Lacking((0,), when.above("xtc_threshold", 0.5), _OWN_STAGE),
+    "dry_penalty_last_n": Read("dry_window", values.last_n),
+    "dry_sequence_breakers": _BREAKER_TEXTS,
+    **_each("reasoning_budget_tokens thinking_budget_tokens", _BUDGET),
+    **_each(
+        " ".join(f"reasoning_budget_{part}" for part in ("start_tag", "end_tag", "end_tags", "message")),
+        Lacking((), when.no_llama_budget, _MARKERS),
+    ),
+    **_each("mirostat_tau mirostat_eta dynatemp_exponent adaptive_decay xtc_threshold", Detail()),
+    # Aphrodite
+    "dry_range": Read("dry_window", values.token_range),
+    "dry_sequence_breaker_ids": Read("dry_breaker_ids"),
     # TensorRT-LLM, and its backend for Triton Inference Server
     "random_seed": Read("seed"),
     "runtime_top_k": Read("top_k"),
@@ -141,4 +189,7 @@ OPTIONS: dict[str, Rule] = {
 }
 
 REQUEST_BODY_KEYS = frozenset(OPTIONS)
-"""The keys that `from_dict` reads or refuses, for a program that has keys of its own to tell them from."""
+"""The keys that `from_dict` reads or refuses, for a program that has keys of its own to tell them from.
+
+A key that is read only within another object has that object's name and a dot before it.
+"""

@@ -20,9 +20,9 @@ _SHORT_FORMS = {
     "badtokenid": "bad_token_ids",
 }
 
-# Close to an option, but meant as they stand: limits, special tokens and plain words.
+# Close to an option, but meant as they stand: limits, special tokens, other factors and plain words.
 _UNRELATED = re.compile(
-    r"max.*|(?!eos).*tokenid|(bos|pad|eo[^s])tokenids|(eos|stop)tokens?|speed|see[kn]|send|min"
+    r"max.*|(?!eos).*tokenid|(bos|pad|eo[^s])tokenids|(eos|stop)tokens?|speed|see[kn]|send|min|[^d].*multiplier"
 )
 
 

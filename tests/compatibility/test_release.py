@@ -50,6 +50,9 @@ def test_released_pickles_load_and_give_the_released_tokens():
     saved = pickle.loads((RELEASE / "objects.pickle").read_bytes())
     assert (saved["default"], hash(saved["default"])) == (SamplingParams(), hash(SamplingParams()))
     assert dataclasses.replace(saved["params"]) == saved["params"]
+    later = {field.name for field in dataclasses.fields(SamplingParams)} - vars(saved["params"]).keys()
+    assert "dry_base" in later
+    assert all(getattr(saved["params"], name) == getattr(SamplingParams(), name) for name in later)
     assert saved["params"].logit_bias == {1: 2.0, 2: -torch.inf}
     assert (saved["result"].cpu().tokens.tolist(), saved["status"]) == ([1], Status.NAN)
     assert saved["result"].reached is None and saved["result"].cpu().reached is None

@@ -6,6 +6,7 @@ import torch
 from sampling_core import InvalidParams, SamplingError, SamplingParams, SlotSampler, _registry, check_request
 
 SIZES = {"vocab_size": 200, "max_logprobs": 3, "max_biased_ids": 2, "salt_duplicate_seeds": True}
+SIZES |= {"history_window": 40}
 
 
 @pytest.mark.parametrize(
@@ -16,7 +17,11 @@ SIZES = {"vocab_size": 200, "max_logprobs": 3, "max_biased_ids": 2, "salt_duplic
         (SamplingParams(logit_bias={200: 1}), {}, "logit_bias"),
         (SamplingParams(allowed_token_ids=[200]), {}, "allowed_token_ids"),
         (SamplingParams(stop_token_ids=range(129)), {}, "stop_token_ids"),
-        (SamplingParams(bad_words=[[1] * 17]), {}, "bad_words"),
+        (SamplingParams(bad_words=[[1] * 2049]), {}, "bad_words"),
+        (SamplingParams(dry_window=41), {}, "history_window"),
+        (SamplingParams(no_repeat_ngram_window=41), {}, "history_window"),
+        (SamplingParams(dry_breaker_ids=[200]), {}, "dry_breaker_ids"),
+        (SamplingParams(thinking_token_budget=0), {}, "thinking=ThinkingMarkers"),
         (SamplingParams(bad_words=[[200, 1]]), {}, "bad_words"),
         ({"temperature": 1}, {}, "from_dict"),
         (SamplingParams(), {"output": [200]}, "output"),

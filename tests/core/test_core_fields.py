@@ -44,6 +44,9 @@ def test_a_field_that_is_itself_a_list_is_per_row_only_one_level_deeper():
     assert field_of("stop_token_ids", stop_token_ids=[None, [1], [2, 3], None, None])[1:3] == [(1,), (2, 3)]
     assert field_of("bad_words", bad_words=[[1], [2, 3]])[4] == ((1,), (2, 3))
     assert field_of("bad_words", bad_words=[[], [[1]], [[2, 3]], [], None])[1:3] == [((1,),), ((2, 3),)]
+    for name in ("dry_breaker_ids", "no_repeat_ngram_exempt_ids"):
+        assert field_of(name, **{name: [1, 2, 3, 4, 5]})[1] == (1, 2, 3, 4, 5)
+        assert field_of(name, **{name: [None, [1], [2, 3], None, []]})[1:] == [(1,), (2, 3), None, ()]
     assert field_of("logit_bias", logit_bias={3: 1.0})[2] == {3: 1.0}
 
 

@@ -37,7 +37,7 @@ UNRELATED = """
     prompt_logprob_start _eos_token_id _bad_words_token_ids bos_token_id pad_token_id eot_token_id
     eoi_token_id sep_token_id decoder_start_token_id eos_token stop_strings stop_tokens num_tokens n_tokens
     min_pixels mean speed feed seen topic top_level type id step tokens template timeout guidance_rescale
-    token_logprobs key_multiplier
+    token_logprobs key_multiplier dry_run window_size ngram_size thinking
 """.split()  # noqa: SIM905
 
 
@@ -121,6 +121,9 @@ def test_unrelated_keys_are_passed_over():
         ("num_beams", "numBeams"),
         ("sampling_params", "samplingParams sampling_param"),
         ("n_probs", "nProbs"),
+        ("dry_multiplier", "dry_multipler dryMultiplier"),
+        ("no_repeat_ngram_size", "no_repeat_n_gram_size no_repeat_ngrams_size"),
+        ("thinking_token_budget", "thinking_tokens_budget"),
     ],
 )
 def test_a_misspelling_gets_a_suggestion(meant, keys):
@@ -136,12 +139,10 @@ def test_a_misspelling_gets_a_suggestion(meant, keys):
         ("num_beams", 4, 1),
         ("best_of", 3, 1),
         ("use_beam_search", True, False),
-        ("no_repeat_ngram_size", 1, 0),
         ("prompt_logprobs", 0, None),
         ("forced_eos_token_id", 0, None),
         ("begin_suppress_tokens", np.array([1, 2]), []),
         ("sequence_bias", [[[1], 2.0]] * 1000, {}),
-        ("thinking_token_budget", 0, -1),
         ("watermarking", True, False),
         ("trace_decode_token_ids", [1], ()),
     ],

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from sampling_core import InvalidParams, SamplingParams, Unsupported
-from sampling_core._requests.options import OPTIONS, Read
+from sampling_core._requests.options import OPTIONS, SWITCHES, Read
 
 read = SamplingParams.from_dict
 
@@ -159,7 +159,8 @@ def test_each_engines_way_to_ask_for_logprobs(body, logprobs):
         ("post_sampling_probs", True, {"n_probs": 2}, {"n_probs": 0}),
         ("logprobs_mode", "processed", {"logprobs": 0}, {}),
         ("xtc_probability", 0.5, {"xtc_threshold": 0.5}, {"xtc_threshold": 1}),
-        ("dry_multiplier", 0.8, {}, {"dry_penalty_last_n": 0}),
+        ("reasoning_budget_message", "Enough.", {"reasoning_budget_tokens": 9}, {}),
+        ("samplers", ["top_k"], {"dry_multiplier": 1}, {"dry_multiplier": 1, "dry_penalty_last_n": 0}),
         ("typical_p", 0.9, {"parameters": {"do_sample": False}}, {"do_sample": False}),
         ("min_length", 9, {}, {"min_new_tokens": 0}),
         ("best_of", 3, {"n": 2}, {"n": 3}),
@@ -233,14 +234,15 @@ def test_a_bad_value_is_refused_under_the_key_that_it_came_with(body, message):
     ids=type,
 )
 def test_any_value_under_any_key_is_read_or_refused_by_name(value):
-    for key in OPTIONS:
+    for key, rule in OPTIONS.items():
+        switch = SWITCHES.get(getattr(rule, "option", None))
         try:
-            read({"options": {key: value}})
+            read({"options": {key: value}} | ({switch: 2} if switch else {}))
         except (InvalidParams, Unsupported) as error:
             assert f"options.{key}" in str(error)
 
 
 def test_the_manual_names_every_key_that_is_read():
     manual = (Path(__file__).parents[2] / "docs/request-bodies.md").read_text(encoding="utf-8")
-    others = [key for key, rule in OPTIONS.items() if isinstance(rule, Read) and not hasattr(read({}), key)]
-    assert [key for key in others if f"`{key}" not in manual] == []
+    keys = {part for key, rule in OPTIONS.items() if isinstance(rule, Read) for part in key.split(".")}
+    assert [key for key in keys if not hasattr(read({}), key) and f"`{key}" not in manual] == []

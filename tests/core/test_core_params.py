@@ -14,7 +14,9 @@ from sampling_core import InvalidParams, Request, SamplingError, SamplingParams
 
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 REALS = ["temperature", "top_p", "min_p", "repetition_penalty", "frequency_penalty", "presence_penalty"]
-INTEGERS = ["top_k", "min_tokens", "logprobs", "seed"]
+REALS += ["dry_multiplier", "dry_base"]
+INTEGERS = ["top_k", "min_tokens", "logprobs", "seed", "dry_allowed_length", "dry_window"]
+INTEGERS += ["no_repeat_ngram_size", "no_repeat_ngram_window", "thinking_token_budget"]
 
 EVERYTHING = SamplingParams(
     temperature=0.7,
@@ -31,6 +33,15 @@ EVERYTHING = SamplingParams(
     stop_token_ids=[2],
     logprobs=0,
     seed=0,
+    dry_multiplier=0.8,
+    dry_base=2,
+    dry_allowed_length=3,
+    dry_breaker_ids=[1],
+    dry_window=9,
+    no_repeat_ngram_size=4,
+    no_repeat_ngram_exempt_ids=[2],
+    no_repeat_ngram_window=8,
+    thinking_token_budget=0,
 )
 
 
@@ -63,6 +74,13 @@ EVERYTHING = SamplingParams(
         *[("allowed_token_ids", ids) for ids in [[], 1, "12", [-1], [True], [[1]], torch.tensor([True])]],
         *[("bad_words", words) for words in [[[]], [1, 2], ["word"], "word", [{1, 2}], [[0.5]]]],
         ("stop_token_ids", 2),
+        ("dry_multiplier", -0.1),
+        ("dry_base", 0.99),
+        *[("dry_allowed_length", length) for length in [0, 129]],
+        *[("no_repeat_ngram_size", size) for size in [-1, 129]],
+        *[(field, size) for field in ["dry_window", "no_repeat_ngram_window"] for size in [0, -1]],
+        *[(field, ids) for field in ["dry_breaker_ids", "no_repeat_ngram_exempt_ids"] for ids in [1, ["\n"]]],
+        ("thinking_token_budget", -2),
     ],
 )
 def test_a_bad_value_is_refused_by_name(field, value):
@@ -87,6 +105,10 @@ def test_a_refusal_gives_the_value_and_what_is_accepted():
         ("repetition_penalty", 1e-45),
         ("frequency_penalty", -FLOAT32_MAX),
         ("top_k", 2**70),
+        ("dry_base", 1),
+        ("dry_allowed_length", 128),
+        ("no_repeat_ngram_size", 128),
+        ("thinking_token_budget", 2**70),
         ("seed", 2**64 - 1),
         ("seed", -(2**63)),
     ],

@@ -121,7 +121,9 @@ def test_an_id_outside_the_vocabulary_is_refused(admit, field, value):
         ("logit_bias", lambda n: dict.fromkeys(range(n), 1.0), 1024, "max_biased_ids"),
         ("stop_token_ids", range, 128, "fixed"),
         ("bad_words", lambda n: [[token] * 16 for token in range(n)], 128, "fixed"),
-        ("bad_words", lambda n: [[1] * n], 16, "fixed"),
+        ("bad_words", lambda n: [[1] * n], 16, "lacks the feature 'ordered_history'"),
+        ("dry_window", int, 2048, "history_window"),
+        ("no_repeat_ngram_window", int, 2048, "history_window"),
     ],
 )
 def test_each_limit_is_exact(admit, field, of_size, limit, advice):
