@@ -56,6 +56,7 @@ def models(tmp_path_factory):
         "recurrent": transformers.MambaConfig(**common, **sizes),
         # Its token 257 is special, and does not end a text.
         "special": transformers.GPT2Config(**common, **sizes, **attention),
+        "thinking": transformers.GPT2Config(**common, **sizes, **attention),
         # The positions of these depend on the length, and change at 16 tokens or at the context's end.
         "longrope": transformers.Phi3Config(
             **llama, pad_token_id=None, original_max_position_embeddings=16, rope_scaling=longrope
@@ -81,7 +82,8 @@ def models(tmp_path_factory):
         def __missing__(self, name):
             if name not in configs:
                 return name
-            template, special = TEMPLATE if name == "chat" else None, ["<turn>"] if name == "special" else []
+            template = TEMPLATE if name == "chat" else None
+            special = {"special": ["<turn>"], "thinking": ["<think>", "</think>"]}.get(name, [])
             self[name] = save_model(configs[name], tmp_path_factory.mktemp(name), template, special)
             return self[name]
 

@@ -40,9 +40,12 @@ def test_every_sampling_field_has_a_flag_that_reaches_the_sampler(generate, monk
     flags = (
         "--temperature 0.5 --top-k 7 --top-p 0.75 --min-p 0.125 --repetition-penalty 1.5 --seed 9 "
         "--frequency-penalty -0.5 --presence-penalty 2 --logit-bias 97=1,98=-inf --logit-bias 99=2 "
-        "--allowed-token-ids 97,98,99 --bad-words ca --min-tokens 3 --stop-token-ids 10 --logprobs 2"
+        "--allowed-token-ids 97,98,99 --bad-words ca --min-tokens 3 --stop-token-ids 10 --logprobs 2 "
+        "--dry-multiplier 0.5 --dry-base 2 --dry-allowed-length 3 --dry-breaker-ids 4 --dry-window 5 "
+        "--no-repeat-ngram-size 6 --no-repeat-ngram-exempt-ids 99 --no-repeat-ngram-window 8 "
+        "--thinking-token-budget 9"
     )
-    assert generate("hi", *flags.split()).status == 0
+    assert generate("hi", *flags.split(), "--thinking-start", "<", "--thinking-end", ">").status == 0
     given = {flag[2:].replace("-", "_") for flag in flags.split() if flag.startswith("--")}
     assert given == {field.name for field in dataclasses.fields(SamplingParams)}
     assert seen[-1].params == SamplingParams(
@@ -60,6 +63,15 @@ def test_every_sampling_field_has_a_flag_that_reaches_the_sampler(generate, monk
         min_tokens=3,
         stop_token_ids=[10, END],
         logprobs=2,
+        dry_multiplier=0.5,
+        dry_base=2,
+        dry_allowed_length=3,
+        dry_breaker_ids=[4],
+        dry_window=5,
+        no_repeat_ngram_size=6,
+        no_repeat_ngram_exempt_ids=[99],
+        no_repeat_ngram_window=8,
+        thinking_token_budget=9,
     )
 
 

@@ -1,3 +1,7 @@
+import re
+import shlex
+from pathlib import Path
+
 import pytest
 
 from sampling_tools.generate.command import DEFAULT_MODEL
@@ -22,3 +26,11 @@ def test_a_batch_gives_each_request_the_text_that_it_gets_alone(run_requests):
     together = run_requests(requests, "--batch-size", 2, model=DEFAULT_MODEL).choices
     assert all(choice["text"] for choice in together)
     assert together == run_requests(requests, "--batch-size", 1, model=DEFAULT_MODEL).choices
+
+
+def test_the_manuals_loop_and_its_cure_are_what_the_command_prints(command):
+    manual = (Path(__file__).parents[2] / "docs/command-line.md").read_text(encoding="utf-8")
+    shown = re.findall(r"```sh\nsampling-core (.*)\n```\n```text\n([^`]*)```", manual)
+    assert len(shown) == 2
+    for line, text in shown:
+        assert command(*shlex.split(line)).out == text

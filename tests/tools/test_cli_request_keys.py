@@ -13,7 +13,8 @@ FLAGS = {"max_tokens": 12, "stop": []}
 
 def test_the_command_knows_every_key_and_envelope_that_from_dict_does():
     assert set(envelopes.ENVELOPES) == set(request_keys.ENVELOPES)
-    others = {key for key, rule in OPTIONS.items() if isinstance(rule, Read)} - set(vars(SamplingParams()))
+    names = {key.rpartition(".")[2] for key, rule in OPTIONS.items() if isinstance(rule, Read)}
+    others = names - set(vars(SamplingParams()))
     # These three fit any value of a flag.
     assert others - {"do_sample", "include", "details"} == {
         *request_keys.REPLACED_FIELDS,
@@ -25,10 +26,18 @@ def test_the_command_knows_every_key_and_envelope_that_from_dict_does():
     ("key", "field"), [*request_keys.REPLACED_FIELDS.items(), *request_keys.EXTENDED_FIELDS.items()]
 )
 def test_each_key_sets_the_field_that_the_command_expects(key, field):
-    values = {"top_p": 0.5, "bad_words": [[3]], "logit_bias": [3]}
-    value = True if key.startswith(("return_", "enable_")) else values.get(field, 3)
-    base = {"stop_token_ids": [1]}
-    before, after = (vars(SamplingParams.from_dict(body)) for body in (base, base | {key: value}))
+    values = {"top_p": 0.5, "bad_words": [[3]], "logit_bias": [3], "dry_breaker_ids": [3]}
+    values |= {"no_repeat_ngram_exempt_ids": [3], "dry_sequence_breakers": ["a"]}
+    value = True if key.startswith(("return_", "enable_")) else values.get(key, values.get(field, 3))
+    base = {
+        "stop_token_ids": [1],
+        "dry_multiplier": 1,
+        "no_repeat_ngram_size": 2,
+        "no_repeat_ngram_window": 9,
+    }
+    given = {key if key in OPTIONS else f"vllm_xargs.{key}": value}
+    bodies = (base, base | ({field: None} if field.startswith("no_repeat") else {}) | given)
+    before, after = (vars(SamplingParams.from_dict(body, token_texts=["a"])) for body in bodies)
     assert [name for name in before if before[name] != after[name]] == [field]
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 import torch
 
-from sampling_core import BackendConfig, InvalidParams, Sampler, probe_backend
+from sampling_core import BackendConfig, InvalidParams, Sampler, ThinkingMarkers, probe_backend
 from sampling_core.backend import CONVENTIONS
 
 from ..terminal import FAILURE, CommandError, check_all, divert_native_output, memory_for, note
@@ -15,6 +15,7 @@ from .engine import run_steps
 from .grammar import Grammar
 from .job import Job, make_job, try_admission
 from .json_output import write_results
+from .markers import check_marker_flags, read_markers
 from .model import LanguageModel
 from .model_batch import ModelBatch, position_switches
 from .order import Order, checked_text, read_order
@@ -73,6 +74,8 @@ def run(arguments: argparse.Namespace) -> int:
     # All that can be checked without the model comes first, since loading one may take minutes.
     _check_flags(arguments)
     orders = _read_orders(arguments)
+    has_budget = any(order.provisional_params().thinking_token_budget is not None for order in orders)
+    check_marker_flags(arguments, has_budget)
     schema = None if arguments.json_schema is None else Schema(arguments.json_schema)
     divert_native_output()
     probe_backend(arguments.backend, arguments.device)
@@ -83,6 +86,7 @@ def run(arguments: argparse.Namespace) -> int:
         lambda order: make_job(order, model, arguments.system, not arguments.no_chat_template),
         lambda order: order.place,
     )
+    markers = read_markers(arguments, model) if has_budget else None
     grammar = None if schema is None else Grammar(schema, model)
     models, speculation = [model], None
     rows = _rows_for(jobs, model, arguments.batch_size)
@@ -90,7 +94,7 @@ def run(arguments: argparse.Namespace) -> int:
         models.append(LanguageModel(arguments.draft_model, arguments.dtype, "--draft-model"))
         rows, speculation = 1, Speculation(model, models[1], arguments.draft_tokens or _DRAFT_TOKENS)
     demand = f"--batch-size {arguments.batch_size}" if rows > 1 else f"--model {model.name}"
-    with memory_for(demand), _sampler_for(jobs, rows, model, arguments) as sampler:
+    with memory_for(demand), _sampler_for(jobs, rows, model, markers, arguments) as sampler:
         check_all(jobs, lambda job: try_admission(job, sampler), lambda job: job.order.place)
         for each in models if isinstance(sampler.device, torch.device) else ():
             each.network.to(sampler.device)
@@ -167,7 +171,13 @@ def _rows_for(jobs: list[Job], model: LanguageModel, batch_size: int) -> int:
     return rows
 
 
-def _sampler_for(jobs: list[Job], rows: int, model: LanguageModel, arguments: argparse.Namespace) -> Sampler:
+def _sampler_for(
+    jobs: list[Job],
+    rows: int,
+    model: LanguageModel,
+    markers: ThinkingMarkers | None,
+    arguments: argparse.Namespace,
+) -> Sampler:
     return Sampler(
         arguments.backend,
         vocab_size=model.vocab_size,
@@ -177,6 +187,8 @@ def _sampler_for(jobs: list[Job], rows: int, model: LanguageModel, arguments: ar
         logprobs_mode=arguments.logprobs_mode,
         max_logprobs=max(job.params.logprobs or 0 for job in jobs),
         max_biased_ids=max(len(job.params.logit_bias or ()) for job in jobs),
+        history_window=max(job.history_window for job in jobs),
+        thinking=markers,
     )
 
 

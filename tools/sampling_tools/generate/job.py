@@ -15,7 +15,7 @@ from sampling_core import (
 )
 
 from ..terminal import counted
-from ..values import invalid, shorten
+from ..values import invalid
 from .completion import Completion
 from .grammar import Grammar
 from .model import LanguageModel
@@ -32,6 +32,11 @@ class Job:
     """These always have a seed, so that the result can report it."""
     seed_is_random: bool
 
+    @property
+    def history_window(self) -> int:
+        """How many tokens the sampler must keep in order for this job. A stage that is on has its window."""
+        return max(self.params.dry_window or 1, self.params.no_repeat_ngram_window or 1)
+
     def completions(self, model: LanguageModel, grammar: Grammar | None) -> list[Completion]:
         forks = self.params.fork(self.order.choices)
         return [Completion(self.order, self.prompt, params, model, grammar) for params in forks]
@@ -40,7 +45,8 @@ class Job:
 def make_job(order: Order, model: LanguageModel, system: str | None, use_template: bool) -> Job:
     with named_as_given(order.given_as):
         prompt = _prompt(order, model, system, use_template)
-        params = _params(order, model)
+        length = len(prompt) + order.max_tokens
+        params = _params(order, model, min(length, model.context_limit or length))
     seed_is_random = params.seed in (None, -1)
     if seed_is_random:
         # The sampler's own 64 bits would be long to type, and rounded by JSON readers that use doubles.
@@ -71,32 +77,34 @@ def _prompt(order: Order, model: LanguageModel, system: str | None, use_template
     return prompt
 
 
-def _params(order: Order, model: LanguageModel) -> SamplingParams:
-    """The order's parameters in the model's tokens.
+def _params(order: Order, model: LanguageModel, length: int) -> SamplingParams:
+    """The order's parameters in the model's tokens, for a text of at most `length` tokens.
 
     Bad words get two spellings, and stop ids gain the model's end tokens. The sampler's errors would count
     those longer lists, so the limits are checked here, in terms of what the user wrote.
     """
-
-    def spellings(word: str) -> list[list[int]]:
-        spelt = model.spellings(word)
-        if max(map(len, spelt)) > BackendConfig.max_bad_word_length:
+    params = order.params(model.end_tokens, model.spellings, length, lambda: model.token_texts)
+    if params.dry_multiplier and params.dry_window is None:
+        params = dataclasses.replace(params, dry_window=length)
+    for field in ("dry_window", "no_repeat_ngram_window"):
+        if (window := getattr(params, field) or 0) > BackendConfig.max_history_window:
             raise CapacityError(
-                f"bad_words has {shorten(word)}, which is {max(map(len, spelt))} tokens with or without a "
-                f"space before it, and the limit is {BackendConfig.max_bad_word_length}"
+                f"{field} would have {window} tokens, and the limit is {BackendConfig.max_history_window}: "
+                "give a shorter one, or lower max_tokens"
             )
-        return spelt
-
-    params = order.params(model.end_tokens, spellings)
     if (params.logprobs or 0) > model.vocab_size:
         raise invalid("logprobs", params.logprobs, f"at most the vocabulary's size, {model.vocab_size}")
     words = order.sampling.get("bad_words") or ()
-    if len(set(params.bad_words or ())) > BackendConfig.max_bad_words and any(
-        isinstance(w, str) for w in words
-    ):
+    distinct, has_texts = set(params.bad_words or ()), any(isinstance(word, str) for word in words)
+    if has_texts and len(distinct) > BackendConfig.max_bad_words:
         raise CapacityError(
             f"bad_words has {len(words)} words, and there is room for {BackendConfig.max_bad_words // 2} "
             "texts, since each is banned with and without a space before it"
+        )
+    if has_texts and (total := sum(map(len, distinct))) > BackendConfig.max_bad_word_tokens:
+        raise CapacityError(
+            f"bad_words comes to {total} tokens, since each text is banned with and without a space before "
+            f"it, and the limit is {BackendConfig.max_bad_word_tokens}"
         )
     if (last := max(order.stop_ids, default=0)) >= model.vocab_size:
         raise invalid("stop_token_ids", last, f"token ids from 0 to {model.vocab_size - 1}")

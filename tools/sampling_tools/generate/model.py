@@ -1,5 +1,6 @@
 """Loads a Hugging Face model, and turns prompts into its tokens."""
 
+import functools
 import logging
 import os
 import warnings
@@ -53,18 +54,24 @@ class LanguageModel:
         if system is not None or (use_template and self.tokenizer.chat_template):
             field = "prompt" if system is None else "--system"
             return self._chat_tokens(field, [{"role": "user", "content": prompt}], system)
-        return self._encode("prompt", prompt, add_special_tokens=True)
+        return self.encode("prompt", prompt, add_special_tokens=True)
 
     def spellings(self, word: str) -> list[list[int]]:
         """The tokens of `word` at the start of a text, and after a space."""
         bare = word.lstrip()
-        return [self._encode("a word of bad_words", text) for text in (bare, " " + bare)]
+        return [self.encode("a word of bad_words", text) for text in (bare, " " + bare)]
 
     def decode(self, tokens: list[int]) -> str:
         """The text of `tokens`, in which special tokens have none."""
         return str(
             self.tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
         )
+
+    @functools.cached_property
+    def token_texts(self) -> list[str]:
+        """The text of each token id on its own. Special tokens have theirs."""
+        alone = [[token] for token in range(self.vocab_size)]
+        return list(self.tokenizer.batch_decode(alone, clean_up_tokenization_spaces=False))
 
     def label(self, token: int) -> str:
         """A token's text for display, or its vocabulary entry if it is not a whole character."""
@@ -80,9 +87,9 @@ class LanguageModel:
             text = self.tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
         except Exception as error:  # A template is the model's own code, and raises what it likes.
             raise InvalidParams(f"the model's chat template refuses {field}: {summary_of(error)}") from None
-        return self._encode("messages" if field == "messages" else "prompt", text)
+        return self.encode("messages" if field == "messages" else "prompt", text)
 
-    def _encode(self, field: str, text: str, add_special_tokens: bool = False) -> list[int]:
+    def encode(self, field: str, text: str, add_special_tokens: bool = False) -> list[int]:
         """Tokenize `text`, but refuse one that is far too long after reading only its first part.
 
         A tokenizer needs over 100 bytes of memory for each character, so a huge text could exhaust it.

@@ -6,11 +6,19 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sampling_core import REQUEST_BODY_KEYS, InvalidParams, SamplingError, SamplingParams, Unsupported
+from sampling_core import (
+    REQUEST_BODY_KEYS,
+    BackendConfig,
+    InvalidParams,
+    SamplingError,
+    SamplingParams,
+    Unsupported,
+)
 
 from ..values import integer, invalid
 from .request_file import Place
-from .request_keys import EXTENDED_FIELDS, REPLACED_FIELDS, engine_hints, honoured_keys
+from .request_keys import EXTENDED_FIELDS, engine_hints, honoured_keys, replaced_flags
+from .sampling_flags import flag_of
 
 MAX_CHOICES = 1024
 
@@ -36,14 +44,25 @@ class Order:
     """The request's own, without the model's end tokens."""
     ignore_eos: bool
     sampling: Mapping[str, Any]
-    """The body for `SamplingParams.from_dict`. Its bad words may still be text."""
+    """The body for `SamplingParams.from_dict`. Its bad words and breakers may still be text."""
     given_as: Mapping[str, str]
     """The key or the flag from which each option came."""
 
+    def provisional_params(self) -> SamplingParams:
+        """Token 0 stands in for the model's tokens, so that mistakes show before a long download."""
+        return self.params([0], lambda word: [[0]])
+
     def params(
-        self, end_tokens: Sequence[int], spellings: Callable[[str], Sequence[Sequence[int]]]
+        self,
+        end_tokens: Sequence[int],
+        spellings: Callable[[str], Sequence[Sequence[int]]],
+        context_length: int = BackendConfig.max_history_window,
+        token_texts: Callable[[], Sequence[str]] | None = None,
     ) -> SamplingParams:
-        """The sampling parameters, given a model's end tokens and its ways to spell a bad word."""
+        """The sampling parameters, given a model's end tokens and its ways to spell a bad word.
+
+        Without `token_texts`, which takes a while, breakers that are text are left out.
+        """
         body = {**self.sampling, "stop_token_ids": [*self.stop_ids, *end_tokens]}
         for key in ("bad_words", "bad_words_ids"):
             if isinstance(body.get(key), list):
@@ -53,16 +72,20 @@ class Order:
                     if word != ""
                     for tokens in (spellings(_nonblank_text(key, word)) if isinstance(word, str) else [word])
                 ]
-        return SamplingParams.from_dict(body)
+        breakers = [key for key in body if key.endswith("dry_sequence_breakers")]
+        texts = token_texts() if breakers and token_texts else None
+        if texts is None:
+            body |= dict.fromkeys(breakers)
+        return SamplingParams.from_dict(body, context_length=context_length, token_texts=texts)
 
 
 def read_order(request: object, flags: Mapping[str, Any], model: str, place: Place | None) -> Order:
     """Check one request. Any option that it leaves out is taken from `flags`."""
     own, key_used = honoured_keys(request)
-    replaced = {REPLACED_FIELDS[key]: key for key in own if key in REPLACED_FIELDS}
+    replaced = replaced_flags(own)
     extended = {EXTENDED_FIELDS[key]: key for key in own if key in EXTENDED_FIELDS}
     defaults = {name: value for name, value in flags.items() if name not in replaced}
-    given_as = extended | {name: "--" + name.replace("_", "-") for name in defaults} | replaced | key_used
+    given_as = extended | {name: flag_of(name) for name in defaults} | replaced | key_used
     with named_as_given(given_as):
         return _order(defaults | own, engine_hints(request), given_as, model, place)
 
@@ -108,8 +131,7 @@ def _order(
         | dict(hints),
         given_as=given_as,
     )
-    # Token 0 stands in for the model's tokens, so that mistakes show before a long download.
-    min_tokens = order.params([0], lambda word: [[0]]).min_tokens
+    min_tokens = order.provisional_params().min_tokens
     if min_tokens > order.max_tokens:
         raise InvalidParams(f"min_tokens is {min_tokens}, which is more than max_tokens, {order.max_tokens}")
     return order

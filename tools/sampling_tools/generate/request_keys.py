@@ -21,17 +21,28 @@ REPLACED_FIELDS = {
         ["top_logprobs", "top_logprobs_num", "top_n_tokens", "n_probs", "num_logprobs"], "logprobs"
     ),
     **dict.fromkeys(["return_logprob", "return_log_probs", "enable_log_probs"], "logprobs"),
+    **dict.fromkeys(["dry_penalty_last_n", "dry_range"], "dry_window"),
+    "dry_sequence_breaker_ids": "dry_breaker_ids",
+    "ngram_size": "no_repeat_ngram_size",
+    "window_size": "no_repeat_ngram_window",
+    "whitelist_token_ids": "no_repeat_ngram_exempt_ids",
+    **dict.fromkeys(["thinking_budget", "max_thinking_tokens"], "thinking_token_budget"),
+    **dict.fromkeys(["reasoning_budget_tokens", "thinking_budget_tokens"], "thinking_token_budget"),
 }
 """Other engines' keys, each with the field of SamplingParams that it sets in place of that field's flag."""
 
 EXTENDED_FIELDS = {
     **dict.fromkeys(["eos_token_id", "end_id"], "stop_token_ids"),
     **dict.fromkeys(["suppress_tokens", "bad_token_ids"], "logit_bias"),
+    "dry_sequence_breakers": "dry_breaker_ids",
 }
 """Other engines' keys that add to a field. The field's flag still applies."""
 
 ENVELOPES = ("body", "extra_body", "sampling_params", "options", "parameters")
 """The objects that hold more keys. A later one wins, and may lie within an earlier one."""
+
+# from_dict reads some keys of these objects, which it names as in "vllm_xargs.ngram_size".
+_VLLM_EXTRAS = ("vllm_xargs", "extra_args")
 
 # The keys that the command itself reads, and then other engines' names for them.
 _OWN_KEYS = {"prompt", "messages", "max_tokens", "n", "stop", "ignore_eos", "id", "model"}
@@ -58,7 +69,8 @@ _NOT_OFFERED: dict[str, tuple[object, ...]] = {
     "response_format": ({"type": "text"},),
     "modalities": (["text"],),
     "suffix": ("",),
-    **dict.fromkeys(["chat_template_kwargs", "mm_processor_kwargs", "media_io_kwargs", "vllm_xargs"], ({},)),
+    **dict.fromkeys(["chat_template_kwargs", "mm_processor_kwargs", "media_io_kwargs"], ({},)),
+    **dict.fromkeys(_VLLM_EXTRAS, ()),
     **dict.fromkeys(["tools", "functions", "documents"], ([],)),
     **dict.fromkeys(["tool_choice", "function_call"], ("none", "auto")),
     **dict.fromkeys(["echo", "include_stop_str_in_output", "continue_final_message"], (False,)),
@@ -73,7 +85,10 @@ _NOT_OFFERED: dict[str, tuple[object, ...]] = {
 }
 
 _FIELDS = [field.name for field in dataclasses.fields(SamplingParams)]
-_SUGGESTED = sorted({*_FIELDS, *REPLACED_FIELDS, *_OWN_KEYS, *_SYNONYMS, *_HARMLESS, *ENVELOPES})
+_SUGGESTED = sorted(
+    {*_FIELDS, *REQUEST_BODY_KEYS.intersection(REPLACED_FIELDS), "dry_sequence_breakers"}
+    | {*_OWN_KEYS, *_SYNONYMS, *_HARMLESS, *ENVELOPES}
+)
 
 
 def honoured_keys(request: object) -> tuple[dict[str, Any], dict[str, str]]:
@@ -84,6 +99,9 @@ def honoured_keys(request: object) -> tuple[dict[str, Any], dict[str, str]]:
     honoured: dict[str, Any] = {}
     key_used: dict[str, str] = {}
     keys = _flattened(request)
+    for extra in _VLLM_EXTRAS:
+        if isinstance(keys.get(extra), dict):
+            keys |= {f"{extra}.{key}": value for key, value in keys.pop(extra).items()}
     for key, value in keys.items():
         name = _SYNONYMS.get(key, key)
         if value is None or key in _HARMLESS or (key in ("num_predict", "n_predict") and value == -1):
@@ -95,6 +113,18 @@ def honoured_keys(request: object) -> tuple[dict[str, Any], dict[str, str]]:
         else:
             honoured[name] = value
     return honoured, key_used
+
+
+def replaced_flags(honoured: Mapping[str, Any]) -> dict[str, str]:
+    """The flags that the request overrides under another name, each with the key that does so."""
+    custom = honoured.get("custom_params")
+    keys = [*honoured, *(f"custom_params.{key}" for key in (custom if isinstance(custom, dict) else ()))]
+    names = {key: key.rpartition(".")[2] for key in keys if key in REQUEST_BODY_KEYS}
+    return {
+        REPLACED_FIELDS.get(name, name): key
+        for key, name in names.items()
+        if name in REPLACED_FIELDS or name != key
+    }
 
 
 def engine_hints(request: object) -> dict[str, Any]:
@@ -128,6 +158,7 @@ def _flattened(request: object, envelopes: tuple[str, ...] = ENVELOPES) -> dict[
 def _refuse_unless_off(key: str, keys: Mapping[str, Any]) -> None:
     # As in vLLM, the tokenizer adds its special tokens to a prompt, and not to a chat.
     off_values = _NOT_OFFERED | {"add_special_tokens": (keys.get("messages") is None,)}
+    off_values |= {key: ()} if key.partition(".")[0] in _VLLM_EXTRAS else {}
     if key not in off_values:
         meant = closest(key, _SUGGESTED, cutoff=0.7)
         advice = f"did you mean {meant!r}?" if meant else "remove it, or move it under 'metadata'"

@@ -2,11 +2,17 @@
 
 import argparse
 import dataclasses
+import re
 from typing import Any
 
 from sampling_core import InvalidParams, SamplingParams
 
 SHOWN_ALTERNATIVES = 5
+USUAL_MARKERS = ("<think>", "</think>")
+
+_ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "\\": "\\"}
+# A stage's other flags begin as the one that switches it on does.
+_SWITCHES = {"dry_": "dry_multiplier", "no_repeat_ngram_": "no_repeat_ngram_size"}
 
 
 def add_sampling_flags(parser: argparse.ArgumentParser) -> None:
@@ -33,11 +39,49 @@ def add_sampling_flags(parser: argparse.ArgumentParser) -> None:
     add("--logprobs", type=int, metavar="N", help="report each token's probability and the N likeliest")
     add("--show-probs", action="store_true", help=f"the same as --logprobs {SHOWN_ALTERNATIVES}")
 
+    add = parser.add_argument_group(
+        r"against loops and long thoughts (in TEXT, \n is a newline)"
+    ).add_argument
+    add(
+        "--dry-multiplier", type=float, metavar="X", help="DRY: subtracted from a token that extends a repeat"
+    )
+    add("--dry-base", type=float, metavar="X", help="its growth with each repeated token (default: 1.75)")
+    add("--dry-allowed-length", type=int, metavar="N", help="the shortest repeat that counts (default: 2)")
+    add(
+        "--dry-sequence-breakers",
+        type=_unescaped,
+        action="append",
+        metavar="TEXT",
+        help="a token that holds this text ends a repeat; repeat for more",
+    )
+    add("--dry-breaker-ids", type=_ids, action="extend", metavar="ID,...", help="so do these tokens")
+    add("--dry-window", type=int, metavar="N", help="look only at the last N tokens (default: all)")
+    add("--no-repeat-ngram-size", type=int, metavar="N", help="no N tokens in a row may come twice")
+    add("--no-repeat-ngram-exempt-ids", type=_ids, action="extend", metavar="ID,...", help="never ban these")
+    add(
+        "--no-repeat-ngram-window",
+        type=int,
+        metavar="N",
+        help="look only at the last N tokens (default: all)",
+    )
+    add("--thinking-token-budget", type=int, metavar="N", help="end a thought after N tokens")
+    start, end = USUAL_MARKERS
+    add("--thinking-start", type=_unescaped, metavar="TEXT", help=f"what opens a thought (default: {start})")
+    add("--thinking-end", type=_unescaped, metavar="TEXT", help=f"what closes it (default: {end})")
+    add(
+        "--thinking-forced-end",
+        type=_unescaped,
+        metavar="TEXT",
+        help="what to write when the budget is spent; it ends with --thinking-end",
+    )
+
 
 def sampling_defaults(arguments: argparse.Namespace) -> dict[str, Any]:
     """The sampling flags that were given, as the keys of a request."""
-    flags = {field.name: getattr(arguments, field.name) for field in dataclasses.fields(SamplingParams)}
-    given = {name: value for name, value in flags.items() if value is not None}
+    names = [*(field.name for field in dataclasses.fields(SamplingParams)), "dry_sequence_breakers"]
+    given = {name: value for name in names if (value := getattr(arguments, name)) is not None}
+    if arguments.requests is None:  # A request of a file may switch the stage on itself.
+        _refuse_idle_settings(given)
     if arguments.show_probs:
         given.setdefault("logprobs", SHOWN_ALTERNATIVES)
     if "logit_bias" in given:
@@ -45,6 +89,24 @@ def sampling_defaults(arguments: argparse.Namespace) -> dict[str, Any]:
         if len(given["logit_bias"]) < len(arguments.logit_bias):
             raise InvalidParams("--logit-bias names a token twice")
     return given
+
+
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _refuse_idle_settings(given: dict[str, Any]) -> None:
+    for name in given:
+        for prefix, switch in _SWITCHES.items():
+            if name.startswith(prefix) and switch not in given:
+                raise InvalidParams(f"{flag_of(name)} does nothing without {flag_of(switch)}")
+
+
+def _unescaped(text: str) -> str:
+    """A shell passes a quoted backslash and n on as those two characters, where a newline was meant."""
+    if not text or re.search("[\ud800-\udfff]", text):
+        raise argparse.ArgumentTypeError(f"expected some valid Unicode text, got {text!r}")
+    return re.sub(r"\\([nrt\\])", lambda escape: _ESCAPES[escape[1]], text)
 
 
 def _ids(text: str) -> list[int]:
