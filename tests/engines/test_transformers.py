@@ -7,11 +7,14 @@ import torch
 import transformers
 
 from sampling_core import (
+    CapacityError,
     InvalidParams,
     Request,
     Sampler,
     SamplingError,
     SamplingParams,
+    SlotSampler,
+    ThinkingMarkers,
     Unsupported,
     custom_generate,
 )
@@ -79,6 +82,31 @@ def test_each_padded_row_gets_what_its_own_parameters_give_it_alone(model, backe
     ]
     output = ours(model, sampling_params=params, sampling_backend=backend)
     assert written(output) == [by_hand(model, *each) for each in zip(PROMPTS, params, strict=True)]
+
+
+def test_dry_and_an_ngram_window_act_on_each_row_as_they_do_alone(model):
+    few = {"temperature": 0, "allowed_token_ids": [2, 3, 4]}
+    dry, window = {"dry_multiplier": 99, "dry_allowed_length": 1}, {"no_repeat_ngram_window": 2}
+    params = [few | dry | {"no_repeat_ngram_size": 0}, few | window]
+    output = written(ours(model, sampling_params=params, no_repeat_ngram_size=1))
+    alone = [SamplingParams(**few | dry), SamplingParams(**few | window, no_repeat_ngram_size=1)]
+    assert output == [by_hand(model, *each) for each in zip(PROMPTS, alone, strict=True)]
+    assert all(
+        one != other for one, other in zip(output, written(ours(model, sampling_params=few)), strict=True)
+    )
+
+
+def test_a_budget_ends_a_thought_and_needs_its_markers(model):
+    params = {"thinking_token_budget": 3, "allowed_token_ids": [2]}
+    output = ours(model, sampling_params=params, sampling_thinking=ThinkingMarkers([7], [30], [31, 30]))
+    assert written(output) == [[2, 2, 31, 30, 2, 2, 2, 2], [2] * 8]
+    with pytest.raises(InvalidParams, match="needs sampling_thinking=ThinkingMarkers"):
+        ours(model, sampling_params=params)
+
+
+def test_a_history_that_no_sampler_can_keep_is_refused(model):
+    with pytest.raises(CapacityError, match=r"no_repeat_ngram_window would have 1048580 .* max_new_tokens"):
+        ours(model, sampling_params={"no_repeat_ngram_size": 2}, max_new_tokens=2**20)
 
 
 def test_a_dict_changes_only_some_of_the_generation_config(model):
@@ -208,8 +236,8 @@ def test_an_exception_ends_the_streamer_and_closes_the_sampler(model, monkeypatc
             raise error
         return scores
 
-    streamer, closed, close = Streamer(), [], Sampler.close
-    monkeypatch.setattr(Sampler, "close", lambda self: closed.append(close(self)))
+    streamer, closed, close = Streamer(), [], SlotSampler.close
+    monkeypatch.setattr(SlotSampler, "close", lambda self: closed.append(close(self)))
     with pytest.raises(error):
         ours(model, streamer=streamer, logits_processor=[failing])
     assert len(streamer) == 4 and streamer[-1] == "end" and len(closed) == 1
@@ -242,8 +270,8 @@ def test_synced_gpus_reaches_the_loop(model, monkeypatch):
 
 @pytest.mark.parametrize("options", [{}, {"typical_p": 0.9}], ids=str)
 def test_the_history_is_handed_to_the_sampler_once(model, monkeypatch, options):
-    calls, prepare_step = [], Sampler.prepare_step
-    monkeypatch.setattr(Sampler, "prepare_step", lambda *args: calls.append(prepare_step(*args)))
+    calls, prepare_step = [], SlotSampler.prepare_step
+    monkeypatch.setattr(SlotSampler, "prepare_step", lambda *args: calls.append(prepare_step(*args)))
     params = {"frequency_penalty": 1}
     output = ours(model, do_sample=True, min_new_tokens=8, sampling_params=params, **options)
     assert output.shape[1] == 12 and len(calls) == 1

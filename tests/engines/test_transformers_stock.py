@@ -179,6 +179,8 @@ CHANGES = {
         {"repetition_penalty": 9},
         {"repetition_penalty": 9.0},
     ),
+    "n-grams": ({"no_repeat_ngram_size": 1}, {"no_repeat_ngram_size": 2}, {"no_repeat_ngram_size": 2}),
+    "n-grams off": ({"no_repeat_ngram_size": 1}, {"no_repeat_ngram_size": 0}, {"no_repeat_ngram_size": 0}),
     "minimum": (
         {"eos_token_id": list(range(30)), "min_new_tokens": 6},
         {"min_tokens": 2},
@@ -233,6 +235,39 @@ def test_sampling_params_replace_their_own_options_and_no_others(llama):
     params = SamplingParams(seed=SEED, temperature=2, min_tokens=3, stop_token_ids=[39])
     same = {"do_sample": True, "temperature": 2.0, "min_new_tokens": 3, "eos_token_id": [*range(10), 39]}
     assert ours(llama, params=params, **kept | replaced).tolist() == stock(llama, **kept | same).tolist()
+
+
+def test_sampling_params_without_an_ngram_ban_leave_the_configs(llama):
+    output = ours(llama, params=SamplingParams(temperature=0), no_repeat_ngram_size=1)
+    assert output.tolist() == stock(llama, no_repeat_ngram_size=1).tolist() != stock(llama).tolist()
+
+
+def test_an_ngram_ban_reaches_back_past_the_default_window(llama):
+    inputs = {"input_ids": torch.tensor([[*range(2, 36), *[36] * 2100]])}
+    options = {"max_new_tokens": 3, "suppress_tokens": [0, END]}
+    output = ours(llama, inputs, {"no_repeat_ngram_size": 1}, **options)
+    assert output.tolist() == stock(llama, inputs, no_repeat_ngram_size=1, **options).tolist()
+    assert sorted(output[0, -3:].tolist()) == [37, 38, 39]
+
+
+def test_a_rows_ngram_ban_is_stocks_for_that_row_without_its_padding(llama):
+    options = {"suppress_tokens": list(range(12, VOCAB_SIZE)), "eos_token_id": None, "max_new_tokens": 8}
+    output = ours(llama, params={"no_repeat_ngram_size": 1}, **options)
+    for row, padding in enumerate([0, 2, 1]):
+        alone = {"input_ids": PADDED["input_ids"][row : row + 1, padding:]}
+        alone["attention_mask"] = torch.ones_like(alone["input_ids"])
+        assert (
+            output[row, padding:].tolist()
+            == stock(llama, alone, no_repeat_ngram_size=1, **options)[0].tolist()
+        )
+
+
+def test_an_id_past_the_head_does_not_join_its_neighbours_into_an_ngram(llama):
+    model = copy.deepcopy(llama)
+    model.model.embed_tokens = torch.nn.Embedding(VOCAB_SIZE + 8, 32)
+    inputs = {"input_ids": torch.tensor([[5, VOCAB_SIZE, 7, 5]])}
+    params = {"no_repeat_ngram_size": 2, "logit_bias": {7: 99}}
+    assert ours(model, inputs, params, max_new_tokens=1)[0, -1] == 7
 
 
 @pytest.mark.parametrize(

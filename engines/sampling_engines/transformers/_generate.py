@@ -7,12 +7,13 @@ which draws each token and leaves the loop's argmax no other choice.
 import contextlib
 import copy
 import inspect
+import sys
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from sampling_core import Unsupported
+from sampling_core import InvalidParams, ThinkingMarkers, Unsupported
 
 from ._params import RowParams, read_rows
 from ._plan import make_plan
@@ -38,13 +39,14 @@ def custom_generate(
     generation_config: Any,
     sampling_params: RowParams | Sequence[RowParams] | None = None,
     sampling_backend: str = "auto",
+    sampling_thinking: ThinkingMarkers | None = None,
     **model_kwargs: Any,
 ) -> Any:
-    """Pass this to `model.generate(..., custom_generate=custom_generate)`, with either argument of its own.
+    """Pass this to `model.generate(..., custom_generate=custom_generate)`, with any argument of its own.
 
     `sampling_params` is one value, or a list with one for each prompt. A dict changes some of what the
     generation config says; a `SamplingParams` replaces every option that it has a field for. One seed for
-    several rows gives them seed + i.
+    several rows gives them seed + i. A `thinking_token_budget` needs `sampling_thinking`.
     """
     import transformers
 
@@ -57,7 +59,11 @@ def custom_generate(
         if mask is None or mask.shape != input_ids.shape:
             mask = torch.ones_like(input_ids)
         mask = mask.to(input_ids.device, torch.bool)
-        rows = read_rows(sampling_params, generation_config, len(input_ids))
+        rows = read_rows(
+            sampling_params, generation_config, len(input_ids), stopping_criteria.max_length or sys.maxsize
+        )
+        if sampling_thinking is None and any(row.params.thinking_token_budget is not None for row in rows):
+            raise InvalidParams("thinking_token_budget needs sampling_thinking=ThinkingMarkers(start, end)")
         plan = make_plan(model, logits_processor, generation_config, rows, mask)
         prompts = [row[kept] for row, kept in zip(input_ids, mask, strict=True)]
 
@@ -66,7 +72,8 @@ def custom_generate(
         if config._pad_token_tensor is None and (stops := [each for row in rows for each in row.stop_ids]):
             # `generate` too pads with the first end token where the config names no padding.
             config._pad_token_tensor = input_ids.new_tensor(stops[0])
-        with contextlib.closing(SamplingProcessor(sampling_backend, plan, prompts)) as sampling:
+        sampling = SamplingProcessor(sampling_backend, plan, prompts, sampling_thinking)
+        with contextlib.closing(sampling):
             return transformers.GenerationMixin._sample(
                 model,
                 input_ids,

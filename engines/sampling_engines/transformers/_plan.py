@@ -7,8 +7,8 @@ so on), and last a watermark. There are two ways to run that list:
   processor comes from the generation config, and is either a ban or one that the sampler has.
 - Otherwise transformers runs the whole list, and the sampler adds only what `sampling_params` asks for.
 
-Either way the config's bans stay with transformers, because its bad words may begin in the prompt, and there
-may be any number of them.
+Either way the config's bans stay with transformers, because its bad words may begin in the prompt, there
+may be any number of them, and its n-grams take in the padding.
 """
 
 import dataclasses
@@ -73,6 +73,8 @@ def make_plan(
     names = [_option_of(processor, config, mask.shape[1]) for processor in before_filters]
     fused = (
         all(names)
+        # With this ban the filters are transformers', whose ties at the cut a seed's tokens depend on.
+        and "no_repeat_ngram_size" not in names
         and not (config.return_dict_in_generate and config.output_scores)
         and len({type(processor) for processor in before_filters}) == len(before_filters)
         and all(_counts_our_prompts(processor, mask) for processor in before_filters)
@@ -137,6 +139,8 @@ def _option_of(processor: Any, config: Any, width: int) -> str | None:
         return "repetition_penalty" if processor.penalty == config.repetition_penalty else None
     if kind is transformers.NoBadWordsLogitsProcessor:
         return "bad_words" if processor.bad_word_ids == config.bad_words_ids else None
+    if kind is transformers.NoRepeatNGramLogitsProcessor:
+        return "no_repeat_ngram_size" if processor.ngram_size == config.no_repeat_ngram_size else None
     if kind is transformers.SuppressTokensLogitsProcessor and config.suppress_tokens is not None:
         from_config = processor.suppress_tokens.tolist() == list(config.suppress_tokens)
         return "suppress_tokens" if from_config else None

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from sampling_core import BackendUnavailable, Request, Sampler, SamplingError, Status
+from sampling_core import BackendUnavailable, SamplingError, SlotSampler, Status, ThinkingMarkers
 
 from ._params import Row
 from ._plan import Plan
@@ -19,22 +19,24 @@ class SamplingProcessor:
     sampler is built at the first call, since only the logits tell the size of the vocabulary.
     """
 
-    def __init__(self, backend: str, plan: Plan, prompts: list[torch.Tensor]) -> None:
-        self._backend, self._plan, self._prompts = backend, plan, prompts
-        self._sampler: Sampler | None = None
+    def __init__(
+        self, backend: str, plan: Plan, prompts: list[torch.Tensor], thinking: ThinkingMarkers | None
+    ) -> None:
+        self._backend, self._plan, self._prompts, self._thinking = backend, plan, prompts, thinking
+        self._sampler: SlotSampler | None = None
         self.ended = torch.zeros(len(prompts), dtype=torch.bool, device=prompts[0].device)
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        plan = self._plan
+        plan, slots = self._plan, range(len(scores))
         scores = plan.before(input_ids, scores).float()
         sampler = self._sampler or self._open(scores)
         if plan.after is None:
-            result = sampler.step(sampler.from_torch(scores))
+            result = sampler.step(sampler.from_torch(scores), slots)
         else:
-            adjusted = sampler.to_torch(sampler.apply_penalties(sampler.from_torch(scores)))
+            adjusted = sampler.to_torch(sampler.apply_penalties(sampler.from_torch(scores), slots))
             scores = plan.after(input_ids, adjusted.to(scores.device)).float()
-            result = sampler.sample(sampler.from_torch(scores))
-            sampler.accumulate_counts(result)
+            result = sampler.sample(sampler.from_torch(scores), slots)
+            sampler.accumulate_counts(result, slots)
         tokens, status = (sampler.to_torch(each).to(scores.device) for each in (result.tokens, result.status))
         if empty := ((status == Status.EMPTY) & ~self.ended).nonzero().flatten().tolist():
             raise SamplingError(f"row {empty[0]} has no token left to draw: every one is banned or NaN")
@@ -50,7 +52,7 @@ class SamplingProcessor:
         if self._sampler is not None:
             self._sampler.close()
 
-    def _open(self, scores: torch.Tensor) -> Sampler:
+    def _open(self, scores: torch.Tensor) -> SlotSampler:
         vocab_size = scores.shape[1]
         options: dict[str, Any] = {
             "vocab_size": vocab_size,
@@ -58,22 +60,26 @@ class SamplingProcessor:
             "conventions": "transformers",
             "max_logprobs": 0,
             "max_biased_ids": max(len(row.params.logit_bias or ()) for row in self._plan.rows),
+            "history_window": max(1, *(row.history_window for row in self._plan.rows)),
+            "thinking": self._thinking,
         }
         try:
-            self._sampler = Sampler(self._backend, device=scores.device, **options)
+            self._sampler = SlotSampler(self._backend, device=scores.device, **options)
         except BackendUnavailable:
             # The backend cannot run on the model's device, so it uses its own, and the logits are moved.
-            self._sampler = Sampler(self._backend, **options)
+            self._sampler = SlotSampler(self._backend, **options)
         # Ids that have no logit, such as an image token or an end token of -1, can never be drawn.
         ends = [token for token in self._plan.end_ids if 0 <= token < vocab_size]
-        requests = []
         for index, (row, prompt) in enumerate(zip(self._plan.rows, self._prompts, strict=True)):
             stops = [*row.stop_ids, *(ends if row.params.min_tokens else ())]
             params = dataclasses.replace(
                 row.params, stop_token_ids=stops, min_tokens=row.params.min_tokens if stops else 0
             )
-            requests.append(Request(index, params, prompt[(prompt >= 0) & (prompt < vocab_size)]))
-        self._sampler.prepare_step(requests)
+            # They must keep their place where the order counts. Elsewhere they do not move the noise.
+            keeps_places = row.history_window or params.thinking_token_budget is not None
+            known = (prompt >= 0) & (prompt < vocab_size)
+            self._sampler.admit(index, params, prompt if keeps_places else prompt[known])
+        self._sampler.prepare_step()
         return self._sampler
 
 
