@@ -43,9 +43,9 @@ class Runner:
         **sampler_options: Any,
     ) -> None:
         self.device, self.vocab_size, self.max_num_reqs = device, vocab_size, max_requests
-        self.model_config = SimpleNamespace(max_logprobs=max_logprobs)
+        self.model_config = SimpleNamespace(max_logprobs=max_logprobs, max_model_len=MAX_LENGTH)
         self.req_states = RequestState(max_requests, MAX_LENGTH, MAX_LENGTH, max_drafts, vocab_size, device)
-        config = SimpleNamespace(reasoning_config=reasoning_config)
+        self.vllm_config = config = SimpleNamespace(reasoning_config=reasoning_config)
         arguments = (config, max_requests, vocab_size, device, self.req_states)
         sampler_options["num_speculative_tokens"] = max_drafts + 1
         if watermarker is None:

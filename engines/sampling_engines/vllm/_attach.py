@@ -1,20 +1,19 @@
 """Puts the library in the place of a model runner's samplers, or says why this engine cannot have it."""
 
+import functools
 from typing import Any
 
 from vllm.v1.watermarking.gpu_sampler import GPUWatermarkSampler
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 
-from sampling_core import SlotSampler, __version__
+from sampling_core import SlotSampler, Unsupported, __version__
 
 from .._switch import refuse, require_features
 from ._log import logger
 from ._prompt_logprobs import PromptScorer
 from ._sampler import CoreRejectionSampler, CoreSampler
-
-# Every step makes room for this many alternatives a row, so vLLM's own code takes the rare longer lists.
-_MOST_LOGPROBS = 128
+from ._sizes import sampler_sizes, thinking_markers
 
 
 def check_runner(runner: Any) -> None:
@@ -41,17 +40,8 @@ def attach(runner: Any, backend: str) -> CoreSampler | None:
         return None
     if type(stock) not in (Sampler, GPUWatermarkSampler):
         refuse(f"this model, which brings a sampler of its own ({type(stock).__name__})")
-    asked = runner.model_config.max_logprobs
-    max_logprobs = min(_MOST_LOGPROBS if asked == -1 else asked, _MOST_LOGPROBS, runner.vocab_size)
-    core = SlotSampler(
-        backend,
-        vocab_size=runner.vocab_size,
-        max_requests=runner.max_num_reqs,
-        device=runner.device,
-        logprobs_mode=stock.logprobs_mode.partition("_")[0],
-        max_logprobs=max_logprobs,
-        min_tokens_yields=True,
-    )
+    sizes = sampler_sizes(runner.model_config, runner.vocab_size)
+    core, max_logprobs = _open_sampler(runner, backend, sizes), sizes["max_logprobs"]
     speculates = stock_verifier is not None
     samples_drafts = speculates and runner.speculative_config.draft_sample_method != "greedy"
     _require_features(core, stock, speculates, samples_drafts)
@@ -68,6 +58,23 @@ def attach(runner: Any, backend: str) -> CoreSampler | None:
     elif speculates:
         logger.info("sampling-core keeps a draft only if it is the token drawn, so drafts change no text.")
     return sampler
+
+
+def _open_sampler(runner: Any, backend: str, sizes: dict[str, Any]) -> SlotSampler:
+    build = functools.partial(
+        SlotSampler,
+        backend,
+        max_requests=runner.max_num_reqs,
+        device=runner.device,
+        logprobs_mode=runner.sampler.logprobs_mode.partition("_")[0],
+        min_tokens_yields=True,
+        **sizes,
+    )
+    try:
+        return build(thinking=thinking_markers(runner.vllm_config.reasoning_config, runner.vocab_size))
+    except Unsupported:
+        # If it is the markers that the backend lacks, vLLM's own sampler can take the requests with a budget.
+        return build()
 
 
 def _require_features(core: SlotSampler, stock: Any, speculates: bool, samples_drafts: bool) -> None:

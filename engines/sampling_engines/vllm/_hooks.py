@@ -5,10 +5,12 @@ from collections.abc import Callable
 from typing import Any
 
 from vllm.sampling_params import SamplingParams
+from vllm.v1.engine.input_processor import InputProcessor
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
 from sampling_core import BackendUnavailable, registered_backends
 
+from ._front_end import check_stages
 from ._params import refuse_past_worker_limits
 
 
@@ -19,6 +21,15 @@ def install_hooks(backend: str) -> None:
         raise BackendUnavailable(f"SAMPLING_CORE_BACKEND is {backend!r}, but it takes {', '.join(known)}")
     # This is the API process's last change to a request's lists of ids, and an error here is an HTTP 400.
     _run_after(SamplingParams, "update_from_generation_config", refuse_past_worker_limits)
+    process_inputs = InputProcessor.process_inputs
+
+    @functools.wraps(process_inputs)
+    def process_and_check(processor: Any, *arguments: Any, **options: Any) -> Any:
+        request = process_inputs(processor, *arguments, **options)
+        check_stages(processor, request)
+        return request
+
+    InputProcessor.process_inputs = process_and_check
     # Every kind of worker passes through this wrapper, so none can go on without us in silence.
     _run_after(WorkerWrapperBase, "init_device", lambda wrapper, *_: _follow(wrapper.worker, backend))
 

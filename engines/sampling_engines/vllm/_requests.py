@@ -11,8 +11,9 @@ from vllm.v1.watermarking.gpu_sampler import GPUWatermarkSampler
 
 from sampling_core import SamplingError, SamplingParams, SlotSampler
 
+from ._extra_args import asks_for_stages
 from ._log import logger
-from ._params import translate, with_signed_seed, without_oversized_lists
+from ._params import context_of, translate, what_only_stock_does, with_signed_seed, without_oversized_lists
 
 # What a request needs beyond a plain step. These are plain integers, since an enum's operators are slow.
 HANDED_OVER = 1
@@ -23,6 +24,7 @@ MAY_BE_EMPTY = 8
 # Bias, penalties and bad words come first among vLLM's processors.
 _BUILT_IN_PROCESSORS = 3
 _PARAMETER = re.compile("|".join(field.name for field in dataclasses.fields(SamplingParams)))
+_WITHOUT_STAGES = ", and so leaves the DRY or n-gram ban in its extra_args to vLLM's logits processors"
 
 
 class Requests:
@@ -56,14 +58,18 @@ class Requests:
         stock, any_for_stock = self._stock, False
         for slot, params in self._joining:
             acting = [each for each in self._custom_processors if each.add_request(slot, params)]
-            reason = self._what_is_lacking(params, acting) or self._admit(slot, params)
+            reason = (
+                (f"the logits processor {type(acting[0]).__name__}" if acting else None)
+                or what_only_stock_does(params, stock.logprobs_mode, self._speculates, self._watermarks)
+                or self._admit(slot, params)
+            )
             if reason or starting_up:
                 self._admit_to_stock(slot, params, bool(acting))
                 any_for_stock = True
             if reason:
                 self._note(slot, HANDED_OVER)
             if reason and not starting_up:
-                self._log_once(reason)
+                self._log_once(reason + _WITHOUT_STAGES if asks_for_stages(params) else reason)
         self._joining.clear()
         self._core.prepare_step()
         if any_for_stock:
@@ -85,25 +91,6 @@ class Requests:
             self._note(slot, 0)
         self._core.prepare_step()
 
-    def _what_is_lacking(self, params: Any, acting_processors: list[Any]) -> str | None:
-        """The name of what only vLLM's own sampler can do for this request, if there is such a thing."""
-        mode = self._stock.logprobs_mode
-        if acting_processors:
-            return f"the logits processor {type(acting_processors[0]).__name__}"
-        if self._watermarks and params.watermarking:
-            return "watermarking"
-        if params.thinking_token_budget is not None:
-            return "thinking_token_budget"
-        if params.trace_decode_token_ids is not None:
-            return "trace_decode_token_ids"
-        if params.logprobs == -1:
-            return "logprobs=-1"
-        if mode.endswith("_logits") and params.num_logprobs is not None:
-            return f"logprobs in the mode {mode}"
-        if params.logprob_token_ids and self._speculates and mode == "processed_logprobs":
-            return "processed logprob_token_ids under speculation"
-        return None
-
     def _admit(self, slot: int, params: Any) -> str | None:
         """Returns the library's reason if it refuses the request."""
         table, states = self._stock.req_states, self._stock.sampling_states
@@ -113,18 +100,22 @@ class Requests:
         tokens = self._token_rows[slot]
         prompt_length, length = table.prompt_len.np.item(slot), table.prefill_len.np.item(slot)
         try:
-            ours = translate(params)
+            context = context_of(params, prompt_length, table.max_model_len) if params.extra_args else 0
+            ours = translate(params, context)
             output = tokens[prompt_length:length] if length > prompt_length else ()
             self._core.admit(slot, ours, tokens[:prompt_length], output, seed=seed)
         except SamplingError as error:
             # A message quotes the request's values, so the log gets only the parameter that it names.
             name = next(iter(_PARAMETER.findall(str(error))), "parameters")
             logger.debug("sampling-core refused a request: %s", error)
+            if name == "thinking_token_budget":
+                return "thinking_token_budget, which the backend or the server's markers do not allow"
             return f"a value of {name} that is past its limits"
         if self._watermarks:
             self._stock.watermarking.np[slot] = False
         has_bans = ours.allowed_token_ids or ours.bad_words or ours.min_tokens or ours.logit_bias
-        needs = (MAY_BE_EMPTY if has_bans else 0) | (0 if ours.logprobs is None else LOGPROBS)
+        needs = MAY_BE_EMPTY if has_bans or ours.no_repeat_ngram_size else 0
+        needs |= 0 if ours.logprobs is None else LOGPROBS
         self._note(slot, needs, ours.logprobs or 0, params.logprob_token_ids)
         return None
 

@@ -23,7 +23,8 @@ from vllm_decoding import (
     stock,
 )
 
-LONG_WORD = [list(range(18))]
+# vLLM takes so many tokens only because the fixture below raises its own limit.
+TOO_LONG = [list(range(8)) * 257]
 NEIGHBOURS = {
     "left": params(top_p=0.9, frequency_penalty=1, logprobs=3, watermarking=False),
     "right": (params(top_k=5, seed=1, watermarking=False), [9, 2, 6, 5, 3, 5, 8]),
@@ -46,12 +47,18 @@ class Favour(LogitsProcessor):
         return logits + 8 * (torch.arange(logits.shape[1], device=DEVICE) == favourites)
 
 
+@pytest.fixture(autouse=True)
+def room_in_stock(monkeypatch):
+    monkeypatch.setenv("VLLM_MAX_BAD_WORDS_TOTAL_TOKENS", "2100")
+
+
+# The library does not take these markers, since what is forced does not end with the natural end.
 THINKING = SimpleNamespace(
-    reasoning_start_token_ids=[5], reasoning_end_token_ids=[600], natural_reasoning_end_token_ids=[600]
+    reasoning_start_token_ids=[5], reasoning_end_token_ids=[600, 7], natural_reasoning_end_token_ids=[600]
 )
 # For each name in the log: the request's parameters, and a maker of the engine's options.
 CAUSES = {
-    "bad_words": ({"bad_words": [*LONG_WORD, [1]], "presence_penalty": 1}, dict),
+    "bad_words": ({"bad_words": [*TOO_LONG, [1]], "presence_penalty": 1}, dict),
     "repetition_penalty": ({"repetition_penalty": 1e-50}, dict),
     "logprobs=-1": ({"logprobs": -1}, lambda: {"max_logprobs": -1}),
     "a value of logprobs": ({"logprobs": 200}, lambda: {"max_logprobs": -1}),
@@ -91,7 +98,7 @@ def test_stock_takes_that_request_alone(cause, drafts, log):
 
 def test_a_slot_passes_between_the_two_samplers():
     runner, plain = ours(), {"a": params(frequency_penalty=1, logprobs=2)}
-    odd = {"a": params(frequency_penalty=2, bad_words=LONG_WORD)}
+    odd = {"a": params(frequency_penalty=2, bad_words=TOO_LONG)}
     first = [decode(runner, requests, 4) for requests in (plain, odd)]
     assert [decode(runner, requests, 4) for requests in (plain, odd)] == first
 
@@ -99,7 +106,7 @@ def test_a_slot_passes_between_the_two_samplers():
 def test_stock_sees_only_the_rows_of_that_request():
     runner = ours()
     with mock.patch.object(runner.sampler.stock, "sample", wraps=runner.sampler.stock.sample) as sample:
-        decode(runner, NEIGHBOURS | {"odd": params(bad_words=LONG_WORD)}, 1)
+        decode(runner, NEIGHBOURS | {"odd": params(bad_words=TOO_LONG)}, 1)
     (call,) = sample.mock_calls
     assert call.args[0].tolist() == [model(PROMPT).tolist()]
 
@@ -118,7 +125,7 @@ def test_a_custom_processor_meets_each_request_once():
 def test_masks_and_named_ids_of_both_samplers_are_merged(drafts):
     options = {"logprobs_mode": "processed_logprobs", "return_sampling_mask": True}
     # Only one of its tokens is likely, so that stock's drafts cannot change its text.
-    odd = params(top_k=2, logit_bias={7: 50.0}, bad_words=LONG_WORD, logprob_token_ids=[7, 1])
+    odd = params(top_k=2, logit_bias={7: 50.0}, bad_words=TOO_LONG, logprob_token_ids=[7, 1])
     requests = {"odd": odd, "wide": params(top_k=40, logprobs=4)}
     expected = decode(stock(**options), requests, 5)
     drafter = drafter_from(expected) if drafts else None
@@ -129,7 +136,7 @@ def test_boundaries_that_only_the_device_knows_are_followed():
     def sample(is_adaptive):
         runner = ours(max_drafts=MAX_DRAFTS)
         runner.add("plain", params(logprobs=1), PROMPT)
-        runner.add("odd", params(bad_words=LONG_WORD, logprobs=1), PROMPT)
+        runner.add("odd", params(bad_words=TOO_LONG, logprobs=1), PROMPT)
         runner.flush()
         batch = runner.batch(["plain", "odd"], {"plain": [1], "odd": [2, 3, 4]})
         if is_adaptive:  # The host's copy then shares out the drafts evenly.
@@ -151,6 +158,6 @@ def test_the_drafters_see_which_requests_are_watermarked():
 
 
 def test_a_request_that_neither_sampler_has_room_for_raises_nothing(log):
-    request = params(bad_words=LONG_WORD, allowed_token_ids=[1, 2] * 600, seed=2**64 - 1)
+    request = params(bad_words=TOO_LONG, allowed_token_ids=[1, 2] * 600, seed=2**64 - 1)
     assert len(ids_of(decode(ours(), {"odd": request}, 2)["odd"])) == 2
     assert "without its allowed_token_ids" in log.text

@@ -29,6 +29,8 @@ REQUESTS = {
     "a grammar": {"seed": 6, "structured_outputs": {"regex": "[a-f]{2}-[0-9]+"}},
     "named ids": {"seed": 7, "logprobs": 2, "logprob_token_ids": [70, 80]},
     "a chunked prompt": {"seed": 8, "prompt": list(range(40, 100)), "prompt_logprobs": 2},
+    "a long bad word": {"seed": 11, "bad_words": [LONG_WORD]},
+    "a thinking budget": {"seed": 12, "prompt": "Well <t>", "thinking_token_budget": 1},
     # These have only two tokens to choose from, so that an n-gram drafter is often right.
     "repetitive": {
         "seed": 9,
@@ -46,7 +48,6 @@ REQUESTS = {
     },
 }
 TROUBLESOME = {
-    "a long bad word": {"bad_words": [LONG_WORD]},
     "a tiny repetition_penalty": {"repetition_penalty": 1e-50},
     "many logprobs": {"logprobs": 200},
     "min_tokens without stop ids": {"min_tokens": 4, "ignore_eos": True},
@@ -93,7 +94,8 @@ def assert_same(actual, expected):
 @pytest.fixture(scope="module")
 def start(tmp_path_factory):
     model = os.environ.get("SAMPLING_VLLM_MODEL") or build_model(tmp_path_factory.mktemp("model"))
-    return lambda *arguments: serve(tmp_path_factory.mktemp("server"), model, *arguments)
+    markers = '--reasoning-config={"reasoning_start_str": "<t>", "reasoning_end_str": "</t>"}'
+    return lambda *arguments: serve(tmp_path_factory.mktemp("server"), model, *arguments, markers)
 
 
 @pytest.fixture(scope="module")
@@ -114,6 +116,18 @@ class TestOneWorker:
         assert_same(answers(server, REQUESTS), by_stock)
         assert "Sampling through sampling-core" in server.log
         assert "vLLM's own" not in server.log
+        assert "</t>" in by_stock["a thinking budget"][0][0][1]
+
+    def test_dry_and_ngram_bans_come_in_vllm_xargs(self, server):
+        def tokens(**extra):
+            stuck = {"prompt": [40], "temperature": 0, "logit_bias": {"70": 100, "71": 50}, "max_tokens": 4}
+            return server.complete(**stuck, vllm_xargs=extra).choices[0]
+
+        plain, dry = tokens(), {"dry_multiplier": 90, "dry_base": 1}
+        assert tokens(**dry).token_ids == tokens(no_repeat_ngram_size=3).token_ids == [70, 70, 70, 71]
+        assert tokens(**dry, dry_sequence_breakers=[plain.text[0]]).token_ids == plain.token_ids == [70] * 4
+        with pytest.raises(openai.BadRequestError, match="ngram_size must be an integer from 0 to 128"):
+            tokens(ngram_size=129)
 
     @pytest.mark.parametrize("name", TROUBLESOME)
     def test_a_troublesome_request_gets_stocks_answer_and_so_does_the_next(self, server, by_stock, name):
@@ -175,18 +189,17 @@ class TestSpeculationWithAsynchronousSchedulingAndLittleCache:
 
     def test_neighbours_of_handed_over_requests_keep_their_text(self, server, by_stock):
         neighbours = {name: REQUESTS[name] for name in ("repetitive", "top-p")}
-        odd = {
-            name: REQUESTS["repetitive"] | TROUBLESOME[name] for name in ("a long bad word", "many logprobs")
-        }
+        causes = ("a tiny repetition_penalty", "many logprobs")
+        odd = {name: REQUESTS["repetitive"] | TROUBLESOME[name] for name in causes}
         together = answers(server, odd | neighbours)
         assert_same({name: together[name] for name in neighbours}, by_stock)
         assert all(len(together[name][0][0][0]) == 14 for name in odd)
-        assert server.log.count("vLLM's own sampler because of a value of bad_words") == 1
+        assert server.log.count("vLLM's own sampler because of a value of repetition_penalty") == 1
 
 
 def test_two_ranks_agree_with_one(start, by_stock):
     with start(BACKEND, "--tensor-parallel-size=2") as server:
-        assert_same(answers(server, REQUESTS | {"a long bad word": TROUBLESOME["a long bad word"]}), by_stock)
+        assert_same(answers(server, REQUESTS | {"many logprobs": TROUBLESOME["many logprobs"]}), by_stock)
         assert server.log.count("Sampling through sampling-core") == 2
 
 
