@@ -24,6 +24,11 @@ def install_hooks() -> None:
     @functools.wraps(stock_verify)
     def verify(params: Any, vocab_size: int) -> None:
         stock_verify(params, vocab_size)
+        if params.thinking_budget not in (None, -1):
+            raise ValueError(
+                "thinking_budget cannot be applied: TokenSpeed tells a sampler neither a request's prompt "
+                "nor the tokens that open and close a thought. Remove it."
+            )
         try:
             check_request(translate(params), vocab_size=vocab_size)
         except SamplingError as error:

@@ -10,6 +10,7 @@ from sglang.srt import plugins
 from sglang.srt.layers import sampler as module
 from sglang.srt.layers.logits_processor import LogitsProcessorOutput
 from sglang.srt.managers.req_types import TokenIdRows
+from sglang.srt.sampling import custom_logit_processor
 from sglang.srt.sampling.sampling_batch_info import SamplingBatchInfo, SamplingFacts
 from sglang.srt.sampling.sampling_params import TOP_K_ALL
 
@@ -172,3 +173,15 @@ def test_a_trainers_rounding_is_refused(settings):
     settings.deterministic.rl_on_policy_target = "fsdp"
     with pytest.raises(Unsupported, match="--rl-on-policy-target"):
         module.create_sampler()
+
+
+def test_from_dict_reads_the_processors_that_sglangs_clients_send():
+    def read(processor, **custom):
+        return SamplingParams.from_dict(
+            {"custom_logit_processor": processor.to_str(), "custom_params": custom}
+        )
+
+    budget = read(custom_logit_processor.Qwen3ThinkingBudgetLogitProcessor, thinking_budget=9)
+    assert budget == SamplingParams(thinking_token_budget=9)
+    ban = read(custom_logit_processor.DeepseekOCRNoRepeatNGramLogitProcessor, ngram_size=30, window_size=90)
+    assert ban == SamplingParams(no_repeat_ngram_size=30, no_repeat_ngram_window=90)

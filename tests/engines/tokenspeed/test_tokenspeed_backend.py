@@ -219,6 +219,7 @@ def test_nans_are_never_drawn_and_are_reported_at_a_later_step(crashes, monkeypa
         ({"repetition_penalty": 0.0}, "repetition_penalty"),
         ({"temperature": torch.nan}, "temperature"),
         ({"logit_bias": dict.fromkeys(map(str, range(2000)), 1.0)}, "logit_bias"),
+        ({"thinking_budget": 0}, "thinking_budget cannot be applied"),
     ],
 )
 def test_a_request_that_the_engine_could_not_admit_is_refused_at_the_door(fields, named):
