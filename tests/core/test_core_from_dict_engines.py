@@ -246,3 +246,12 @@ def test_the_manual_names_every_key_that_is_read():
     manual = (Path(__file__).parents[2] / "docs/request-bodies.md").read_text(encoding="utf-8")
     keys = {part for key, rule in OPTIONS.items() if isinstance(rule, Read) for part in key.split(".")}
     assert [key for key in keys if not hasattr(read({}), key) and f"`{key}" not in manual] == []
+
+
+@pytest.mark.parametrize("key", ["top_n_sigma", "xtc_probability", "typical_p", "typ_p"])
+def test_the_refusal_of_a_rarer_stage_points_to_the_manuals_example(key):
+    with pytest.raises(Unsupported, match=f"^{key}=") as caught:
+        read({key: 0.5})
+    page, anchor = re.search(r"(docs/\S+)#(\S+)", str(caught.value)).groups()
+    manual = (Path(__file__).parents[2] / page).read_text(encoding="utf-8")
+    assert f"## {anchor.replace('-', ' ').capitalize()}\n" in manual
