@@ -159,6 +159,11 @@ class Settings:
         return self.repetition_penalty != 1 or self.has_count_penalties
 
     @property
+    def has_repeat_rules(self) -> bool:
+        """Whether 2.7 or 2.8 is on."""
+        return self.dry is not None or self.ngram_ban is not None
+
+    @property
     def has_biases(self) -> bool:
         return len(self.bias_ids) > 0
 

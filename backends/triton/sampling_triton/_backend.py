@@ -34,6 +34,7 @@ class TritonBackend(Backend[Tensor]):
         features=(
             *("caller_graphs", "device_rows", "positions", "device_counts", "min_tokens_yields"),
             *("verify_packed", "trees", "draft_probs", "kept", "score", "draw"),
+            *("ordered_history", "thinking"),
         ),
     )
 
@@ -82,7 +83,7 @@ class TritonBackend(Backend[Tensor]):
         )
 
     def step(self, logits: Tensor, bitmask: Tensor | None, out: Tensor | None) -> StepResult[Tensor]:
-        return self._draw(Draw(logits, self.row_selection, commit=True, bitmask=bitmask), out)
+        return self._draw(Draw(logits, self.row_selection, commit=True, bitmask=bitmask, out=out))
 
     def propose(self, logits: Tensor, pending: Tensor | None, bitmask: Tensor | None) -> StepResult[Tensor]:
         pending = None if pending is None else _for_every_row(pending, len(logits))
@@ -101,9 +102,6 @@ class TritonBackend(Backend[Tensor]):
     def verify_drafts(self, logits: Tensor, drafts: Drafts, bitmask: Tensor | None) -> StepResult[Tensor]:
         tokens, max_length, offsets, parents, probs = drafts
         shape = logits.shape[0] if offsets is None else offsets.shape[0] - 1, max_length
-        result = self._new_result(shape, None)
-        if offsets is not None:
-            result.reached = self._results.new_reached(shape)
         if parents is None:
             draw = Draw(
                 logits,
@@ -114,21 +112,19 @@ class TritonBackend(Backend[Tensor]):
                 offsets=offsets,
                 draft_probs=probs,
             )
-            self.begin_change()
-            self._launcher.draw(draw, result)
-        else:
-            draws = self._new_result(logits.shape[:1], None)
-            self.begin_change()
-            self._launcher.verify_trees(
-                Draw(logits, self.row_selection, bitmask=bitmask), drafts, draws, result
-            )
+            return self._draw(draw, shape)
+        result, draws = (
+            self._new_result(shape, None, is_packed=True),
+            self._new_result(logits.shape[:1], None),
+        )
+        self.begin_change()
+        self._launcher.verify_trees(Draw(logits, self.row_selection, bitmask=bitmask), drafts, draws, result)
         return result
 
     def draw(self, logits: Tensor, params: RowParams, bitmask: Tensor | None) -> StepResult[Tensor]:
-        result = self._results.new(logits.shape[:1], None, has_logprobs=False)
+        shape = logits.shape[:1]
         draw = Draw(logits, RowSelection(positions=params.positions), bitmask=bitmask, params=params)
-        self._launcher.draw(draw, result)
-        return result
+        return self._launcher.draw(draw, shape, lambda: self._results.new(shape, None, has_logprobs=False))
 
     def kept(self, logits: Tensor, bitmask: Tensor | None) -> Tensor:
         kept = self._empty(torch.int32, logits.shape[0], math.ceil(self.config.vocab_size / 32))
@@ -155,17 +151,17 @@ class TritonBackend(Backend[Tensor]):
     ) -> Callable[[], StepResult[Tensor]]:
         self._refuse_while_capturing("capture")
         result = self._results.new(logits.shape[:-1], out, has_logprobs=True)
-        draw = Draw(logits, self.row_selection, commit=True, bitmask=bitmask)
+        draw = Draw(logits, self.row_selection, commit=True, bitmask=bitmask, out=out)
 
         def launch() -> None:
-            self._launcher.draw(draw, result)
+            self._launcher.draw(draw, logits.shape[:-1], lambda: result)
 
         # The interpreter has no graphs, so there a replay launches the kernels again.
         graph = None
         if self._on_gpu and len(logits):
             # Compile before recording, and leave the caller's `out` alone while doing so.
             spare_out = None if out is None else torch.empty_like(out)
-            self._draw(draw._replace(commit=False), spare_out)
+            self._draw(draw._replace(commit=False, out=spare_out))
             graph = torch.cuda.CUDAGraph()
             stream = torch.cuda.Stream(self.device)  # type: ignore[no-untyped-call]
             with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
@@ -185,16 +181,26 @@ class TritonBackend(Backend[Tensor]):
             torch.cuda.synchronize(self.device)
         del self._launcher, self._uploader, self._state
 
-    def _draw(self, draw: Draw, out: Tensor | None = None) -> StepResult[Tensor]:
-        result = self._new_result(draw.logits.shape[:-1], out)
-        if draw.commit:
-            self.begin_change()
-        self._launcher.draw(draw, result)
-        return result
+    def _draw(self, draw: Draw, shape: tuple[int, ...] = ()) -> StepResult[Tensor]:
+        """By default the result has a place for each row of logits."""
+        shape = shape or draw.logits.shape[:-1]
 
-    def _new_result(self, shape: tuple[int, ...], out: Tensor | None) -> StepResult[Tensor]:
+        def new_result() -> StepResult[Tensor]:
+            result = self._new_result(shape, draw.out, is_packed=draw.offsets is not None)
+            if draw.commit:
+                self.begin_change()  # The scan changes nothing, and the finish comes next.
+            return result
+
+        return self._launcher.draw(draw, shape, new_result)
+
+    def _new_result(
+        self, shape: tuple[int, ...], out: Tensor | None, is_packed: bool = False
+    ) -> StepResult[Tensor]:
         # A recording must serve later requests too, and they may ask for logprobs.
-        return self._results.new(shape, out, bool(self._slots_with_logprobs) or self._is_capturing())
+        result = self._results.new(shape, out, bool(self._slots_with_logprobs) or self._is_capturing())
+        if is_packed:
+            result.reached = self._results.new_reached(shape)
+        return result
 
     def _empty(self, dtype: torch.dtype, *shape: int) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)

@@ -37,6 +37,8 @@ class Draw(NamedTuple):
     """A call with this has `pending`, even if that holds no tokens."""
     params: RowParams | None = None
     """Those of `draw`, whose rows have no slots."""
+    out: Tensor | None = None
+    """The caller's buffer for the tokens."""
 
 
 class DrawArguments(NamedTuple):
@@ -79,6 +81,7 @@ def arguments_of(
         variant_of(logits),
         variant_of(other),
         None if draw.pending is None else draw.pending.dtype,
+        torch.int64 if draw.out is None else draw.out.dtype,
         (draw.trees is None, params is None, drafted is None, probs is None),
     )
     common = (

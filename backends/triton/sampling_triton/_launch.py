@@ -1,6 +1,7 @@
 """Launches each call's kernels. Nothing here waits for the device."""
 
 import math
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
@@ -9,12 +10,12 @@ import triton
 
 from sampling_core.backend import BackendConfig, Drafts, RowSelection, ScoreResult, StepResult, phase
 
-from ._compile import Kernel, compile_together
+from ._compile import Arguments, Kernel, compile_together
 from ._draw import Draw, arguments_of
 from ._groups import NO_LOGITS, Groups, group_logits, variant_of
 from ._kernels import layout
 from ._kernels.append import append
-from ._kernels.arguments import Scores
+from ._kernels.arguments import Outputs, Scores
 from ._kernels.finish import finish
 from ._kernels.follow import follow
 from ._kernels.keep import keep
@@ -22,12 +23,13 @@ from ._kernels.scan import scan
 from ._kernels.score import finish_scored, scan_scored
 from ._kernels.summaries import THREADS, WARP
 from ._kernels.upload import start_moving_bans, write_plan
-from ._kernels.write_adjusted import PROGRAM_TOKENS, write_adjusted, write_stop_ids
+from ._kernels.write_adjusted import PROGRAM_TOKENS, write_adjusted, write_outlook, write_stop_ids
 from ._kernels.write_probs import write_probs
 from ._state import State
 from ._upload import SentPlan
 
 Tensor = torch.Tensor
+NewResult = Callable[[], StepResult[Tensor]]
 
 _SCAN_WARPS = 4
 _FINISH_WARPS = THREADS.value // WARP.value
@@ -63,11 +65,13 @@ class Launcher:
         self._scan = row_kernel(scan, _SCAN_WARPS, _SCAN_REGISTERS)
         self._paired_finish = row_kernel(finish, _FINISH_WARPS, _PAIRED_FINISH_REGISTERS)
         self._lone_finish = row_kernel(finish, _FINISH_WARPS, _LONE_FINISH_REGISTERS)
+        self._finish_constants = config.processed_logprobs, config.min_tokens_yields
         self._keep = row_kernel(keep, _FINISH_WARPS, _PAIRED_FINISH_REGISTERS)
         self._scan_scored = Kernel(scan_scored, num_warps=_SCAN_WARPS)
         self._finish_scored = row_kernel(finish_scored, _FINISH_WARPS, _PAIRED_FINISH_REGISTERS, False)
-        self._follow = row_kernel(follow, _SCAN_WARPS, _PAIRED_FINISH_REGISTERS)
+        self._follow = row_kernel(follow, 1, _LONE_FINISH_REGISTERS)
         self._write_probs = Kernel(write_probs)
+        self._write_outlook = row_kernel(write_outlook, _FINISH_WARPS, _PAIRED_FINISH_REGISTERS, False)
         self._write_adjusted = Kernel(write_adjusted)
         self._write_stop_ids = Kernel(write_stop_ids)
         self._append = Kernel(append)
@@ -86,12 +90,13 @@ class Launcher:
         groups, row_count = self._groups, adjusted.shape[0]
         source, target, rows = group_logits(draw.logits), group_logits(adjusted), groups.rows(draw.selection)
         yields, aligned = self._config.min_tokens_yields, groups.are_aligned(source, target)
-        scratch = self._state.scratch_for(min(row_count, rows.row_count) if yields else 0)
+        scratch = self._state.scratch_for(min(row_count, rows.row_count))
         bitmask, pending = groups.bitmask(draw.bitmask), groups.nothing_pending
         arguments = target, source, bitmask, pending, scratch, rows, self._slots, aligned
         variant = aligned, variant_of(source), variant_of(target)
         programs = row_count * self._row_shares
         with self._on_device as stream:
+            self._write_outlook.launch(variant, (row_count, 1, 1), stream, arguments)
             self._write_adjusted.launch(variant, (programs, 1, 1), stream, arguments)
             if yields:
                 self._write_stop_ids.launch(variant, (row_count, 1, 1), stream, arguments)
@@ -104,31 +109,38 @@ class Launcher:
         with self._on_device as stream:
             self._append.launch(variant, (tokens.shape[0], 1, 1), stream, arguments)
 
-    def draw(self, draw: Draw, result: StepResult[Tensor]) -> None:
-        """Launch `scan` and `finish`, which fill `result`."""
-        config, shape = self._config, result.tokens.shape
+    def draw(self, draw: Draw, shape: tuple[int, ...], new_result: NewResult) -> StepResult[Tensor]:
+        """Launch `scan` and `finish`, which fill a result of this shape.
+
+        The scan needs no result, so the host allocates it while the GPU is already scanning.
+        """
         positions = shape[1] if len(shape) == 2 else 1
         if not (programs := shape[0] * positions):
-            return
+            return new_result()
         variant, common, optional = arguments_of(
             draw, shape[0], positions, self._groups, self._state, self._overlaps
         )
-        variant, to_scan = (variant, result.tokens.dtype), common + optional
-        outputs = self._groups.outputs(result, draw.commit)
-        to_finish = outputs, *to_scan, config.processed_logprobs, config.min_tokens_yields
+        to_scan, outputs_of = common + optional, self._groups.outputs
         finisher = self._lone_finish if programs <= self._processors else self._paired_finish
         with self._on_device as stream:
-            if self._processors and finisher.needs_compiling(variant):
-                # Both forms of `finish` are compiled now, so that no change of rows waits for the compiler.
-                finishers = (self._lone_finish, to_finish), (self._paired_finish, to_finish)
-                compile_together(variant, [(self._scan, to_scan), *finishers])
+            if finisher.needs_compiling(variant):
+                self._compile_draw(variant, to_scan, outputs_of(new_result(), draw.commit))
             with phase("scan"):
                 self._scan.launch(variant, (programs, self._blocks, 1), stream, to_scan)
+            result = new_result()
+            to_finish = outputs_of(result, draw.commit), *to_scan, *self._finish_constants
             with phase("finish"):
                 finisher.launch(variant, (programs, 1, 1), stream, to_finish)
             if draw.probs_out is not None:
                 to_write = group_logits(draw.probs_out), *common
                 self._write_probs.launch(variant, (programs, self._row_shares, 1), stream, to_write)
+        return result
+
+    def _compile_draw(self, variant: Hashable, to_scan: Arguments, outputs: Outputs) -> None:
+        """Both forms of `finish` are compiled at once, so that no change of rows waits for the compiler."""
+        to_finish = outputs, *to_scan, *self._finish_constants
+        finishers = [self._paired_finish, self._lone_finish] if self._processors else [self._paired_finish]
+        compile_together(variant, [(self._scan, to_scan), *((each, to_finish) for each in finishers)])
 
     def verify_trees(
         self, draw: Draw, drafts: Drafts, draws: StepResult[Tensor], result: StepResult[Tensor]
@@ -139,7 +151,7 @@ class Launcher:
         groups = self._groups
         trees = groups.trees(drafts.tokens, drafts.parents, drafts.offsets, drafts.max_length)
         paths = torch.empty((len(draw.logits), drafts.max_length), dtype=torch.int32, device=self._device)
-        self.draw(draw._replace(pending=paths, trees=trees), draws)
+        self.draw(draw._replace(pending=paths, trees=trees), draws.tokens.shape, lambda: draws)
         outputs = groups.outputs(result, commit=True), groups.outputs(draws, commit=False)
         arguments = *outputs, trees, groups.rows(draw.selection), self._slots, self._overlaps
         with self._on_device as stream, phase("follow"):

@@ -72,7 +72,7 @@ class Results:
         else:
             result = ResultWithoutLogprobs.of(tokens, status, self._max_logprobs)
         if len(shape) == 2:
-            result.lengths = torch.empty_like(status)
+            result.lengths = self._new_integers(shape[0])
         return result
 
     def new_reached(self, shape: tuple[int, ...]) -> Tensor:

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 
 import torch
 
-from sampling_core.backend import BackendConfig
+from sampling_core.backend import BackendConfig, ThinkingMarkers
 
 from ._compile import Address
 from ._kernels import layout
 from ._kernels.arguments import Scratch, Slots
+from ._kernels.history import MAX_APPENDED
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,7 @@ class Geometry:
     """Sizes in int32 words. The memory holds all slots, each row's slot number, and then scratch space."""
 
     chunk_count: int
+    ring_size: int
     slot_size: int
     row_slots_start: int
     scratch_start: int
@@ -26,14 +28,18 @@ class Geometry:
     def of(cls, config: BackendConfig) -> "Geometry":
         chunk_count = _round_up(math.ceil(config.vocab_size / layout.CHUNK.value), layout.BLOCK_CHUNKS.value)
         biases_start = layout.ARRAYS.value + chunk_count * layout.BIAS_VALUES.value
-        slot_size = biases_start + _round_up(config.max_biased_ids, 32)
+        ring_size = _round_up(config.recent_length, 32) + MAX_APPENDED.value
+        slot_size = biases_start + _round_up(config.max_biased_ids, 32) + ring_size
+        losses_start = layout.SCRATCH_ARRAYS.value + chunk_count * layout.LOSSES.value
+        matches_start = losses_start + min(ring_size, chunk_count * layout.CHUNK.value)
         slots_end = slot_size * config.max_requests
         return cls(
             chunk_count=chunk_count,
+            ring_size=ring_size,
             slot_size=slot_size,
             row_slots_start=slots_end,
             scratch_start=slots_end + _round_up(config.max_rows, 32),
-            scratch_size=layout.SCRATCH_ARRAYS.value + chunk_count * layout.SCRATCH_ARRAY_COUNT.value,
+            scratch_size=matches_start + _round_up(config.history_window, 32),
         )
 
 
@@ -48,12 +54,17 @@ class State:
         # Uploads and scans write whatever a kernel reads, so only these two need a first value.
         memory[layout.FLAGS.value : geometry.row_slots_start : geometry.slot_size] = 0
         self.row_slots = memory[geometry.row_slots_start : geometry.scratch_start].fill_(-1)
+        thinking = config.thinking
         self.slots = Slots(
             start=Address.of(memory),
             slot_count=config.max_requests,
             slot_size=geometry.slot_size,
             chunk_count=geometry.chunk_count,
             vocab_size=config.vocab_size,
+            ring_size=geometry.ring_size,
+            markers=Address.of(memory if thinking is None else _marker_table(thinking).to(device)),
+            last_of_start=-1 if thinking is None else thinking.start[-1],
+            last_of_end=-1 if thinking is None else thinking.end[-1],
         )
         self._scratch = Scratch(
             start=Address.of(memory[geometry.scratch_start :]), size=geometry.scratch_size
@@ -68,6 +79,14 @@ class State:
     def new_scratch(self, programs: int) -> Scratch:
         size = self._scratch.size
         return Scratch(torch.empty(programs * size, dtype=torch.int32, device=self.device), size)
+
+
+def _marker_table(markers: ThinkingMarkers) -> torch.Tensor:
+    rows = [
+        [len(marker), *marker] + [-1] * (markers.max_length - len(marker))
+        for marker in (markers.start, markers.end, markers.forced_end)
+    ]
+    return torch.tensor(rows, dtype=torch.int32, device="cpu")
 
 
 def _round_up(size: int, step: int) -> int:

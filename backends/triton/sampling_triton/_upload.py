@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import triton.language as tl
 
-from sampling_core.backend import BackendConfig, Settings, StepPlan, TokenHistory
+from sampling_core.backend import BackendConfig, Dry, NgramBan, Settings, StepPlan, TokenHistory
 
 from ._kernels import layout
 from ._kernels.arguments import Upload
@@ -21,11 +21,15 @@ from ._state import State
 
 # The slot's header from FLAGS on, in the order of layout.py.
 _SETTINGS_HEADER = struct.Struct("<if i 5f 4i f")
+# The same from DRY_WINDOW on.
+_HISTORY_RULES = struct.Struct("<5i")
 # The entries of the tables, whose fields `_kernels/upload.py` names.
 _WRITE = struct.Struct("<3q")
 _HISTORY = struct.Struct("<qQq 5q 5q")
 _SLOT = struct.Struct("<q")
-_NO_TOKENS = 0, 0, 0, 0, 0
+
+_NO_DRY = Dry(multiplier=0, base=1, allowed_length=layout.BANNED.value, window=0, breakers=None)
+_NO_NGRAM_BAN = NgramBan(size=1, window=0, exempt=None)
 
 _Pieces = list[tuple[int, bytes]]
 """Places in a slot, each with the words that start there."""
@@ -79,10 +83,11 @@ class Uploader:
         if len(settings.stop_ids):
             pieces.append((layout.STOP_IDS.value, settings.stop_ids.tobytes()))
         if settings.bad_words:
-            padded = [
-                (-1,) * (self._config.max_bad_word_length - len(word)) + word for word in settings.bad_words
-            ]
-            pieces.append((layout.BAD_WORDS.value, np.array(padded, np.int32).tobytes()))
+            bounds = np.cumsum([0, *map(len, settings.bad_words)], dtype=np.int32)
+            pieces.append((layout.BAD_WORD_BOUNDS.value, bounds.tobytes()))
+            pieces.append(
+                (layout.BAD_WORDS.value, np.concatenate(settings.bad_words, dtype=np.int32).tobytes())
+            )
         if settings.has_biases:
             ids, has_bias = settings.bias_ids, np.zeros(chunk_count, np.int32)
             np.bitwise_or.at(has_bias, ids >> 5, 1 << (ids & 31))
@@ -91,11 +96,37 @@ class Uploader:
             pieces.append((self._array_start(layout.HAS_BIAS), has_bias.tobytes()))
             pieces.append((self._array_start(layout.BIAS_START), biased_before.tobytes()))
             pieces.append((self._array_start(layout.BIAS_VALUES), settings.bias_values.tobytes()))
+        if settings.has_repeat_rules or settings.thinking_budget is not None:
+            pieces += self._pieces_of_history_rules(settings)
+        return pieces
+
+    def _pieces_of_history_rules(self, settings: Settings) -> _Pieces:
+        """Those of 2.7, 2.8 and 2.10."""
+        dry, ban = settings.dry or _NO_DRY, settings.ngram_ban or _NO_NGRAM_BAN
+        rules = dry.window, dry.allowed_length, ban.window, ban.size, settings.thinking_budget or 0
+        halves = np.append(np.minimum(dry.losses / 2, FLOAT_MAX.value), np.inf)
+        with np.errstate(under="ignore"):
+            pieces = [
+                (layout.DRY_WINDOW.value, _HISTORY_RULES.pack(*rules)),
+                (layout.HALF_LOSSES.value, halves.astype(np.float32).tobytes()),
+            ]
+        for array, bitset in ((layout.IS_BREAKER, dry.breakers), (layout.IS_EXEMPT, ban.exempt)):
+            if bitset is not None:
+                pieces.append((self._array_start(array), bitset.tobytes()))
         return pieces
 
     def _flags(self, settings: Settings) -> int:
         config, conventions = self._config, self._config.conventions
-        penalties, biases, may_raise = settings.has_penalties, settings.has_biases, settings.may_raise_logits
+        dry, ban, repeats = (
+            settings.dry or _NO_DRY,
+            settings.ngram_ban or _NO_NGRAM_BAN,
+            settings.has_repeat_rules,
+        )
+        penalties, biases, may_raise = (
+            settings.has_penalties or repeats,
+            settings.has_biases,
+            settings.may_raise_logits,
+        )
         draws_among_candidates = settings.keeps_at_most(layout.MAX_GATHERED_K.value)
         # Processed logprobs weigh chunks against their best logits, for which upper bounds will not do.
         reports_processed = settings.logprobs is not None and config.processed_logprobs
@@ -111,6 +142,11 @@ class Uploader:
             | layout.BIASES.value * biases
             | layout.BANS.value * settings.has_bans
             | layout.MOVING_BANS.value * settings.has_moving_bans
+            | layout.REPEATS.value * repeats
+            | layout.BREAKERS.value * (dry.breakers is not None)
+            | layout.NGRAM_BAN.value * (ban.window > 0)
+            | layout.EXEMPTIONS.value * (ban.exempt is not None)
+            | layout.BUDGET.value * (settings.thinking_budget is not None)
             | layout.GREEDY.value * settings.greedy
             | layout.UNFILTERED.value * (not (settings.greedy or has_filter))
             | layout.MAY_RAISE_LOGITS.value * may_raise
@@ -155,8 +191,9 @@ class _Packer:
 
     def replace_history(self, slot: int, history: TokenHistory, counts_prompt: bool) -> None:
         seed, prompt, output = history
-        counted = self._tokens(prompt) if counts_prompt else _NO_TOKENS
-        self._histories.append(_HISTORY.pack(slot, seed, prompt.shape[0], *counted, *self._tokens(output)))
+        self._histories.append(
+            _HISTORY.pack(slot, seed, counts_prompt, *self._tokens(prompt), *self._tokens(output))
+        )
 
     def start_moving_bans(self, slot: int) -> None:
         self._with_moving_bans.append(_SLOT.pack(slot))

@@ -99,35 +99,39 @@ def logits_in_every_form():
 def make_every_call(launcher, logits, tokens, bitmask=None):
     result, with_out = make_result(), make_result()
     with_out.tokens = tokens[:, 0]
+
+    def draw(call, result=result):
+        launcher.draw(call, result.tokens.shape, lambda: result)
+
     adjusted, stacked = torch.empty(logits.shape), logits[:, None].expand(-1, tokens.shape[1] + 1, -1)
     for selection in (PLANNED, RowSelection(tokens[:, 0], tokens[:, 0])):
-        launcher.draw(Draw(logits, selection, True, bitmask), result)
-        launcher.draw(Draw(logits, selection, True, bitmask), with_out)
-        launcher.draw(Draw(logits, selection), ResultWithoutLogprobs.of(result.tokens, result.status, 20))
-        launcher.draw(Draw(logits, selection, False, bitmask, pending=tokens), result)
-        launcher.draw(Draw(stacked, selection, True, pending=tokens), result)
-        launcher.draw(Draw(logits, selection, True, pending=tokens[:, 0], offsets=tokens[0]), result)
+        draw(Draw(logits, selection, True, bitmask))
+        draw(Draw(logits, selection, True, bitmask, out=with_out.tokens), with_out)
+        draw(Draw(logits, selection), ResultWithoutLogprobs.of(result.tokens, result.status, 20))
+        draw(Draw(logits, selection, False, bitmask, pending=tokens))
+        draw(Draw(stacked, selection, True, pending=tokens))
+        draw(Draw(logits, selection, True, pending=tokens[:, 0], offsets=tokens[0]))
         launcher.write_adjusted(Draw(logits, selection, bitmask=bitmask), adjusted)
         launcher.write_kept(Draw(logits, selection, bitmask=bitmask), result.ranks[:, None])
-        launcher.draw(Draw(adjusted, selection, raw=logits), result)
+        draw(Draw(adjusted, selection, raw=logits))
         launcher.append(tokens, selection, None, undo=True)
         launcher.append(tokens, selection, result.status, undo=False)
         trees = Drafts(tokens[:, 0], 1, tokens[0], tokens[:, 0])
         launcher.verify_trees(Draw(logits, selection, bitmask=bitmask), trees, result, result)
         for probs in (adjusted, logits.float()):
-            launcher.draw(Draw(logits, selection, pending=tokens, probs_out=probs), result)
+            draw(Draw(logits, selection, pending=tokens, probs_out=probs))
         for probs in (
             DraftProbs(adjusted),
             DraftProbs(stacked, 0.0, True),
             DraftProbs(logits, result.logprobs),
         ):
-            launcher.draw(Draw(stacked, selection, True, pending=tokens, draft_probs=probs), result)
+            draw(Draw(stacked, selection, True, pending=tokens, draft_probs=probs))
     ids, reals = tokens[:, 0], adjusted[:, 0]
     for params in (
         RowParams(result.tokens, ids),
         RowParams(result.top_ids.int(), ids, reals, ids, reals, reals),
     ):
-        launcher.draw(Draw(logits, RowSelection(positions=ids), bitmask=bitmask, params=params), result)
+        draw(Draw(logits, RowSelection(positions=ids), bitmask=bitmask, params=params))
     for temperature in (0.5, result.logprobs):
         launcher.score(logits, tokens, temperature, bitmask, make_scores())
 

@@ -91,14 +91,14 @@ def launch_everything(nvidia_arch):
     logits, result = torch.zeros(1, VOCAB_SIZE, dtype=torch.bfloat16), make_result()
     launcher = make_launcher(make_config(min_tokens_yields=True), nvidia_arch)
     launcher.write_plan(make_sent_plan(make_config()))
-    launcher.draw(Draw(logits, PLANNED, commit=True), result)
+    launcher.draw(Draw(logits, PLANNED, commit=True), (1,), make_result)
     launcher.write_adjusted(Draw(logits, PLANNED), logits.float())
     launcher.write_kept(Draw(logits, PLANNED), result.ranks[:, None])
     launcher.score(logits, result.tokens, 1.0, None, make_scores())
     launcher.append(result.tokens[:, None], PLANNED, result.status, undo=False)
     # The other side of each compile-time branch: `sample`, speculation, other logits, processed logprobs.
     other = Draw(logits.float(), PLANNED, raw=logits.half(), pending=result.tokens[:, None])
-    make_launcher(make_config(logprobs_mode="processed"), nvidia_arch).draw(other, result)
+    make_launcher(make_config(logprobs_mode="processed"), nvidia_arch).draw(other, (1,), make_result)
 
 
 def launch_the_optional_parts(nvidia_arch):

@@ -12,6 +12,7 @@ KERNELS = {
     "scan",
     "finish",
     "write_adjusted",
+    "write_outlook",
     "write_stop_ids",
     "keep",
     "scan_scored",

@@ -3,14 +3,15 @@
 Adjusted logits are not stored: whoever needs one computes it again. All do so through `adjust`, and the
 compiler may not fuse multiplications with additions, so all get the very same bits.
 
-A token is *marked* if its bit is set in SEEN or in HAS_BIAS. Only a marked token can have a penalty or a
-bias, and most chunks have none or few. Code that goes through many chunks therefore takes the other tokens'
-logits as they are, and adjusts the marked ones on their own with `adjust_next_marked`.
+A token is *marked* if its bit is set in SEEN or in HAS_BIAS. Only a marked token can have a penalty, a loss
+or a bias, and most chunks have none or few. Code that goes through many chunks therefore takes the other
+tokens' logits as they are, and adjusts the marked ones on their own with `adjust_next_marked`.
 """
 
 import triton
 import triton.language as tl
 
+from .batch import PAST_L1
 from .keys import make_key
 from .layout import (
     BANS,
@@ -24,16 +25,21 @@ from .layout import (
     COUNTS,
     FREQUENCY,
     HAS_BIAS,
+    LOSS_START,
+    LOSSES,
     MAY_RAISE_LOGITS,
+    NGRAM_BAN,
     PENALTIES,
     PRESENCE,
+    REPEATED,
+    REPEATS,
     REPETITION,
     REPETITION_AFTER_COUNTS,
     SEEN,
     UPPER_BOUNDS,
 )
 from .numerics import FLOAT_MAX, INF, as_float, as_mask, count_bits, lowest_bit, without_nans
-from .row import Row, load_bitmask, load_logits, pending_token, slot_array
+from .row import Row, load_bitmask, load_logits, pending_token, scratch_array, slot_array
 
 # How many marked tokens of each chunk one call of `adjust_next_marked` takes.
 MARKED_PER_ROUND = tl.constexpr(2)
@@ -46,8 +52,8 @@ def scan_adjusts_marked(row: Row) -> tl.tensor:
 
 @triton.jit
 def chunk_bests_are_raw(row: Row) -> tl.tensor:
-    """Whether the scan changes no logit, so that CHUNK_BEST holds the same as RAW_CHUNK_BEST."""
-    return ((row.flags & (BANS | BITMASK)) == 0) & ~scan_adjusts_marked(row)
+    """Whether no scan changes a logit, so that CHUNK_BEST holds the same as RAW_CHUNK_BEST."""
+    return ((row.flags & (BANS | BITMASK | NGRAM_BAN)) == 0) & ~scan_adjusts_marked(row)
 
 
 @triton.jit
@@ -91,13 +97,20 @@ def _load_counts(row: Row, tokens: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def place_in_table(firsts: tl.tensor, words: tl.tensor, lanes: tl.tensor) -> tl.tensor:
+    """Where a token's value lies in a table that has one for each bit of a bitset.
+
+    `firsts` is where its chunk's values start, and the bits below its own say how far on it is.
+    """
+    return firsts + count_bits(words & ~(-1 << lanes))
+
+
+@triton.jit
 def _load_biases(row: Row, chunks: tl.tensor, lanes: tl.tensor, biased: tl.tensor) -> tl.tensor:
-    """0.0 for a token without one. The biased lanes below a token say how far on in the table its own is."""
-    table = slot_array(row, BIAS_VALUES) + tl.load(
-        slot_array(row, BIAS_START) + chunks, mask=biased != 0, other=0
-    )
-    has_bias = (biased & (1 << lanes)) != 0
-    return as_float(tl.load(table + count_bits(biased & ~(-1 << lanes)), mask=has_bias, other=0))
+    """0.0 for a token without one."""
+    firsts = tl.load(slot_array(row, BIAS_START) + chunks, mask=biased != 0, other=0)
+    pointers = slot_array(row, BIAS_VALUES) + place_in_table(firsts, biased, lanes)
+    return as_float(tl.load(pointers, mask=(biased & (1 << lanes)) != 0, other=0))
 
 
 @triton.jit
@@ -117,6 +130,20 @@ def _apply_count_penalties(row: Row, values: tl.tensor, counts: tl.tensor) -> tl
 
 
 @triton.jit
+def _apply_losses(row: Row, values: tl.tensor, chunks: tl.tensor, lanes: tl.tensor) -> tl.tensor:
+    """2.7 and 2.8, from the tables of repeats.py. Another program's losses may share a line of the cache."""
+    is_chunk = (chunks >= 0) & (chunks < row.chunk_count)
+    words = tl.load(scratch_array(row, REPEATED) + chunks, mask=is_chunk, other=0, cache_modifier=PAST_L1)
+    firsts = tl.load(scratch_array(row, LOSS_START) + chunks, mask=is_chunk, other=0, cache_modifier=PAST_L1)
+    pointers, has_loss = (
+        scratch_array(row, LOSSES) + place_in_table(firsts, words, lanes),
+        (words & (1 << lanes)) != 0,
+    )
+    halves = as_float(tl.load(pointers, mask=has_loss, other=0, cache_modifier=PAST_L1))
+    return tl.where(halves == INF, -INF, _saturate(values, (values * 0.5 - halves) * 2.0, has_loss))
+
+
+@triton.jit
 def adjust(
     row: Row,
     values: tl.tensor,  # without NaNs
@@ -125,7 +152,7 @@ def adjust(
     counts: tl.tensor,  # the tokens' words of COUNTS
     biased: tl.tensor,  # their chunks' words of HAS_BIAS
 ) -> tl.tensor:
-    """Apply 2.3 to 2.5, in the order of the sampler's conventions."""
+    """Apply 2.3 to 2.5, in the order of the sampler's conventions, and then 2.7 and 2.8."""
     # Raw logits serve as upper bounds unless a logit may rise. Rounding a denormal must not break that.
     upper_bounds = tl.where((row.flags & MAY_RAISE_LOGITS) != 0, INF, values)
     biases = tl.zeros_like(values)
@@ -144,6 +171,8 @@ def adjust(
         values = _apply_count_penalties(row, values, counts)
     if (row.flags & (BIASES | BIAS_AFTER_PENALTIES)) == (BIASES | BIAS_AFTER_PENALTIES):
         values = _saturate(values, values + biases, True)
+    if (row.flags & REPEATS) != 0:
+        values = _apply_losses(row, values, chunks, lanes)
     return tl.where(values > upper_bounds, upper_bounds, values)
 
 

@@ -4,9 +4,22 @@ import triton
 import triton.language as tl
 
 from .arguments import NewTokens, Rows, Slots
-from .batch import program_of_row, slot_of
-from .history import record_tokens, update_moving_bans
-from .layout import ARRAYS, COUNTS, NAN, OUTPUT_LENGTH, TAIL_LENGTH
+from .bans import update_moving_bans
+from .batch import program_of_row, slot_at, slot_of
+from .history import MAX_APPENDED, append_tokens, store_end
+from .layout import ARRAYS, COUNTS, FLAGS, NAN, THOUGHT_START, THOUGHT_START_BEFORE
+from .recent import End, load_end, wrap_down
+
+
+@triton.jit
+def _take_back(slot: tl.tensor, slots: Slots, end: End, ids: tl.tensor, mask: tl.tensor) -> End:
+    """SEEN keeps its bits, since a marked token with a count of zero is adjusted by nothing."""
+    tl.atomic_add(slot + ARRAYS + slots.chunk_count * COUNTS + ids, -2, mask=mask, sem="relaxed")
+    count = tl.sum(mask.to(tl.int32))
+    end = End(end.output_length - count, wrap_down(end.head - count, slots.ring_size))
+    tl.debug_barrier()
+    store_end(slot, end)
+    return end
 
 
 @triton.jit
@@ -15,25 +28,22 @@ def append(tokens: NewTokens, rows: Rows, slots: Slots) -> None:
     row = tl.program_id(0).to(tl.int64)
     slot_number = slot_of(rows, slots, program_of_row(row))
     if (slot_number >= 0) & (tl.load(tokens.statuses + row, mask=tokens.has_statuses != 0, other=0) <= NAN):
-        slot = slots.start + slot_number.to(tl.int64) * slots.slot_size
-        length = tl.load(slot + OUTPUT_LENGTH)
-        start = 0
+        slot = slot_at(slots, slot_number)
+        if tokens.undo != 0:
+            tl.store(slot + THOUGHT_START, tl.load(slot + THOUGHT_START_BEFORE))
+        else:
+            tl.store(slot + THOUGHT_START_BEFORE, tl.load(slot + THOUGHT_START))
+        end, start = load_end(slot), 0
         while start < tokens.token_count:
-            columns = start + tl.arange(0, TAIL_LENGTH)
+            columns = start + tl.arange(0, MAX_APPENDED)
             pointers = tokens.start + row * tokens.row_stride + columns.to(tl.int64) * tokens.token_stride
             given = tl.load(pointers, mask=columns < tokens.token_count)
             wide = given.to(tl.int64)
             valid = (columns < tokens.token_count) & (wide >= 0) & (wide < slots.vocab_size)
-            ids = tl.where(valid, given.to(tl.int32), 0)
-            ones = valid.to(tl.int32)
+            ids, ones = tl.where(valid, given.to(tl.int32), 0), valid.to(tl.int32)
             if tokens.undo != 0:
-                # SEEN keeps its bits, since a marked token with a count of zero is adjusted by nothing.
-                tl.atomic_add(slot + ARRAYS + slots.chunk_count * COUNTS + ids, -2, mask=valid, sem="relaxed")
-                length -= tl.sum(ones)
+                end = _take_back(slot, slots, end, ids, valid)
             else:
-                record_tokens(slot, slots.chunk_count, ids, length + tl.cumsum(ones, 0) - 1, valid)
-                length += tl.sum(ones)
-            tl.debug_barrier()
-            start += TAIL_LENGTH
-        tl.store(slot + OUTPUT_LENGTH, length)
-        update_moving_bans(slot, slots.chunk_count, length)
+                end = append_tokens(slot, slots, end, ids, tl.cumsum(ones, 0) - 1, valid, tl.sum(ones))
+            start += MAX_APPENDED
+        update_moving_bans(slot, slots, tl.load(slot + FLAGS), end)

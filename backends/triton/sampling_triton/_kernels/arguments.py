@@ -26,6 +26,10 @@ class Slots(NamedTuple):
     slot_size: AlignedInt32
     chunk_count: AlignedInt32
     vocab_size: Int32
+    ring_size: AlignedInt32  # The ring takes a slot's last words.
+    markers: Pointer  # int32: the thinking markers
+    last_of_start: Int32  # the last token of each marker, or -1 if the sampler has none
+    last_of_end: Int32
 
 
 class Rows(NamedTuple):

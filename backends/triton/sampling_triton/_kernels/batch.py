@@ -29,7 +29,8 @@ class Program(NamedTuple):
     )  # where the row starts in the logits. Only `verify_packed` makes it other than `row`.
     position: tl.tensor
     positions: tl.tensor  # how many the row has. A program at a later one has no logits.
-    pending_count: tl.tensor  # how many of the row's pending tokens come before this position
+    first_pending: tl.tensor  # where the row's pending tokens start. Only a tree makes it other than 0.
+    pending_count: tl.tensor  # how many of them come before this position
 
 
 @triton.jit
@@ -56,7 +57,7 @@ def load_temperature(group: Scored | Drafted, entry: tl.tensor) -> tl.tensor:
 def program_of_row(row: tl.tensor) -> Program:
     """For a call in which a row has one position, and nothing is pending."""
     row, zero = row.to(tl.int64), tl.zeros((), tl.int32)
-    return Program(row, row, row, zero, zero + 1, zero)
+    return Program(row, row, row, zero, zero + 1, zero, zero)
 
 
 @triton.jit
@@ -74,10 +75,17 @@ def locate(pending: Pending, SPECULATES: tl.constexpr) -> Program:
             source_row = tl.where(has_logits, first, 0).to(tl.int64)
             positions = tl.where(has_logits, tl.minimum(end - first, positions), 0)
         pending_count = pending.token_count - (pending.positions - 1 - position)
-        program = Program(number.to(tl.int64), row, source_row, position, positions, pending_count)
+        zero = tl.zeros((), tl.int32)
+        program = Program(number.to(tl.int64), row, source_row, position, positions, zero, pending_count)
     else:
         program = program_of_row(number)
     return program
+
+
+@triton.jit
+def slot_at(slots: Slots, number: tl.tensor) -> tl.tensor:
+    """A pointer to a slot's first word."""
+    return slots.start + number.to(tl.int64) * slots.slot_size
 
 
 @triton.jit
@@ -101,7 +109,7 @@ def slot_of(rows: Rows, slots: Slots, program: Program) -> tl.tensor:
     """`named_slot`, but -1 too if the slot holds no request or an earlier row names it (4.5)."""
     number = named_slot(rows, slots, program)
     if (rows.is_unchecked != 0) & (number >= 0):
-        flags = tl.load(slots.start + number.to(tl.int64) * slots.slot_size + FLAGS)
+        flags = tl.load(slot_at(slots, number) + FLAGS)
         times_named, start = tl.zeros((ROWS_SEARCHED,), tl.int32), 0
         while program.row >= start:
             others = (start + tl.arange(0, ROWS_SEARCHED)).to(tl.int64)
@@ -116,10 +124,8 @@ def slot_of(rows: Rows, slots: Slots, program: Program) -> tl.tensor:
 
 
 @triton.jit
-def noise_position(rows: Rows, program: Program, own_position: tl.tensor) -> tl.tensor:
-    """The position of 4.4: the low word of the caller's, or else the request's own."""
-    position = own_position
-    if rows.has_noise_positions != 0:
-        place = program.source_row * rows.noise_row_stride + program.position * rows.noise_position_stride
-        position = tl.load(rows.noise_positions.to(tl.pointer_type(tl.int32)) + place)
-    return position
+def given_position(rows: Rows, program: Program) -> tl.tensor:
+    """The low word of the caller's position (4.4), if the call has any."""
+    place = program.source_row * rows.noise_row_stride + program.position * rows.noise_position_stride
+    is_there = as_mask(rows.has_noise_positions != 0) & as_mask(program.position < program.positions)
+    return tl.load(rows.noise_positions.to(tl.pointer_type(tl.int32)) + place, mask=is_there, other=0)

@@ -67,7 +67,9 @@ def next_draft(
             temperature = load_temperature(drafted, entry)
             token = tl.where((temperature >= GREEDY_BELOW) & (temperature < INF), token, -1)
             scale = tl.div_rn(2.0, temperature)
-    at_entry = Program(program.number, entry, entry, place, program.positions, program.pending_count)
+    at_entry = Program(
+        program.number, entry, entry, place, program.positions, program.first_pending, program.pending_count
+    )
     values = logits_of(drafted, at_entry, row.logits.length, ALIGNED)
     own_scratch, flags = drafted.scratch + program.number * scratch.size, tl.zeros_like(row.flags)
     own = Row(values, row.bitmask, row.pending, row.slot, own_scratch, row.allowed, row.chunk_count, flags)

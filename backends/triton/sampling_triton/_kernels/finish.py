@@ -9,43 +9,34 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from .adjust import chunk_bests_are_raw
 from .arguments import Bitmask, Drafted, Logits, Outputs, Params, Pending, Rows, Scratch, Slots, Trees
+from .bans import update_moving_bans
 from .batch import locate, slot_of
 from .distribution import distribution_of, no_distribution, store_distribution
 from .drafted import next_draft
 from .draw import draw
 from .filters import Drawn, load_filters
-from .history import length_with_pending, record_tokens, update_moving_bans
+from .history import append_tokens
 from .layout import (
     EMPTY,
     IDLE,
     INVALID,
     LOGPROBS,
-    MOVING_BANS,
     NAN,
     OK,
-    OUTPUT_LENGTH,
     POSITION_REJECTED,
     SCALE,
 )
-from .lift import rank_row
-from .logprobs import clear_report, report_of, report_processed, report_raw
+from .logprobs import clear_report, report_forced, report_of, report_processed, report_raw
+from .look_back import look_back
 from .noise import noise_stream
 from .numerics import INF, as_float, as_mask
 from .params import slot_from_params
+from .recent import count_pending, load_end
 from .rejection import judge
-from .row import Row, bitmask_of, for_weighing, logits_of, open_row, unadjusted
+from .rescan import rank_row
+from .row import bitmask_of, for_weighing, logits_of, open_row, unadjusted
 from .speculation import accept_drafts
-from .trees import place_in_tree
-
-
-@triton.jit
-def _append_token(row: Row, token: tl.tensor, length: tl.tensor) -> None:
-    # Other threads may still be reading the counts that this changes.
-    tl.debug_barrier()
-    record_tokens(row.slot, row.chunk_count, token, length, None)
-    tl.store(row.slot + OUTPUT_LENGTH, length + 1)
-    if (row.flags & MOVING_BANS) != 0:
-        update_moving_bans(row.slot, row.chunk_count, length + 1)
+from .trees import in_its_tree, with_path
 
 
 @triton.jit
@@ -80,7 +71,7 @@ def finish(
         clear_report(report)
     result_row = program.row  # In a tree, each node has a result of its own.
     if trees is not None:
-        program = place_in_tree(trees, pending, program)
+        program = with_path(trees, pending, in_its_tree(trees, program))
     slot_number = (
         slot_of(rows, slots, program) if params is None else slot_from_params(params, slots, program)
     )
@@ -93,21 +84,27 @@ def finish(
         )
         if WRITES_PROBS or JUDGES_DRAFTS:
             row = for_weighing(row)
+        forced = tl.full((), -1, tl.int32)
+        if ADJUSTS and params is None:
+            # This comes first, while few values have to outlive its call.
+            forced = look_back(row, slots, True, OVERLAPS)
         filters = load_filters(row.slot)
         scale = as_float(tl.load(row.slot + SCALE))
         top_n = tl.load(row.slot + LOGPROBS)
-        length = length_with_pending(row)
+        end = load_end(row.slot)
+        length = end.output_length + count_pending(row)
         stream = noise_stream(row.slot, length, rows, program)
         if OVERLAPS:
             gdc_wait()  # All of the above ran beside the scan, which writes nothing that it reads.
 
-        ranking, has_nan = rank_row(row, scale, stream, length, YIELDS and ADJUSTS)
-        token, status = 0, tl.where(ranking.best == -INF, EMPTY, tl.where(has_nan, NAN, OK))
+        token, is_forced = tl.maximum(forced, 0), forced >= 0
+        ranking, has_nan = rank_row(row, slots, is_forced, scale, stream, length, YIELDS and ADJUSTS)
+        status = tl.where((ranking.best == -INF) & ~is_forced, EMPTY, tl.where(has_nan, NAN, OK))
         if JUDGES_DRAFTS:
             tl.store(row.scratch + POSITION_REJECTED, 0)
         if WRITES_PROBS:
             store_distribution(row, no_distribution())
-        if status != EMPTY:
+        if (status != EMPTY) & ~is_forced:
             drawn = draw(ranking, filters, stream)
             if JUDGES_DRAFTS:
                 draft = next_draft(drafted, row, program, slot_number, scratch, ALIGNED)
@@ -118,24 +115,40 @@ def finish(
             if WRITES_PROBS:
                 store_distribution(row, distribution_of(ranking, filters, drawn))
             token = drawn.token
-            if top_n >= 0:
-                if PROCESSED_LOGPROBS:
+            if PROCESSED_LOGPROBS:  # noqa: SIM102  (Only the first test is made while compiling.)
+                if top_n >= 0:
                     report_processed(report, ranking, filters, drawn, top_n)
-                elif ADJUSTS:
-                    report_raw(report, unadjusted(row, row.logits), token, top_n, chunk_bests_are_raw(row))
-                else:
-                    own_raw = logits_of(raw, program, slots.vocab_size, ALIGNED)
-                    report_raw(report, unadjusted(row, own_raw), token, top_n, False)
+        if (status != EMPTY) & (top_n >= 0):
+            if PROCESSED_LOGPROBS:
+                if is_forced:
+                    report_forced(report, token, top_n)
+            elif ADJUSTS:
+                report_raw(report, unadjusted(row, row.logits), token, top_n, chunk_bests_are_raw(row))
+            else:
+                own_raw = logits_of(raw, program, slots.vocab_size, ALIGNED)
+                report_raw(report, unadjusted(row, own_raw), token, top_n, False)
         tl.store(outputs.tokens + program.number * outputs.token_stride, token)
         tl.store(outputs.statuses + result_row, status, mask=~verifies)
 
         if SPECULATES:
             if verifies:
                 accept_drafts(
-                    outputs, row, program, scratch.size, status, top_n >= 0, is_packed, JUDGES_DRAFTS
+                    outputs,
+                    row,
+                    slots,
+                    end,
+                    program,
+                    scratch.size,
+                    status,
+                    top_n >= 0,
+                    is_packed,
+                    JUDGES_DRAFTS,
                 )
         elif (outputs.commit != 0) & (status != EMPTY):
-            _append_token(row, token, length)
+            one = tl.full((), 1, tl.int32)
+            update_moving_bans(
+                row.slot, slots, row.flags, append_tokens(row.slot, slots, end, token, 0, None, one)
+            )
     else:
         if OVERLAPS:
             gdc_wait()  # Without this, the next launch could start while the scan still reads the logits.

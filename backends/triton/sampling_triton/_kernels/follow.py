@@ -5,14 +5,16 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_wait
 
 from .arguments import Outputs, Rows, Slots, Trees
-from .batch import PAST_L1, program_of_row, slot_of
-from .history import output_length, record_tokens, update_moving_bans
-from .layout import IDLE, NAN, OUTPUT_LENGTH, TAIL_LENGTH
+from .bans import update_moving_bans
+from .batch import PAST_L1, program_of_row, slot_at, slot_of
+from .history import append_tokens
+from .layout import FLAGS, IDLE, NAN
 from .numerics import INF, INT32_MAX
+from .recent import load_end
 from .trees import inputs_of, parents_of, rows_of_tree
 
-# This many nodes are taken at a time, which is as many tokens as `record_tokens` can take.
-NODES = TAIL_LENGTH
+# A program is one warp, which follows a run without any barrier. It takes this many nodes at a time.
+NODES = tl.constexpr(32)
 
 
 @triton.jit
@@ -23,17 +25,25 @@ def _emit(
     first_row: tl.tensor,
     node_count: tl.tensor,
     slot: tl.tensor,
-    chunk_count: tl.tensor,
+    slots: Slots,
+    OVERLAPS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Store and append the tokens of one run. Returns its status and its length.
 
     A node comes after its parent, so one pass over the nodes meets the run's in their order.
     """
-    first_place, length = tl.program_id(0).to(tl.int64) * trees.max_length, output_length(slot)
-    last_node, depth, status, start = 0, 0, 0, 0
+    first_place, end, flags = (
+        tl.program_id(0).to(tl.int64) * trees.max_length,
+        load_end(slot),
+        tl.load(slot + FLAGS),
+    )
+    last_node, depth, emitted, status, start = 0, 0, 0, 0, 0
     while node_count > start:
         nodes = start + tl.arange(0, NODES)
         parents = parents_of(trees, first_row, nodes, nodes < node_count)
+        inputs = inputs_of(trees, first_row, nodes, nodes < node_count)
+        if OVERLAPS:
+            gdc_wait()  # All of the above can run beside the scan and the finish, which write none of it.
         tokens = tl.load(draws.tokens + first_row + nodes, mask=nodes < node_count, cache_modifier=PAST_L1)
         statuses = tl.load(
             draws.statuses + first_row + nodes, mask=nodes < node_count, cache_modifier=PAST_L1
@@ -43,9 +53,7 @@ def _emit(
         parent_statuses = tl.load(
             draws.statuses + above, mask=parents >= 0, other=IDLE, cache_modifier=PAST_L1
         )
-        is_drawn = (parent_statuses <= NAN) & (
-            parent_tokens == inputs_of(trees, first_row, nodes, parents >= 0)
-        )
+        is_drawn = (parent_statuses <= NAN) & (parent_tokens == inputs)
         parents = tl.where(is_drawn, parents, -1)
 
         depths = tl.where(nodes == 0, 0, -1)  # Nodes that the run does not reach keep their -1.
@@ -58,12 +66,11 @@ def _emit(
         emits = (depths >= 0) & (statuses <= NAN)
         tl.store(outputs.tokens + first_place + depths, tokens, mask=emits)
         tl.store(outputs.reached + first_place + depths, first_row + nodes, mask=emits)
-        record_tokens(slot, chunk_count, tokens.to(tl.int32), length + depths, emits)
-        tl.debug_barrier()
+        count = depth + (status <= NAN).to(tl.int32) - emitted
+        end = append_tokens(slot, slots, end, tokens.to(tl.int32), depths - emitted, emits, count)
+        emitted += count
         start += NODES
-    emitted = depth + (status <= NAN).to(tl.int32)
-    tl.store(slot + OUTPUT_LENGTH, length + emitted)
-    update_moving_bans(slot, chunk_count, length + emitted)
+    update_moving_bans(slot, slots, flags, end)
     return status, emitted
 
 
@@ -97,12 +104,12 @@ def follow(
     request, max_length = tl.program_id(0), trees.max_length
     first_row, node_count = rows_of_tree(trees, request)
     slot_number = slot_of(rows, slots, program_of_row(request))
-    if OVERLAPS:
-        gdc_wait()  # All of the above ran beside the scan and the finish, which write nothing that it reads.
     status, emitted = tl.full((), IDLE, tl.int32), tl.zeros((), tl.int32)
     if (slot_number >= 0) & (node_count > 0):
-        slot = slots.start + slot_number.to(tl.int64) * slots.slot_size
-        status, emitted = _emit(outputs, draws, trees, first_row, node_count, slot, slots.chunk_count)
+        slot = slot_at(slots, slot_number)
+        status, emitted = _emit(outputs, draws, trees, first_row, node_count, slot, slots, OVERLAPS)
+    elif OVERLAPS:
+        gdc_wait()  # Without this, the next launch could start while the finish still runs.
     tl.store(outputs.statuses + request, status)
     tl.store(outputs.lengths + request, emitted)
     first_place, start = request.to(tl.int64) * max_length, emitted

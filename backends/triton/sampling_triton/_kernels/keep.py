@@ -13,13 +13,14 @@ from .batch import program_of_row, slot_of
 from .cutoff import find_cutoff, kept_floor
 from .draw import draw
 from .filters import Filters, load_filters
-from .history import output_length
 from .keys import key_value, make_key
 from .layout import GREEDY, SCALE, UPPER_BOUNDS
-from .lift import rank_row
 from .lists import list_chunks, listed_chunks
+from .look_back import look_back
 from .noise import noise_stream
 from .numerics import INF, as_float
+from .recent import output_length
+from .rescan import rank_row
 from .row import bitmask_of, logits_of, open_row
 from .summaries import Ranking
 
@@ -87,6 +88,10 @@ def keep(
         row = open_row(program, own_logits, own_bitmask, pending, scratch, slots, slot_number, True, False)
         length = output_length(row.slot)
         stream = noise_stream(row.slot, length, rows, program)
-        ranking = rank_row(row, as_float(tl.load(row.slot + SCALE)), stream, length, YIELDS)[0]
-        if ranking.best > -INF:
+        forced, scale = look_back(row, slots, True, False), as_float(tl.load(row.slot + SCALE))
+        ranking = rank_row(row, slots, forced >= 0, scale, stream, length, YIELDS)[0]
+        if forced >= 0:
+            tl.debug_barrier()
+            tl.store(words + (forced >> 5), 1 << (forced & 31))
+        elif ranking.best > -INF:
             _write_words(words, ranking, _find_floor(ranking, load_filters(row.slot), stream))

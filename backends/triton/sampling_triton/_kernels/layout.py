@@ -1,12 +1,13 @@
 """Where things lie in the device's memory, which holds int32 words. Real numbers are kept as float32 bits.
 
-A request's slot has a header, then fixed tables, then arrays with a word for each chunk or token. A chunk is
-32 tokens, so it takes one word of a bitset. `chunk_count` is the row's chunks, rounded up to whole blocks.
+A request's slot has a header, then fixed tables, then arrays with a word for each chunk or token, and last
+the ring of its latest tokens. A chunk is 32 tokens, so it takes one word of a bitset. `chunk_count` is the
+row's chunks, rounded up to whole blocks.
 """
 
 import triton.language as tl
 
-from sampling_core.backend import BackendConfig, Status
+from sampling_core.backend import BackendConfig, Status, ThinkingMarkers
 
 CHUNK = tl.constexpr(32)
 BLOCK_CHUNKS = tl.constexpr(128)  # One program of the scan takes one block.
@@ -47,9 +48,18 @@ SEED_LOW = tl.constexpr(13)
 SEED_HIGH = tl.constexpr(14)
 PROMPT_LENGTH = tl.constexpr(15)
 OUTPUT_LENGTH = tl.constexpr(16)
+RING_HEAD = tl.constexpr(17)  # where in the ring the next token goes
+THOUGHT_START = tl.constexpr(18)  # as in `History`
+THOUGHT_START_BEFORE = tl.constexpr(19)  # the same before the last `append`, which an undo restores
+# These come from the parameters too, and are read only if the flags say so. A window of 0 is off.
+DRY_WINDOW = tl.constexpr(20)
+DRY_ALLOWED_LENGTH = tl.constexpr(21)
+NGRAM_WINDOW = tl.constexpr(22)
+NGRAM_SIZE = tl.constexpr(23)
+THINKING_BUDGET = tl.constexpr(24)
 
 # The bits of FLAGS. `Settings` and `Conventions` explain those that have no comment.
-PENALTIES = tl.constexpr(1 << 0)
+PENALTIES = tl.constexpr(1 << 0)  # REPEATS brings this too, since both adjust the tokens of SEEN.
 BIASES = tl.constexpr(1 << 1)
 BANS = tl.constexpr(1 << 2)
 BITMASK = tl.constexpr(1 << 3)  # The call has a grammar's bitmask. This bit is never stored.
@@ -68,25 +78,42 @@ MAY_RAISE_LOGITS = tl.constexpr(1 << 13)
 UPPER_BOUNDS = tl.constexpr(1 << 14)
 ADMITTED = tl.constexpr(1 << 15)  # Until a request comes, FLAGS is 0 and the rest of the slot is rubbish.
 UNFILTERED = tl.constexpr(1 << 16)  # The request is not greedy, and has none of section 3's filters.
-ADJUSTMENTS = tl.constexpr(PENALTIES.value | BIASES.value | BANS.value | BITMASK.value)
+REPEATS = tl.constexpr(1 << 17)  # The request has 2.7 or 2.8.
+BREAKERS = tl.constexpr(1 << 18)
+NGRAM_BAN = tl.constexpr(1 << 19)
+EXEMPTIONS = tl.constexpr(1 << 20)
+BUDGET = tl.constexpr(1 << 21)
+ADJUSTMENTS = tl.constexpr(
+    PENALTIES.value
+    | BIASES.value
+    | BANS.value
+    | BITMASK.value
+    | REPEATS.value
+    | NGRAM_BAN.value
+    | BUDGET.value
+)
 
 # The slot's fixed tables.
-TAIL_LENGTH = tl.constexpr(BackendConfig.tail_length)
 MAX_STOP_IDS = tl.constexpr(BackendConfig.max_stop_ids)
 MAX_BAD_WORDS = tl.constexpr(BackendConfig.max_bad_words)
-BAD_WORD_LENGTH = tl.constexpr(BackendConfig.max_bad_word_length)
+MAX_MATCH = tl.constexpr(BackendConfig.max_match)
+BANNED = tl.constexpr(MAX_MATCH.value + 1)  # It stands in for the L of a token that 2.8 bans.
 
-TAIL = tl.constexpr(32)  # The end of the output, as a ring: token i lies at i % TAIL_LENGTH.
-STOP_IDS = tl.constexpr(TAIL.value + TAIL_LENGTH.value)
-BAD_WORDS = tl.constexpr(STOP_IDS.value + MAX_STOP_IDS.value)  # Each is padded with -1 on its left.
-ARRAYS = tl.constexpr(BAD_WORDS.value + MAX_BAD_WORDS.value * BAD_WORD_LENGTH.value)
+HALF_LOSSES = tl.constexpr(32)  # half of what a token loses at each L, and infinity at BANNED
+STOP_IDS = tl.constexpr(HALF_LOSSES.value + MAX_MATCH.value + 32)
+# The bad words lie end to end in BAD_WORDS. Word i reaches from bound i up to bound i + 1.
+BAD_WORD_BOUNDS = tl.constexpr(STOP_IDS.value + MAX_STOP_IDS.value)
+BAD_WORDS = tl.constexpr(BAD_WORD_BOUNDS.value + MAX_BAD_WORDS.value + 32)
+ARRAYS = tl.constexpr(BAD_WORDS.value + BackendConfig.max_bad_word_tokens)
 
 # The slot's arrays. Array n starts at ARRAYS + n * chunk_count.
 ALLOWED = tl.constexpr(0)  # a bitset of the tokens that are not banned
 HAS_BIAS = tl.constexpr(1)  # a bitset of the tokens that have a bias
 BIAS_START = tl.constexpr(2)  # how many biased tokens come before each chunk
-SEEN = tl.constexpr(3)  # a bitset of the tokens whose word of COUNTS may not be zero
-COUNTS = tl.constexpr(4)  # for each token, twice its count in the output, plus 1 if it is in the prompt
+SEEN = tl.constexpr(3)  # a bitset of the tokens of prompt and output, and of any that were taken back
+IS_BREAKER = tl.constexpr(4)  # a bitset
+IS_EXEMPT = tl.constexpr(5)  # a bitset
+COUNTS = tl.constexpr(6)  # for each token, twice its count in the output, plus 1 if it is in the prompt
 BIAS_VALUES = tl.constexpr(COUNTS.value + CHUNK.value)  # the biases, in the order of their tokens
 
 # A row's scratch space carries the summaries from `scan` to `finish`, and holds the lists that `finish`
@@ -100,6 +127,7 @@ MAX_GATHERED_K = tl.constexpr(1024)  # A top-k up to this is drawn among candida
 POSITION_STATUS = tl.constexpr(0)
 POSITIONS_DRAWN = tl.constexpr(1)  # Only the scratch space of a row's first position uses this.
 POSITION_REJECTED = tl.constexpr(2)  # whether 8.2 has rejected the draft that follows
+FORCED_TOKEN = tl.constexpr(3)  # that of 2.10, or -1. Only a row with BUDGET has it.
 DRAWN_FROM = tl.constexpr(4)  # a `Distribution`, in four words: see distribution.py
 # These have a word for each block. The blocks' weights lie MAX_BLOCKS words after their best logits.
 BLOCK_NAN = tl.constexpr(32)  # whether the block holds a NaN
@@ -116,4 +144,13 @@ RAW_CHUNK_BEST = tl.constexpr(1)
 CHUNK_SCORE_BOUND = tl.constexpr(2)  # It takes the chunk's best logit to have a log-weight of 0.
 CHUNK_LIST = tl.constexpr(3)  # the chunks that `finish` is about to read again
 OWN_ALLOWED = tl.constexpr(4)  # a copy of ALLOWED, as pending tokens or 2.9 change it for one position
-SCRATCH_ARRAY_COUNT = tl.constexpr(5)
+REPEATED = tl.constexpr(5)  # a bitset of the tokens that 2.7 or 2.8 lowers at this position
+LOSS_START = tl.constexpr(6)  # where each chunk's losses start
+# The last two arrays are as long as the window: see repeats.py.
+LOSSES = tl.constexpr(7)
+
+# The sampler's thinking markers. Each is its length, and then its tokens.
+MARKER_LENGTH = tl.constexpr(ThinkingMarkers.max_length)
+START_MARKER = tl.constexpr(0)
+END_MARKER = tl.constexpr(1 + MARKER_LENGTH.value)
+FORCED_END = tl.constexpr(2 * END_MARKER.value)

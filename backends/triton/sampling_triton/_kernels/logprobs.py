@@ -15,9 +15,9 @@ from .gather import gather_few, gather_range, read_candidates
 from .keys import HIGHEST_KEY, LOWEST_KEY, NO_KEY, key_token, key_value
 from .layout import CHUNK_BEST, FEW, RAW_BLOCK_BEST, RAW_CHUNK_BEST
 from .measure import measure
-from .numerics import INF
-from .row import Row, scratch_array
-from .summaries import Ranking, best_of_blocks, row_weight
+from .numerics import INF, count
+from .row import Row, load_logits, scratch_array
+from .summaries import SEGMENT, Ranking, best_of_blocks, row_weight
 from .weights import WEIGHT_ONE, log_weight
 
 # A long top-n list is written this many tokens at a time. With their gaps, they fit among FEW candidates.
@@ -132,6 +132,16 @@ def write_top(report: Report, ranking: Ranking, listing: Listing) -> tl.tensor:
     return rank
 
 
+@triton.jit(noinline=True)
+def _rank_at_minus_inf(row: Row, token: tl.tensor) -> tl.tensor:
+    """A forced token may have a raw logit of -inf. Every lower id and higher logit then ranks before it."""
+    rank, start = token + 1, token + 1
+    while start < row.logits.length:
+        rank += count(load_logits(row.logits, start + tl.arange(0, SEGMENT), True).to(tl.float32) > -INF, 0)
+        start += SEGMENT
+    return rank
+
+
 @triton.jit
 def _write(report: Report, ranking: Ranking, listing: Listing) -> None:
     rank = write_top(report, ranking, listing)
@@ -150,6 +160,9 @@ def report_raw(
     floor = tl.full((), LOWEST_KEY, tl.int64)
     log_total = log_of_weight(row_weight(ranking, RAW_BLOCK_BEST))
     _write(report, ranking, Listing(drawn_key, top_n, floor, log_total))
+    if drawn_key < LOWEST_KEY:
+        tl.store(report.rank, _rank_at_minus_inf(row, token))
+        tl.store(report.logprob, -INF)
 
 
 @triton.jit(noinline=True)
@@ -160,3 +173,13 @@ def report_processed(
     drawn_key = read_key(ranking.row, drawn.token)
     floor, total = weigh_kept(ranking, filters, drawn, drawn_key)
     _write(report, ranking, Listing(drawn_key, top_n, floor, log_of_weight(total)))
+
+
+@triton.jit
+def report_forced(report: Report, token: tl.tensor, top_n: tl.tensor) -> None:
+    """6.2 for a token that 2.10 forces."""
+    tl.debug_barrier()  # Other threads may have cleared these words.
+    tl.store(report.logprob, 0.0)
+    tl.store(report.rank, 1)
+    tl.store(report.top_ids, token, mask=top_n > 0)
+    tl.store(report.top_logprobs, 0.0, mask=top_n > 0)

@@ -1,14 +1,17 @@
 """Gives a row of `draw` the header that a request with its parameters would have (4.6).
 
-`_upload.py` works out the same words on the host. Every program of the row writes them, all with the same
-values, to the start of the row's scratch space. The call's `Slots` lie there, so row r has slot r.
+`_upload.py` works out the same words on the host. The scan keeps the few that it needs in registers. The
+finish writes them all to the start of the row's scratch space. The call's `Slots` lie there, so row r has
+slot r.
 """
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
 from .arguments import Params, Slots
-from .batch import Program
+from .batch import Program, slot_at
 from .layout import (
     FLAGS,
     GREEDY,
@@ -29,7 +32,19 @@ from .layout import (
     TOP_K,
     TOP_P_CUT,
 )
+from .noise import Seeding
 from .numerics import FLOAT_MAX, INF, as_mask
+
+
+class Header(NamedTuple):
+    slot_number: tl.tensor  # -1 if the row is INVALID
+    flags: tl.tensor
+    scale: tl.tensor
+    seeding: Seeding
+    temperature: tl.tensor
+    top_k: tl.tensor
+    top_p_cut: tl.tensor
+    min_p: tl.tensor
 
 
 @triton.jit
@@ -46,11 +61,9 @@ def _store_real(word: tl.tensor, value: tl.tensor) -> None:
 
 
 @triton.jit
-def slot_from_params(params: Params, slots: Slots, program: Program) -> tl.tensor:
-    """Write the row's header, and return its slot. That is -1 if the row is INVALID."""
-    row, slot = program.row, slots.start + program.row * slots.slot_size
+def header_from_params(params: Params, slots: Slots, row: tl.tensor) -> Header:
     seed = params.seeds.to(tl.pointer_type(tl.int32)) + row * params.seed_stride
-    seed_low, seed_high = tl.load(seed), tl.load(seed + params.seed_word_stride)
+    seeding = Seeding(tl.load(seed), tl.load(seed + params.seed_word_stride), tl.zeros((), tl.int32))
     temperature, given_k = (
         tl.load(params.temperatures + row * params.temperature_stride),
         _load_top_k(params, row),
@@ -72,21 +85,32 @@ def slot_from_params(params: Params, slots: Slots, program: Program) -> tl.tenso
     flags |= tl.where(weighs_row, SCAN_WEIGHTS, 0) | tl.where(
         params.min_p_after_top_p != 0, MIN_P_AFTER_TOP_P, 0
     )
-    log_min_p = tl.full((), -INF, tl.float64)
-    if min_p > 0:
-        log_min_p = tl.log(min_p.to(tl.float64))
+    slot_number = tl.where(is_valid, row, -1).to(tl.int32)
+    return Header(
+        slot_number, flags, tl.div_rn(2.0, temperature), seeding, temperature, top_k, top_p_cut, min_p
+    )
 
-    tl.store(slot + FLAGS, flags)
-    _store_real(slot + SCALE, tl.div_rn(2.0, temperature))
-    tl.store(slot + TOP_K, top_k)
-    _store_real(slot + TOP_P_CUT, top_p_cut)
+
+@triton.jit
+def slot_from_params(params: Params, slots: Slots, program: Program) -> tl.tensor:
+    """Write the row's header, and return its slot's number."""
+    header, slot = header_from_params(params, slots, program.row), slot_at(slots, program.row)
+    log_min_p = tl.full((), -INF, tl.float64)
+    if header.min_p > 0:
+        log_min_p = tl.log(header.min_p.to(tl.float64))
+    min_p_half_gap = tl.maximum((log_min_p * header.temperature * 0.5).to(tl.float32), -FLOAT_MAX)
+
+    tl.store(slot + FLAGS, header.flags)
+    _store_real(slot + SCALE, header.scale)
+    tl.store(slot + TOP_K, header.top_k)
+    _store_real(slot + TOP_P_CUT, header.top_p_cut)
     _store_real(slot + LOG_MIN_P, log_min_p)
-    _store_real(slot + MIN_P_HALF_GAP, tl.maximum((log_min_p * temperature * 0.5).to(tl.float32), -FLOAT_MAX))
+    _store_real(slot + MIN_P_HALF_GAP, min_p_half_gap)
     tl.store(slot + LOGPROBS, -1)
     tl.store(slot + MIN_TOKENS, 0)
-    tl.store(slot + SEED_LOW, seed_low)
-    tl.store(slot + SEED_HIGH, seed_high)
+    tl.store(slot + SEED_LOW, header.seeding.low)
+    tl.store(slot + SEED_HIGH, header.seeding.high)
     tl.store(slot + PROMPT_LENGTH, 0)
     tl.store(slot + OUTPUT_LENGTH, 0)
     tl.debug_barrier()
-    return tl.where(is_valid, row, -1).to(tl.int32)
+    return header.slot_number

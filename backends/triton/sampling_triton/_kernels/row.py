@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from .arguments import Bitmask, Logits, Pending, Scratch, Slots
-from .batch import PAST_L1, Program
+from .batch import PAST_L1, Program, slot_at
 from .layout import (
     ADJUSTMENTS,
     ALLOWED,
@@ -75,13 +75,15 @@ def open_row(
     slot_number: tl.tensor,
     ADJUSTS: tl.constexpr,  # If not, the logits are adjusted already.
     SPECULATES: tl.constexpr,
+    flags: tl.tensor = None,  # the slot's, if the caller has them already
 ) -> Row:
-    own_pending = Strided(
-        pending.start + program.source_row * pending.row_stride, pending.token_stride, program.pending_count
-    )
-    slot = slots.start + slot_number.to(tl.int64) * slots.slot_size
+    first_pending = pending.start + program.source_row * pending.row_stride + program.first_pending
+    own_pending = Strided(first_pending, pending.token_stride, program.pending_count)
+    slot = slot_at(slots, slot_number)
     own_scratch = scratch.start + program.number * scratch.size
-    flags = tl.load(slot + FLAGS) | tl.where(bitmask.length >= 0, BITMASK, 0)
+    if flags is None:
+        flags = tl.load(slot + FLAGS)
+    flags |= tl.where(bitmask.length >= 0, BITMASK, 0)
     if not ADJUSTS:
         flags &= ~(ADJUSTMENTS | UPPER_BOUNDS)
     allowed = slot + ARRAYS + slots.chunk_count * ALLOWED
@@ -116,11 +118,23 @@ def with_own_bans(row: Row, has_own_bans: tl.tensor) -> Row:
 
 
 @triton.jit
-def for_weighing(row: Row) -> Row:
-    """The same row, whose scan leaves what `weigh_kept` needs: exact bests, and if unfiltered its weight."""
-    flags = (row.flags & ~UPPER_BOUNDS) | tl.where((row.flags & UNFILTERED) != 0, SCAN_WEIGHTS, 0)
+def _with_flags(row: Row, flags: tl.tensor) -> Row:
     return Row(
         row.logits, row.bitmask, row.pending, row.slot, row.scratch, row.allowed, row.chunk_count, flags
+    )
+
+
+@triton.jit
+def without_flag(row: Row, FLAG: tl.constexpr) -> Row:
+    """The same row, for which the compiler leaves out the code that this flag guards."""
+    return _with_flags(row, row.flags & ~FLAG)
+
+
+@triton.jit
+def for_weighing(row: Row) -> Row:
+    """The same row, whose scan leaves what `weigh_kept` needs: exact bests, and if unfiltered its weight."""
+    return _with_flags(
+        row, (row.flags & ~UPPER_BOUNDS) | tl.where((row.flags & UNFILTERED) != 0, SCAN_WEIGHTS, 0)
     )
 
 

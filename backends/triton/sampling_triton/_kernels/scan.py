@@ -20,9 +20,9 @@ from .adjust import (
     scan_adjusts_marked,
 )
 from .arguments import Bitmask, Drafted, Logits, Params, Pending, Rows, Scratch, Slots, Trees
-from .batch import Program, locate, named_slot
+from .bans import write_own_bans
+from .batch import given_position, locate, named_slot, slot_at
 from .drafted import next_draft, summarise_draft
-from .history import length_with_pending, write_own_bans
 from .keys import to_order
 from .layout import (
     BANS,
@@ -33,18 +33,24 @@ from .layout import (
     CHUNK_BEST,
     CHUNK_LIST,
     CHUNK_SCORE_BOUND,
+    FLAGS,
     MOVING_BANS,
+    OUTPUT_LENGTH,
+    PENALTIES,
     POSITIONS_DRAWN,
     RAW_BLOCK_BEST,
     RAW_CHUNK_BEST,
+    REPEATS,
     SCALE,
     SCAN_RAW,
     SCAN_SCORES,
     SCAN_WEIGHTS,
+    UPPER_BOUNDS,
 )
-from .noise import noise_stream, rough_costs, score_bound
+from .noise import Seeding, load_seeding, rough_costs, score_bound, stream_of
 from .numerics import INF, INTERPRETED, as_float, as_mask, count_bits, without_nans
-from .params import slot_from_params
+from .params import header_from_params
+from .recent import count_pending, recent_of_row
 from .reduce import (
     bests_of_chunks,
     half_gaps_in_chunks,
@@ -54,6 +60,7 @@ from .reduce import (
     store_block_weight,
     weights_of_chunks,
 )
+from .repeats import write_losses
 from .row import (
     Row,
     bitmask_of,
@@ -64,8 +71,9 @@ from .row import (
     logits_of,
     open_row,
     scratch_array,
+    without_flag,
 )
-from .trees import place_in_tree
+from .trees import in_its_tree, with_path
 
 # A block is *crowded* if one of its chunks has more marked tokens than this. It is then quicker to adjust all
 # its tokens, CROWDED_CHUNKS chunks at a time.
@@ -147,8 +155,8 @@ def store_block(
 @triton.jit
 def _summarise(
     row: Row,
-    rows: Rows,
-    program: Program,
+    scale: tl.tensor,
+    stream: tl.tensor,
     first_chunk: tl.tensor,
     loaded: tl.tensor,  # the block's logits in their own type, [BLOCK_CHUNKS, PIECES, PIECE]
     raw: tl.tensor,  # the raw logits likewise, or None if `loaded` are the raw ones
@@ -160,9 +168,6 @@ def _summarise(
     weights and the scores. At both times few registers are in use, so this costs less than keeping them.
     """
     chunks = first_chunk + tl.arange(0, BLOCK_CHUNKS)
-    scale, stream = as_float(tl.load(row.slot + SCALE)), tl.full((), 0, tl.uint32)
-    if (row.flags & SCAN_SCORES) != 0:
-        stream = noise_stream(row.slot, length_with_pending(row), rows, program)
     allowed = combine_bans(row, bitmask_words, chunks, chunks >= 0)
     seen, biased, most_marked = tl.zeros_like(chunks), tl.zeros_like(chunks), tl.zeros_like(first_chunk)
     if scan_adjusts_marked(row):
@@ -200,6 +205,18 @@ def _summarise(
     store_block(row, tl.program_id(1), bests, weights, magnitudes, scale)
 
 
+@triton.jit(noinline=True)
+def _summarise_with_losses(
+    row: Row, slots: Slots, scale: tl.tensor, stream: tl.tensor, first_chunk: tl.tensor
+) -> None:
+    """It loads the logits again, so that no value outlives its call and costs other rows a register."""
+    end_chunk = first_chunk + BLOCK_CHUNKS
+    write_losses(row, recent_of_row(row, slots), first_chunk, end_chunk, BLOCK_CHUNKS, BLOCK_CHUNKS)
+    chunks = first_chunk + tl.arange(0, BLOCK_CHUNKS)
+    loaded = load_logits(row.logits, chunks[:, None, None] * CHUNK + lanes_in_pieces(), True)
+    _summarise(row, scale, stream, first_chunk, loaded, None, load_bitmask(row.bitmask, chunks, chunks >= 0))
+
+
 @triton.jit
 def scan(
     logits: Logits,
@@ -232,32 +249,49 @@ def scan(
     has_logits = as_mask(program.position < program.positions)
     loaded = load_logits(own_logits, tokens, has_logits)
     bitmask_words = load_bitmask(own_bitmask, chunks, (chunks >= 0) & has_logits)
+    position = given_position(rows, program)
     if trees is not None:
-        program = place_in_tree(trees, pending, program)
-    slot_number = (
-        named_slot(rows, slots, program) if params is None else slot_from_params(params, slots, program)
-    )
+        program = in_its_tree(trees, program)
+    if params is None:
+        slot_number = named_slot(rows, slots, program)
+    else:
+        header = header_from_params(params, slots, program.row)
+        slot_number, flags, scale, seeding = header.slot_number, header.flags, header.scale, header.seeding
     # The logits should travel while the slot is looked up. Without a barrier, the assembler loads them later.
     tl.debug_barrier()
     if slot_number >= 0:
+        if params is None:
+            # Not every row needs its seed, but waiting for the flags before loading it would cost more.
+            slot = slot_at(slots, slot_number)
+            flags, scale = tl.load(slot + FLAGS), as_float(tl.load(slot + SCALE))
+            seeding = load_seeding(slot, tl.load(slot + OUTPUT_LENGTH))
+        if trees is not None:  # noqa: SIM102  (Only the first test is made while compiling.)
+            if ((flags & (MOVING_BANS | SCAN_SCORES)) != 0) | (
+                (flags & (PENALTIES | UPPER_BOUNDS)) == PENALTIES
+            ):
+                program = with_path(trees, pending, program)
         ADJUSTS: tl.constexpr = raw.start is None
         row = open_row(
-            program, own_logits, own_bitmask, pending, scratch, slots, slot_number, ADJUSTS, SPECULATES
+            program, own_logits, own_bitmask, pending, scratch, slots, slot_number, ADJUSTS, SPECULATES, flags
         )
         if WRITES_PROBS or JUDGES_DRAFTS:
             row = for_weighing(row)
         if SPECULATES:
             tl.store(row.scratch + POSITIONS_DRAWN, 0, mask=first_chunk == 0)
             if (row.flags & MOVING_BANS) != 0:
-                write_own_bans(row, first_chunk, first_chunk + BLOCK_CHUNKS, ALLOWS_STOP_IDS=False)
-        if ADJUSTS:
-            _summarise(row, rows, program, first_chunk, loaded, None, bitmask_words)
-        else:
+                write_own_bans(row, slots, first_chunk, first_chunk + BLOCK_CHUNKS, ALLOWS_STOP_IDS=False)
+        stream = tl.full((), 0, tl.uint32)
+        if ((row.flags & SCAN_SCORES) != 0) | JUDGES_DRAFTS:
+            own_position = seeding.position + count_pending(row)
+            stream = stream_of(Seeding(seeding.low, seeding.high, own_position), rows, position)
+        if not ADJUSTS:
             loaded_raw = load_logits(logits_of(raw, program, slots.vocab_size, ALIGNED), tokens, True)
-            _summarise(row, rows, program, first_chunk, loaded, loaded_raw, bitmask_words)
+            _summarise(row, scale, stream, first_chunk, loaded, loaded_raw, bitmask_words)
+        elif (row.flags & (REPEATS | UPPER_BOUNDS)) != REPEATS:
+            _summarise(without_flag(row, REPEATS), scale, stream, first_chunk, loaded, None, bitmask_words)
+        else:
+            _summarise_with_losses(row, slots, scale, stream, first_chunk)
         if JUDGES_DRAFTS:
             draft = next_draft(drafted, row, program, slot_number, scratch, ALIGNED)
             if draft.token >= 0:
-                summarise_draft(
-                    draft, tl.program_id(1), noise_stream(row.slot, length_with_pending(row), rows, program)
-                )
+                summarise_draft(draft, tl.program_id(1), stream)

@@ -8,11 +8,13 @@ those draws are emitted, and the later ones are thrown away.
 import triton
 import triton.language as tl
 
-from .arguments import Outputs
+from .arguments import Outputs, Slots
+from .bans import update_moving_bans
 from .batch import PAST_L1, Program
-from .history import output_length, record_tokens, update_moving_bans
-from .layout import NAN, OUTPUT_LENGTH, POSITION_REJECTED, POSITION_STATUS, POSITIONS_DRAWN, TAIL_LENGTH
+from .history import MAX_APPENDED, append_tokens
+from .layout import NAN, POSITION_REJECTED, POSITION_STATUS, POSITIONS_DRAWN
 from .logprobs import clear_report, report_of
+from .recent import End
 from .row import Row
 
 
@@ -36,6 +38,8 @@ def _read_draws(
 @triton.jit
 def _append_emitted(
     row: Row,
+    slots: Slots,
+    end: End,
     first_scratch: tl.tensor,  # the scratch space of the row's first position
     scratch_size: tl.tensor,
     positions: tl.tensor,
@@ -43,9 +47,9 @@ def _append_emitted(
     JUDGES_DRAFTS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Returns the row's status, and the number of tokens that it emits."""
-    length, last, status, start = output_length(row.slot), positions - 1, 0, 0
+    last, status, start = positions - 1, 0, 0
     while start <= last:
-        places = start + tl.arange(0, TAIL_LENGTH)
+        places = start + tl.arange(0, MAX_APPENDED)
         drawn, statuses = _read_draws(tokens, first_scratch, scratch_size, places, places <= last)
         drafts = tl.load(row.pending.start + places * row.pending.stride, mask=places < last, other=0)
         # The last position that counts is the first one that is empty or differs from its draft.
@@ -55,25 +59,20 @@ def _append_emitted(
             ends |= tl.load(rejections, mask=places < last, other=0, cache_modifier=PAST_L1) != 0
         last = tl.min(tl.where(ends, tl.minimum(places, last), last))
         status = tl.maximum(status, tl.max(tl.where(places <= last, statuses, 0)))
-        record_tokens(
-            row.slot,
-            row.chunk_count,
-            drawn.to(tl.int32),
-            length + places,
-            (places <= last) & (statuses <= NAN),
-        )
-        tl.debug_barrier()
-        start += TAIL_LENGTH
-    emitted = last + (status <= NAN).to(tl.int32)
-    tl.store(row.slot + OUTPUT_LENGTH, length + emitted)
-    update_moving_bans(row.slot, row.chunk_count, length + emitted)
-    return status, emitted
+        emits = (places <= last) & (statuses <= NAN)
+        count = tl.minimum(last + (status <= NAN).to(tl.int32) - start, MAX_APPENDED)
+        end = append_tokens(row.slot, slots, end, drawn.to(tl.int32), places - start, emits, count)
+        start += MAX_APPENDED
+    update_moving_bans(row.slot, slots, row.flags, end)
+    return status, last + (status <= NAN).to(tl.int32)
 
 
 @triton.jit
 def accept_drafts(
     outputs: Outputs,
     row: Row,
+    slots: Slots,
+    end: End,  # without the drafts
     program: Program,
     scratch_size: tl.tensor,
     status: tl.tensor,  # of this position, whose token is stored already
@@ -91,7 +90,7 @@ def accept_drafts(
     if _finishes_last(first_scratch, program.positions):
         tokens = outputs.tokens + first
         row_status, emitted = _append_emitted(
-            row, first_scratch, scratch_size, program.positions, tokens, JUDGES_DRAFTS
+            row, slots, end, first_scratch, scratch_size, program.positions, tokens, JUDGES_DRAFTS
         )
         tl.store(outputs.statuses + program.row, row_status)
         tl.store(outputs.lengths + program.row, emitted)

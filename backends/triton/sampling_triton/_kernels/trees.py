@@ -59,28 +59,36 @@ def inputs_of(trees: Trees, first_row: tl.tensor, nodes: tl.tensor, mask: tl.ten
 
 
 @triton.jit
-def place_in_tree(trees: Trees, pending: Pending, program: Program) -> Program:
-    """The program with its request as `row`, and with no positions if no run can reach it.
-
-    It also writes the row's pending tokens. All the row's programs do so, with the same values.
-    """
+def in_its_tree(trees: Trees, program: Program) -> Program:
+    """The program with its request as `row`. That is all that most scans need to know."""
     request = _first_request_past(trees, program.number)
-    first_row, node_count = rows_of_tree(trees, request)
-    node = (program.number - first_row).to(tl.int32)
-    ancestor, depth = tl.where(node < node_count, node, -1), tl.zeros_like(node)
-    while (ancestor > 0) & (depth + 1 < trees.max_length):
-        ancestor = parents_of(trees, first_row, ancestor, as_mask(ancestor > 0))
-        depth += 1
-    is_reachable = ancestor == 0
-    depth = tl.where(is_reachable, depth, 0)
-    place = depth
-    while place > 0:
-        place -= 1
-        token = inputs_of(trees, first_row, node, as_mask(node > 0))
-        tl.store(pending.start + program.number * pending.row_stride + place, token)
-        node = parents_of(trees, first_row, node, as_mask(node > 0))
-    tl.debug_barrier()
-    positions = tl.where(is_reachable, 1, 0)
+    positions = tl.where(request < trees.request_count, 1, 0)
     return Program(
-        program.number, request.to(tl.int64), program.source_row, program.position, positions, depth
+        program.number,
+        request.to(tl.int64),
+        program.source_row,
+        program.position,
+        positions,
+        program.first_pending,
+        program.first_pending,
     )
+
+
+@triton.jit
+def with_path(trees: Trees, pending: Pending, program: Program) -> Program:
+    """The program with the drafts that lead to its node as pending tokens, or with no positions if none do.
+
+    The walk goes up from the node, so it writes them from the end of their room backwards. All the row's
+    programs that walk write the same values.
+    """
+    first_row, node_count = rows_of_tree(trees, program.row.to(tl.int32))
+    node = (program.number - first_row).to(tl.int32)
+    node, first = tl.where(node < node_count, node, -1), trees.max_length
+    while (node > 0) & (first > 1):
+        first -= 1
+        token = inputs_of(trees, first_row, node, as_mask(node > 0))
+        node = parents_of(trees, first_row, node, as_mask(node > 0))
+        tl.store(pending.start + program.number * pending.row_stride + first, token)
+    tl.debug_barrier()
+    positions, depth = tl.where(node == 0, 1, 0), tl.where(node == 0, trees.max_length - first, 0)
+    return Program(program.number, program.row, program.source_row, program.position, positions, first, depth)

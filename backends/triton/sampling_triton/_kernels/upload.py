@@ -10,20 +10,23 @@ import triton
 import triton.language as tl
 
 from .arguments import Slots, Upload
-from .batch import load_integers
-from .history import update_moving_bans
+from .bans import update_moving_bans
+from .batch import load_integers, slot_at
+from .history import store_end
 from .layout import (
     ARRAYS,
     CHUNK,
     COUNTS,
-    OUTPUT_LENGTH,
+    FLAGS,
     PROMPT_LENGTH,
     SEED_HIGH,
     SEED_LOW,
     SEEN,
-    TAIL,
-    TAIL_LENGTH,
+    THOUGHT_START,
 )
+from .numerics import as_mask
+from .recent import End, load_end, ring_of
+from .thinking import find_thought_start
 
 # How many words or tokens a program takes at a time. It divides a block, so COUNTS is made of whole rounds.
 ROUND = tl.constexpr(2048)
@@ -42,7 +45,7 @@ class NewHistory(NamedTuple):
 
     slot: tl.tensor
     seed: tl.tensor
-    prompt_length: tl.tensor  # The prompt's `Tokens` are empty if the repetition penalty does not see it.
+    counts_prompt: tl.tensor  # whether the repetition penalty sees it
 
 
 class Tokens(NamedTuple):
@@ -53,6 +56,22 @@ class Tokens(NamedTuple):
     source: tl.tensor  # where they start there
     stride: tl.tensor  # in words
     words: tl.tensor  # in an element
+
+
+class Ids(NamedTuple):
+    """`Tokens`, wherever they lie."""
+
+    length: tl.tensor
+    address: tl.tensor
+    stride: tl.tensor
+    words: tl.tensor
+
+
+class History(NamedTuple):
+    prompt: Ids
+    output: Ids
+    length: tl.tensor
+    vocab_size: tl.tensor
 
 
 WRITE_FIELDS = tl.constexpr(len(Write._fields))
@@ -90,34 +109,60 @@ def _clear_own_counts(slot: tl.tensor, slots: Slots) -> None:
 
 
 @triton.jit
-def _count_own_tokens(
-    plan: tl.tensor, fields: tl.tensor, slot: tl.tensor, slots: Slots, IS_OUTPUT: tl.constexpr
-) -> tl.tensor:
-    """Returns how many ids there are.
-
-    A prompt sets a count's lowest bit, and an output adds to the bits above it, so their order is free.
-    """
+def _find_ids(plan: tl.tensor, fields: tl.tensor) -> Ids:
     tokens = Tokens(
         tl.load(fields), tl.load(fields + 1), tl.load(fields + 2), tl.load(fields + 3), tl.load(fields + 4)
     )
-    seen, counts = slot + ARRAYS + slots.chunk_count * SEEN, slot + ARRAYS + slots.chunk_count * COUNTS
     address = tl.where(tokens.address == 0, (plan + tokens.source).to(tl.int64), tokens.address)
+    return Ids(tokens.length, address, tokens.stride, tokens.words)
+
+
+@triton.jit
+def _load_ids(ids: Ids, vocab_size: tl.tensor, places: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """-1 where `mask` is off, outside the ids, and for a placeholder."""
+    mask &= (places >= 0) & (places < ids.length)
+    tokens = load_integers(ids.address, places * ids.stride, ids.words, mask)
+    return tl.where((tokens >= 0) & (tokens < vocab_size), tokens, -1)
+
+
+@triton.jit
+def _tokens_back(history: History, distances: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """As `tokens_back` reads a slot."""
+    in_prompt = _load_ids(history.prompt, history.vocab_size, history.length - distances, mask)
+    return tl.maximum(
+        in_prompt, _load_ids(history.output, history.vocab_size, history.output.length - distances, mask)
+    )
+
+
+@triton.jit
+def _count_own_tokens(ids: Ids, slot: tl.tensor, slots: Slots, counts_prompt: tl.tensor) -> None:
+    """`counts_prompt` is None for an output.
+
+    A prompt sets a count's lowest bit, and an output adds to the bits above it, so their order is free.
+    """
+    seen, counts = slot + ARRAYS + slots.chunk_count * SEEN, slot + ARRAYS + slots.chunk_count * COUNTS
     start = tl.zeros((), tl.int64)
-    while start < tokens.length:
+    while start < ids.length:
         places = start + tl.arange(0, ROUND)
-        ids = load_integers(address, places * tokens.stride, tokens.words, places < tokens.length)
-        is_token = (ids >= 0) & (ids < slots.vocab_size)
-        is_own = is_token & (ids // ROUND % tl.num_programs(1) == tl.program_id(1))
-        tl.atomic_or(seen + (ids >> 5), 1 << (ids & 31), mask=is_own, sem="relaxed")
-        if IS_OUTPUT:
-            tl.atomic_add(counts + ids, 2, mask=is_own, sem="relaxed")
-            if tl.program_id(1) == 0:
-                is_recent = (places < tokens.length) & (places >= tokens.length - TAIL_LENGTH)
-                tl.store(slot + TAIL + places % TAIL_LENGTH, tl.where(is_token, ids, -1), mask=is_recent)
+        tokens = _load_ids(ids, slots.vocab_size, places, places >= 0)
+        is_own = (tokens >= 0) & (tokens // ROUND % tl.num_programs(1) == tl.program_id(1))
+        tl.atomic_or(seen + (tokens >> 5), 1 << (tokens & 31), mask=is_own, sem="relaxed")
+        if counts_prompt is None:
+            tl.atomic_add(counts + tokens, 2, mask=is_own, sem="relaxed")
         else:
-            tl.atomic_or(counts + ids, 1, mask=is_own, sem="relaxed")
+            tl.atomic_or(counts + tokens, 1, mask=is_own & as_mask(counts_prompt != 0), sem="relaxed")
         start += ROUND
-    return tokens.length
+
+
+@triton.jit
+def _fill_ring(history: History, slot: tl.tensor, slots: Slots) -> None:
+    """The last token takes the ring's last place, so that the head is at 0."""
+    kept, start = tl.minimum(history.length, slots.ring_size), tl.program_id(1) * ROUND
+    while kept > start:
+        distances = start + 1 + tl.arange(0, ROUND)
+        tokens = _tokens_back(history, distances, distances <= kept)
+        tl.store(ring_of(slot, slots) + slots.ring_size - distances, tokens, mask=distances <= kept)
+        start += tl.num_programs(1) * ROUND
 
 
 @triton.jit
@@ -128,16 +173,22 @@ def _replace_history(plan: tl.tensor, entry: tl.tensor, slots: Slots) -> None:
     words it has cleared itself.
     """
     new = NewHistory(tl.load(entry), tl.load(entry + 1), tl.load(entry + 2))
-    slot = slots.start + new.slot * slots.slot_size
+    slot = slot_at(slots, new.slot)
+    prompt, output = _find_ids(plan, entry + PROMPT_FIELD), _find_ids(plan, entry + OUTPUT_FIELD)
+    history = History(prompt, output, prompt.length + output.length, slots.vocab_size)
     _clear_own_counts(slot, slots)
     tl.debug_barrier()
-    _count_own_tokens(plan, entry + PROMPT_FIELD, slot, slots, False)
-    output_length = _count_own_tokens(plan, entry + OUTPUT_FIELD, slot, slots, True)
-    if tl.program_id(1) == 0:
+    _count_own_tokens(prompt, slot, slots, new.counts_prompt)
+    _count_own_tokens(output, slot, slots, None)
+    _fill_ring(history, slot, slots)
+    if tl.program_id(1) == tl.num_programs(1) - 1:
         tl.store(slot + SEED_LOW, new.seed.to(tl.int32))
         tl.store(slot + SEED_HIGH, (new.seed >> 32).to(tl.int32))
-        tl.store(slot + PROMPT_LENGTH, new.prompt_length.to(tl.int32))
-        tl.store(slot + OUTPUT_LENGTH, output_length.to(tl.int32))
+        tl.store(slot + PROMPT_LENGTH, prompt.length.to(tl.int32))
+        store_end(slot, End(output.length.to(tl.int32), 0))
+        searched, none = tl.where(slots.last_of_start >= 0, history.length, 0), tl.full((), -1, tl.int64)
+        thought_start = find_thought_start(_tokens_back, history, slots, searched, none, ROUND)
+        tl.store(slot + THOUGHT_START, thought_start.to(tl.int32))
 
 
 @triton.jit
@@ -156,5 +207,5 @@ def write_plan(upload: Upload, slots: Slots) -> None:
 def start_moving_bans(upload: Upload, slots: Slots) -> None:
     """Decide new stop ids and bad words by the output so far. The grid is (slots with moving bans,)."""
     entry = _entry(upload.buffer + upload.start + upload.with_moving_bans, tl.program_id(0), 1)
-    slot = slots.start + tl.load(entry) * slots.slot_size
-    update_moving_bans(slot, slots.chunk_count, tl.load(slot + OUTPUT_LENGTH))
+    slot = slot_at(slots, tl.load(entry))
+    update_moving_bans(slot, slots, tl.load(slot + FLAGS), load_end(slot))

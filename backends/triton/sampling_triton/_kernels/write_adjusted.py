@@ -1,16 +1,18 @@
-"""The kernels of `apply_penalties`, which write the adjusted logits out."""
+"""The kernels of `apply_penalties`, which write the adjusted logits out. They run in this order."""
 
 import triton
 import triton.language as tl
 
 from .adjust import read_chunks, read_tokens
 from .arguments import Bitmask, Logits, Pending, Rows, Scratch, Slots
-from .batch import program_of_row, slot_of
-from .history import load_stop_ids, output_length
+from .bans import load_stop_ids
+from .batch import Program, program_of_row, slot_of
 from .layout import CHUNK
-from .lift import allow_stop_ids, bans_stop_ids
+from .look_back import look_back, stored_forced_token
 from .numerics import INF
-from .row import bitmask_of, load_logits, logits_of, open_row, with_own_bans
+from .recent import output_length
+from .rescan import allow_stop_ids, bans_stop_ids
+from .row import Row, bitmask_of, load_logits, logits_of, open_row, with_own_bans
 
 PROGRAM_CHUNKS = tl.constexpr(32)
 PROGRAM_TOKENS = tl.constexpr(PROGRAM_CHUNKS.value * CHUNK.value)
@@ -19,11 +21,48 @@ SEARCHED_TOKENS = tl.constexpr(8192)
 
 
 @triton.jit
-def write_adjusted(
-    adjusted: Logits,  # float32, with a column stride of 1
+def _open(
+    program: Program,
+    logits: Logits,
+    bitmask: Bitmask,
+    pending: Pending,
+    scratch: Scratch,
+    slots: Slots,
+    slot_number: tl.tensor,
+    ALIGNED: tl.constexpr,
+) -> Row:
+    own_logits, own_bitmask = (
+        logits_of(logits, program, slots.vocab_size, ALIGNED),
+        bitmask_of(bitmask, program),
+    )
+    return open_row(program, own_logits, own_bitmask, pending, scratch, slots, slot_number, True, False)
+
+
+@triton.jit
+def write_outlook(
+    adjusted: Logits,  # float32, with a column stride of 1. All three kernels take the same arguments.
     logits: Logits,
     bitmask: Bitmask,
     pending: Pending,  # Nothing is pending, but every `Row` has this.
+    scratch: Scratch,
+    rows: Rows,
+    slots: Slots,
+    ALIGNED: tl.constexpr,
+) -> None:
+    """Leave each row's losses and its forced token in its scratch space. The grid is (rows,)."""
+    program = program_of_row(tl.program_id(0))
+    slot_number = slot_of(rows, slots, program)
+    if slot_number >= 0:
+        row = _open(program, logits, bitmask, pending, scratch, slots, slot_number, ALIGNED)
+        look_back(row, slots, FOLLOWS_SCAN=False, OVERLAPS=False)
+
+
+@triton.jit
+def write_adjusted(
+    adjusted: Logits,
+    logits: Logits,
+    bitmask: Bitmask,
+    pending: Pending,
     scratch: Scratch,
     rows: Rows,
     slots: Slots,
@@ -37,17 +76,19 @@ def write_adjusted(
     values = tl.full((PROGRAM_CHUNKS, CHUNK), -INF, tl.float32)
     slot_number = slot_of(rows, slots, program)
     if slot_number >= 0:
-        own_logits = logits_of(logits, program, slots.vocab_size, ALIGNED)
-        own_bitmask = bitmask_of(bitmask, program)
-        row = open_row(program, own_logits, own_bitmask, pending, scratch, slots, slot_number, True, False)
-        values, tokens = read_chunks(row, chunks, chunks < slots.chunk_count)
+        row = _open(program, logits, bitmask, pending, scratch, slots, slot_number, ALIGNED)
+        forced = stored_forced_token(row)
+        if forced >= 0:
+            values = tl.where(tokens == forced, 0.0, values)
+        else:
+            values = read_chunks(row, chunks, chunks < slots.chunk_count)[0]
     target = logits_of(adjusted, program, slots.vocab_size, ALIGNED)
     tl.store(target.start + tokens, values, mask=tokens < target.length)
 
 
 @triton.jit
 def write_stop_ids(
-    adjusted: Logits,  # The arguments are those of `write_adjusted`, which has run.
+    adjusted: Logits,
     logits: Logits,
     bitmask: Bitmask,
     pending: Pending,
@@ -60,9 +101,7 @@ def write_stop_ids(
     program = program_of_row(tl.program_id(0))
     slot_number = slot_of(rows, slots, program)
     if slot_number >= 0:
-        own_logits = logits_of(logits, program, slots.vocab_size, ALIGNED)
-        own_bitmask = bitmask_of(bitmask, program)
-        row = open_row(program, own_logits, own_bitmask, pending, scratch, slots, slot_number, True, False)
+        row = _open(program, logits, bitmask, pending, scratch, slots, slot_number, ALIGNED)
         target = logits_of(adjusted, program, slots.vocab_size, ALIGNED)
         lifts, start = bans_stop_ids(row, output_length(row.slot)), 0
         while lifts & (start < slots.vocab_size):
@@ -70,6 +109,6 @@ def write_stop_ids(
             start += SEARCHED_TOKENS
         if lifts:
             lifted = with_own_bans(row, lifts)
-            allow_stop_ids(lifted)
+            allow_stop_ids(lifted, slots)
             ids = load_stop_ids(row.slot)
             tl.store(target.start + ids, read_tokens(lifted, ids >> 5, ids & 31, ids >= 0), mask=ids >= 0)

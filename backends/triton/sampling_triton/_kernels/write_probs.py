@@ -8,6 +8,7 @@ from .arguments import Bitmask, Logits, Pending, Rows, Scratch, Slots
 from .batch import locate, slot_of
 from .distribution import kept_weights, load_distribution
 from .layout import CHUNK, SCALE
+from .look_back import stored_forced_token
 from .numerics import as_float
 from .row import bitmask_of, logits_of, open_row
 from .write_adjusted import PROGRAM_CHUNKS
@@ -38,8 +39,12 @@ def write_probs(
         own_logits = logits_of(logits, program, slots.vocab_size, ALIGNED)
         own_bitmask = bitmask_of(bitmask, program)
         row = open_row(program, own_logits, own_bitmask, pending, scratch, slots, slot_number, True, True)
-        p, values = load_distribution(row), read_chunks(row, chunks, chunks < slots.chunk_count)[0]
-        shares = tl.div_rn(kept_weights(p, as_float(tl.load(row.slot + SCALE)), values, tokens), p.total)
+        forced = stored_forced_token(row)
+        if forced >= 0:
+            shares = tl.where(tokens == forced, 1.0, 0.0)
+        else:
+            p, values = load_distribution(row), read_chunks(row, chunks, chunks < slots.chunk_count)[0]
+            shares = tl.div_rn(kept_weights(p, as_float(tl.load(row.slot + SCALE)), values, tokens), p.total)
     target = logits_of(probs, program, slots.vocab_size, ALIGNED)
     columns = tokens if probs.column_stride is None else tokens * target.stride
     tl.store(target.start + columns, shares, mask=tokens < target.length)

@@ -1,0 +1,102 @@
+"""Scans some blocks of a row again, in the two rare cases in which the scan's summaries will not do.
+
+A row with UPPER_BOUNDS is scanned without the bans of 2.8. Its bounds still hold, but they may hide that the
+row is empty, or claim an infinite best. If they might, the finish makes them exact.
+
+That a row is empty, so that 2.9 lifts the ban on its stop ids, is known only after the scan. The finish then
+gives the row its own bans, in which they are allowed. Every other token is still -inf, so only the stop ids'
+blocks change.
+"""
+
+import triton
+import triton.language as tl
+
+from .arguments import Slots
+from .bans import load_stop_ids, write_own_bans
+from .keys import MINUS_INF_ORDER
+from .layout import (
+    BLOCK_BEST,
+    BLOCK_CHUNKS,
+    BLOCK_NAN,
+    CHUNK,
+    CHUNK_BEST,
+    MAX_BLOCKS,
+    MIN_TOKENS,
+    MOVING_BANS,
+    REPEATED,
+)
+from .numerics import INF
+from .row import Row, scratch_array, with_own_bans
+from .scan import store_block, summarise_in_parts
+from .summaries import SEGMENT, Ranking, best_of_blocks, read_bests, read_segment
+
+
+@triton.jit
+def bans_stop_ids(row: Row, output_length: tl.tensor) -> tl.tensor:
+    return ((row.flags & MOVING_BANS) != 0) & (output_length < tl.load(row.slot + MIN_TOKENS))
+
+
+@triton.jit
+def allow_stop_ids(row: Row, slots: Slots) -> None:
+    """The row must have its own bans."""
+    write_own_bans(row, slots, tl.zeros_like(row.chunk_count), row.chunk_count, ALLOWS_STOP_IDS=True)
+
+
+@triton.jit(noinline=True)
+def _scan_block_again(row: Row, block: tl.tensor, scale: tl.tensor, stream: tl.tensor) -> None:
+    # The block keeps its NaN, which adjusted logits no longer show.
+    magnitude = tl.where(tl.load(row.scratch + BLOCK_NAN + block) != 0, float("nan"), 0.0)
+    tl.debug_barrier()
+    bests, weights = summarise_in_parts(row, block * BLOCK_CHUNKS, scale, stream)
+    store_block(row, block, bests, weights, tl.zeros_like(bests) + magnitude, scale)
+    tl.debug_barrier()
+
+
+@triton.jit(noinline=True)
+def _best_with_stop_ids(row: Row, slots: Slots, scale: tl.tensor, stream: tl.tensor) -> tl.tensor:
+    allow_stop_ids(row, slots)
+    stop_ids = load_stop_ids(row.slot)
+    blocks = tl.where(stop_ids >= 0, stop_ids // (BLOCK_CHUNKS * CHUNK), MAX_BLOCKS)
+    block = tl.min(blocks)
+    while block < MAX_BLOCKS:
+        _scan_block_again(row, block, scale, stream)
+        block = tl.min(tl.where(blocks > block, blocks, MAX_BLOCKS))
+    return best_of_blocks(row, BLOCK_BEST)[0]
+
+
+@triton.jit
+def mend_bounds(row: Row) -> None:
+    """A finite bound may stand if some chunk holds a token that is left, and none that repeats."""
+    best, is_left, start = best_of_blocks(row, BLOCK_BEST)[0], tl.zeros((), tl.int32), 0
+    while (is_left == 0) & (row.chunk_count > start):
+        bests = read_bests(row, scratch_array(row, CHUNK_BEST), start)
+        is_safe = (bests > -INF) & (read_segment(row, scratch_array(row, REPEATED), start, 0) == 0)
+        is_left = tl.max(tl.max(is_safe.to(tl.int32), 1))
+        start += SEGMENT
+    if (is_left == 0) | (best == INF):
+        block = tl.zeros((), tl.int32)
+        while block < row.chunk_count // BLOCK_CHUNKS:
+            if tl.load(row.scratch + BLOCK_BEST + block) > MINUS_INF_ORDER:
+                # A row with UPPER_BOUNDS has neither weights nor scores, so it needs no scale and no stream.
+                _scan_block_again(row, block, tl.zeros((), tl.float32), tl.zeros((), tl.uint32))
+            block += 1
+
+
+@triton.jit
+def rank_row(
+    row: Row,
+    slots: Slots,
+    is_forced: tl.tensor,
+    scale: tl.tensor,
+    stream: tl.tensor,
+    output_length: tl.tensor,
+    YIELDS: tl.constexpr,
+) -> tuple[Ranking, tl.tensor]:
+    """The distribution that a scanned row is drawn from, unless it is forced, and whether it has a NaN."""
+    best, has_nan = best_of_blocks(row, BLOCK_BEST)
+    if YIELDS:
+        lifts = (best == -INF) & ~is_forced & bans_stop_ids(row, output_length)
+        row = with_own_bans(row, lifts)
+        if lifts:
+            best = _best_with_stop_ids(row, slots, scale, stream)
+    return Ranking(row, scratch_array(row, CHUNK_BEST), best, scale), has_nan
