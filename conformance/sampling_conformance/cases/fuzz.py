@@ -1,5 +1,6 @@
 """Fuzzing: single steps over hostile logits and parameters, and a state machine over each sampler's life."""
 
+import random
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -8,8 +9,10 @@ from typing import Any
 import torch
 from hypothesis import strategies as st
 
+from sampling_core import ThinkingMarkers
+
 from ..spec.shadow import ShadowedSampler, ShadowedSlotSampler
-from ._case import Case, Needs, Profile, Trial
+from ._case import Case, Needs, Profile, Trial, offers
 from ._fuzzing.drafting_machine import FakeDraftingEngine
 from ._fuzzing.machine import FakeEngine
 from ._fuzzing.requests import MAX_LOGPROBS, Scope, between, chance, favourites, requests
@@ -38,6 +41,8 @@ class SamplerSetup:
     vocab_size: int
     width: int
     max_requests: int = 5
+    history_window: int | None = None
+    """With one, the sampler has markers too, and most requests use a stage that needs an ordered history."""
 
     @property
     def name(self) -> str:
@@ -46,7 +51,7 @@ class SamplerSetup:
     def scope(self, trial: Trial) -> Scope:
         offered = trial.capabilities
         max_rows = min(self.max_requests + 1, offered.max_rows or self.max_requests + 1)
-        return Scope(
+        scope = Scope(
             vocab_size=self.vocab_size,
             width=self.width,
             dtype=getattr(
@@ -56,6 +61,17 @@ class SamplerSetup:
             max_rows=max_rows,
             capabilities=offered,
         )
+        if self.history_window is None:
+            return scope
+        thinking = self._markers(trial.seed) if offers(offered, "thinking") else None
+        return replace(scope, history_window=self.history_window, thinking=thinking, percent_ordered=50)
+
+    def _markers(self, seed: int) -> ThinkingMarkers:
+        """They are made of the same few tokens, so they may overlap each other and themselves."""
+        source = random.Random(f"markers {self.name} {seed}")
+        few = source.sample(range(self.vocab_size), 3)
+        start, end, lead = (source.choices(few, k=source.randint(least, 2)) for least in (0, 0, 1))
+        return ThinkingMarkers([*start, few[0]], [*end, few[1]], [*lead, *end, few[1]])
 
     def options(self, scope: Scope) -> dict[str, Any]:
         return {
@@ -64,6 +80,7 @@ class SamplerSetup:
             "conventions": self.conventions,
             "logprobs_mode": self.logprobs_mode,
             "max_logprobs": MAX_LOGPROBS,
+            **({} if self.history_window is None else scope.history_options),
         }
 
 
@@ -75,7 +92,7 @@ def fuzz_steps(setup: SamplerSetup, count: int, trial: Trial) -> None:
 
 
 def _single_step(player: Player, scope: Scope, draw: st.DrawFn) -> None:
-    scope = replace(scope, favourites=draw(favourites(scope.vocab_size)))
+    scope = replace(scope, favourites=draw(favourites(scope)))
     count = between(draw, max(scope.max_requests - 1, 1), scope.max_requests)
     batch = [draw(st.just(None) if chance(draw, 10) else requests(scope, row)) for row in range(count)]
     player.call("release_all")
@@ -130,7 +147,7 @@ _STEPS: dict[Profile, list[tuple[SamplerSetup, int]]] = {
         (_odd("vllm", 67), 12),
         (_unpadded("transformers", 48), 14),
         (_odd_in_tiles("tt-metal", 33), 12),
-        (_odd("tokenspeed", 131), 14),
+        (_odd("tokenspeed", 131, history_window=9), 14),
     ],
     "full": [
         (_odd("vllm", 3), 100),
@@ -145,6 +162,9 @@ _STEPS: dict[Profile, list[tuple[SamplerSetup, int]]] = {
         (_odd_in_tiles("tt-metal", 4099), 80),
         (_unpadded("tokenspeed", 2048), 100),
         (_odd_in_tiles("tokenspeed", 65), 80),
+        (_odd("vllm", 9, history_window=5), 80),
+        (_odd("vllm", 11, history_window=300), 100),
+        (_odd("tt-metal", 17_001, history_window=2048), 40),
     ],
 }
 _ENGINES: dict[Profile, list[tuple[SamplerSetup, int]]] = {
@@ -157,10 +177,11 @@ _ENGINES: dict[Profile, list[tuple[SamplerSetup, int]]] = {
         (_unpadded("transformers", 64), 25),
         (_odd("tt-metal", 515), 25),
         (_odd_in_tiles("tokenspeed", 33), 25),
+        (_aligned("vllm", 32, history_window=7), 25),
     ],
 }
 _SLOTS: dict[Profile, list[tuple[SamplerSetup, int]]] = {
-    "quick": [(_odd("vllm", 37, max_requests=3), 2)],
+    "quick": [(_odd("vllm", 37, max_requests=3, history_window=6), 2)],
     "full": [
         (_odd("vllm", 7), 40),
         (_aligned("vllm", 4128), 25),
@@ -170,15 +191,19 @@ _SLOTS: dict[Profile, list[tuple[SamplerSetup, int]]] = {
         (_unpadded("transformers", 64), 25),
         (_odd("tt-metal", 515), 25),
         (_odd_in_tiles("tokenspeed", 33), 25),
+        (_odd("vllm", 11, history_window=6), 40),
+        (_odd("vllm", 17_001, history_window=200), 15),
     ],
 }
 _DRAFTS: dict[Profile, list[tuple[SamplerSetup, int]]] = {
-    "quick": [(_odd("vllm", 37, max_requests=3), 1)],
+    "quick": [(_odd("vllm", 37, max_requests=3, history_window=6), 1)],
     "full": [
         (_odd("vllm", 7), 40),
         (_aligned("vllm", 4128), 25),
         (_odd("vllm", 9001), 15),
         (_odd("transformers", 65), 25),
+        (_odd("vllm", 11, history_window=6), 30),
+        (_odd("vllm", 17_001, history_window=200), 10),
     ],
 }
 
@@ -193,9 +218,10 @@ def _cases() -> Iterator[Case]:
     for family, run, table, clauses in families:
         for profile, setups in table.items():
             for setup, count in setups:
+                ordered = () if setup.history_window is None else ("2.7", "2.8", "2.10")
                 yield Case(
                     name=f"fuzz/{family}-{setup.name}",
-                    clauses=(*clauses, "6.1" if setup.logprobs_mode == "raw" else "6.2"),
+                    clauses=(*clauses, *ordered, "6.1" if setup.logprobs_mode == "raw" else "6.2"),
                     run=partial(run, setup, count),
                     needs=Needs(conventions=setup.conventions, vocab_size=setup.vocab_size),
                     profile=profile,

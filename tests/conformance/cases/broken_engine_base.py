@@ -1,5 +1,6 @@
 """The sound backend with every feature that engines use, again in small steps."""
 
+import copy
 import dataclasses
 
 import numpy as np
@@ -61,18 +62,21 @@ class SoundEngineBackend(SoundBackend):
         return super().penalize(logits, slot)
 
     def allowed(self, slot, grammar):
-        allowed = super().allowed(slot, grammar)
+        allowed = self.unbanned(slot, grammar)
         if self.config.min_tokens_yields and self.nothing_is_left(allowed):
             return self.lifted(slot, grammar)
         return allowed
+
+    def unbanned(self, slot, grammar):
+        return super().allowed(slot, grammar)
 
     def nothing_is_left(self, allowed):
         return not (allowed & self.is_finite).any()
 
     def lifted(self, slot, grammar):
-        grown = dataclasses.replace(slot, output_length=slot.settings.min_tokens)
-        grown.settings = slot.settings
-        return super().allowed(grown, grammar)
+        grown = copy.copy(slot)
+        grown.output_length = slot.settings.min_tokens
+        return self.unbanned(grown, grammar)
 
     def kept(self, logits, bitmask):
         adjusted = self.apply_penalties(logits, bitmask)

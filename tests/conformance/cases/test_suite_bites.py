@@ -8,7 +8,7 @@ import torch
 from broken_backends import BROKEN
 from broken_base import SoundBackend
 from broken_engine_backends import BROKEN_FOR_ENGINES
-from broken_engine_base import SoundEngineBackend
+from broken_ordered_backends import BROKEN_IN_ORDER, SoundOrderedBackend
 
 from sampling_conformance.cases import all_cases
 from sampling_conformance.cases._fuzzing import run as fuzz_run
@@ -16,13 +16,14 @@ from sampling_conformance.cases._fuzzing.requests import Scope, requests
 from sampling_conformance.runner.case_run import run_case
 from sampling_conformance.spec.incident import given_fields
 from sampling_conformance.spec.mismatch import Mismatch
-from sampling_core import BackendEntry, Capabilities, DeviceInfo, SamplingParams, _registry
+from sampling_core import BackendEntry, Capabilities, DeviceInfo, SamplingParams, ThinkingMarkers, _registry
 
 QUICK = [case for case in all_cases() if case.profile == "quick"]
 FUZZING = [case for case in QUICK if case.name.startswith("fuzz/")]
 FIXED = [case for case in QUICK if case not in FUZZING]
 SLOT_FUZZING = [case for case in all_cases() if case.name.startswith("fuzz/slots")]
 DRAFT_FUZZING = [case for case in all_cases() if case.name.startswith("fuzz/drafts")]
+ORDERED_FUZZING = [case for case in all_cases() if case.name.startswith("fuzz/") and "2.10" in case.clauses]
 
 # These need a large vocabulary, a hash that is one in millions, or a near-tie that only a fixed case may
 # refuse to excuse.
@@ -42,8 +43,8 @@ class Minimal(SoundBackend):
 
 @pytest.fixture(autouse=True)
 def registered(monkeypatch):
-    sound = {"sound": SoundBackend, "engines": SoundEngineBackend, "minimal": Minimal}
-    for name, backend in (BROKEN | BROKEN_FOR_ENGINES | sound).items():
+    sound = {"sound": SoundBackend, "engines": SoundOrderedBackend, "minimal": Minimal}
+    for name, backend in (BROKEN | BROKEN_FOR_ENGINES | BROKEN_IN_ORDER | sound).items():
         entry = BackendEntry(
             name=name, interface_version=2, probe=lambda device: DeviceInfo("cpu"), load=lambda b=backend: b
         )
@@ -112,9 +113,38 @@ def test_fuzzing_alone_catches_a_fault_in_an_engine_call(backend):
     assert_caught(DRAFT_FUZZING if is_drafting else SLOT_FUZZING, backend)
 
 
+@pytest.mark.parametrize("backend", BROKEN_IN_ORDER)
+def test_a_fault_in_an_ordered_stage_is_caught_by_a_quick_case_that_needs_its_feature(backend):
+    assert_caught(
+        [case for case in FIXED if BROKEN_IN_ORDER[backend].feature in case.needs.features], backend
+    )
+
+
+@pytest.mark.parametrize("backend", BROKEN_IN_ORDER)
+def test_fuzzing_alone_catches_a_fault_in_an_ordered_stage(backend):
+    assert_caught(sorted(ORDERED_FUZZING, key=lambda case: case.needs.vocab_size), backend)
+
+
+@pytest.mark.parametrize(
+    ("backend", "clauses"),
+    [
+        ("EveryWindowIsEmpty", {"2.7"}),
+        ("MarkersAreSoughtInTheWindow", {"2.10"}),
+        ("WindowLacksTheDrafts", {"8", "8.1", "8.2"}),
+        ("DraftsHoldNoMarkers", {"8", "8.1", "8.2"}),
+    ],
+)
+def test_each_tour_has_a_batch_in_which_its_stage_matters(backend, clauses):
+    own = [case for case in FIXED if BROKEN_IN_ORDER[backend].feature in case.needs.features]
+    tours = [case for case in own if ".hold_" in case.name and clauses & set(case.clauses)]
+    assert len(tours) >= 4
+    for case in tours:
+        assert_caught([case], backend)
+
+
 def test_every_engine_feature_has_a_broken_backend_and_is_refused_by_name_where_it_is_lacking():
-    features = set(SoundEngineBackend.capabilities.features)
-    assert {backend.feature for backend in BROKEN_FOR_ENGINES.values()} == features
+    features = set(SoundOrderedBackend.capabilities.features)
+    assert {backend.feature for backend in (BROKEN_FOR_ENGINES | BROKEN_IN_ORDER).values()} == features
     for feature in features - {"device_counts"}:
         case = next(case for case in FIXED if case.needs.features == (feature,))
         result = run_case(case, "sound", "quick", 0)
@@ -142,9 +172,14 @@ def test_a_fault_that_needs_earlier_calls_is_shrunk_to_a_program_that_shows_it(b
 
 
 def test_the_fuzzing_draws_every_parameter():
-    """A new one goes into `parameters` in cases/_fuzzing/requests.py, and its feature into `SoundBackend`."""
+    """A new one goes into `parameters` in _fuzzing/requests.py, and its feature into a sound backend."""
     sizes = {"vocab_size": 40, "width": 40, "max_requests": 1, "max_rows": 1}
-    scope = Scope(**sizes, dtype=torch.float32, capabilities=SoundBackend.capabilities)
+    scope = Scope(
+        **sizes,
+        dtype=torch.float32,
+        capabilities=SoundOrderedBackend.capabilities,
+        thinking=ThinkingMarkers([0], [1]),
+    )
     drawn, examples = set(), fuzz_run.SeededExamples("every parameter")
     for _ in range(100):
         examples.run(lambda draw: drawn.update(given_fields(draw(requests(scope, 0)).params)))

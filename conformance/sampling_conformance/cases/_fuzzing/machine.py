@@ -38,7 +38,7 @@ class FakeEngine:
 
     def start(self, draw: st.DrawFn) -> None:
         """Empty the sampler. Its slots and graphs keep what earlier requests left in them."""
-        self._scope = replace(self._scope, favourites=draw(favourites(self._scope.vocab_size)))
+        self._scope = replace(self._scope, favourites=draw(favourites(self._scope)))
         self._player.call("release_all")
         self._admitted, self._evicted, self._rows = {}, [], []
         if self._scope.offers("capture"):
@@ -133,7 +133,7 @@ class FakeEngine:
     def verify(self, draw: st.DrawFn) -> None:
         shape = len(self._rows), between(draw, 2, 4)
         scores, masks = draw(logits(self._scope, *shape)), draw(occasional_bitmasks(self._scope, *shape))
-        twin = partial(Row, preset=self._conventions)
+        twin = partial(Row, preset=self._conventions, **self._scope.history_options)
         drafts = [
             draw(
                 likely_drafts(

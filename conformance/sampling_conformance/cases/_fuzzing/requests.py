@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from hypothesis import strategies as st
 
-from sampling_core import Capabilities, Request, SamplingParams
+from sampling_core import Capabilities, Request, SamplingParams, ThinkingMarkers
 
 from .._case import offers
 
@@ -31,12 +31,17 @@ _PENALTIES: dict[str, _Values] = {
     "frequency_penalty": ([-0.5, -0.01, 0.003, 0.1, 0.5, 1, 2], [-3e38, -1e4, 1e-40, 1e4, 1e36, 3e38]),
     "presence_penalty": ([-2, -0.5, 0.3, 0.5, 1, 2], [-3e38, -1e4, 1e-40, 1e4, 3e38]),
 }
+_DRY: dict[str, _Values] = {
+    "dry_multiplier": ([0.1, 0.8, 0.8, 2, 5], [1e-40, 1e4, 3e38]),
+    "dry_base": ([1.05, 1.75, 2], [1, 1 + 2**-23, 1e4, 3e38]),
+}
 _BIASES = ([-3.0, -1.0, -0.25, 0.1, 0.5, 2.0, 4.0, -math.inf], [0.0, -100.0, 100.0, 1e-40, -3e38, 3e38])
 # The list is short, so that live requests often share a seed, or 32 of its bits.
 _SEEDS = [0, 0, 1, -2, 2**31, 2**32, 2**32 + 1, -(2**63), 2**64 - 1]
 # Lengths for a run of one token. They lie around 128, where a ring buffer of recent tokens wraps, and around
 # 256 and 2,048, above which bfloat16 and float16 cannot count exactly.
 _LONG_RUNS = [14, 120, 127, 255, 257, 259, 301, 1001, 2049]
+_LOOP_LENGTHS = [1, 2, 3, 5, 5, 8, 13, 40, 300]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,11 +55,20 @@ class Scope:
     max_requests: int
     max_rows: int
     capabilities: Capabilities
+    history_window: int = 2048
+    thinking: ThinkingMarkers | None = None
+    percent_ordered: int = 10
+    """How often a request gets each stage that reads the history in order, if the backend has it."""
     favourites: tuple[int, ...] = (0,)
     """The few tokens that logits, histories, biases and bans mostly use."""
 
     def offers(self, feature: str) -> bool:
         return offers(self.capabilities, feature)
+
+    @property
+    def history_options(self) -> dict[str, Any]:
+        """As the sampler and the twin take them."""
+        return {"history_window": self.history_window, "thinking": self.thinking}
 
 
 def chance(draw: st.DrawFn, percent: int) -> bool:
@@ -72,12 +86,15 @@ def bulk_random(draw: st.DrawFn) -> np.random.Generator:
 
 
 @st.composite
-def favourites(draw: st.DrawFn, vocab_size: int) -> tuple[int, ...]:
+def favourites(draw: st.DrawFn, scope: Scope) -> tuple[int, ...]:
     """Five tokens, of which some lie at the edge of a word, a tile or the vocabulary."""
+    vocab_size = scope.vocab_size
     edges = [0, vocab_size - 1, vocab_size - 1]
     edges += [token for bits in range(4, 21) for token in (2**bits - 1, 2**bits) if token < vocab_size]
     anywhere = st.integers(0, vocab_size - 1)
-    return tuple(draw(anywhere if index < 3 else st.sampled_from(edges)) for index in range(5))
+    drawn = tuple(draw(anywhere if index < 3 else st.sampled_from(edges)) for index in range(5))
+    # With these among them, requests open and close thoughts by their own draws.
+    return drawn if scope.thinking is None else (scope.thinking.start[-1], scope.thinking.end[-1], *drawn[2:])
 
 
 def token(draw: st.DrawFn, scope: Scope) -> int:
@@ -90,6 +107,19 @@ def tokens(draw: st.DrawFn, scope: Scope, fewest: int, most: int) -> list[int]:
     return [token(draw, scope) for _ in range(between(draw, fewest, most))]
 
 
+def phrase(draw: st.DrawFn, scope: Scope) -> list[int]:
+    """Tokens whose order matters: a loop, or the whole or a part of a marker."""
+    if scope.thinking is not None and chance(draw, 60):
+        start, end, forced_end = scope.thinking.start, scope.thinking.end, scope.thinking.forced_end
+        marker = draw(st.sampled_from([start, start, start, end, forced_end]))
+        return list(marker[: between(draw, 1, len(marker))] if chance(draw, 30) else marker)
+    return _loop(draw, scope, draw(st.sampled_from(_LOOP_LENGTHS)))
+
+
+def _loop(draw: st.DrawFn, scope: Scope, length: int) -> list[int]:
+    return (tokens(draw, scope, 1, 4) * length)[:length]
+
+
 @st.composite
 def requests(draw: st.DrawFn, scope: Scope, request_id: Hashable) -> Request:
     prompt, output = tokens(draw, scope, 0, 4), tokens(draw, scope, 0, 4)
@@ -99,6 +129,17 @@ def requests(draw: st.DrawFn, scope: Scope, request_id: Hashable) -> Request:
         output = [token(draw, scope)] * draw(st.sampled_from(_LONG_RUNS)) + output
     if chance(draw, 10):
         output = bulk_random(draw).integers(scope.vocab_size, size=between(draw, 1, 200)).tolist() + output
+    if scope.offers("ordered_history") and chance(draw, 2 * scope.percent_ordered):
+        output += [each for _ in range(between(draw, 1, 3)) for each in phrase(draw, scope)]
+        if chance(draw, 30):
+            # In no order, two tokens give repeats of many lengths at once.
+            output += bulk_random(draw).choice(tokens(draw, scope, 2, 2), 40).tolist()
+        elif scope.history_window > 128 and chance(draw, 50):
+            # This loop has repeats of about the most tokens that count.
+            output += _loop(draw, scope, between(draw, 120, 140))
+        if chance(draw, 40):
+            cut = max(len(output) - between(draw, 0, 4), 0)
+            prompt, output = prompt + output[:cut], output[cut:]
     seed = draw(st.sampled_from(_SEEDS) if chance(draw, 50) else st.integers(0, 2**64 - 1))
     return Request(request_id, draw(parameters(scope, seed, output)), prompt, output)
 
@@ -140,12 +181,32 @@ def parameters(draw: st.DrawFn, scope: Scope, seed: int | None, output: Sequence
     # Logprobs show far more of a row than its token does.
     if chance(draw, 80) and scope.offers("logprobs"):
         fields["logprobs"] = draw(st.sampled_from([0, 1, 3, 8, MAX_LOGPROBS, MAX_LOGPROBS]))
+    if scope.offers("ordered_history") and chance(draw, scope.percent_ordered):
+        fields |= {name: number(*values) for name, values in _DRY.items()}
+        if chance(draw, 15):  # Most repeats are short, and these make even a short one overflow float32.
+            fields |= {"dry_multiplier": 1e30, "dry_base": 1e10}
+        fields["dry_allowed_length"] = int(number([1, 1, 2, 2, 3], [127, 128]))
+        fields |= _window_and_list(draw, scope, "dry_window", "dry_breaker_ids")
+    if scope.offers("ordered_history") and chance(draw, scope.percent_ordered):
+        fields["no_repeat_ngram_size"] = int(number([1, 2, 2, 3, 3, 4], [30, 128]))
+        fields |= _window_and_list(draw, scope, "no_repeat_ngram_window", "no_repeat_ngram_exempt_ids")
+    if scope.thinking is not None and chance(draw, 80):
+        fields["thinking_token_budget"] = int(number([0, 1, 2, 3, 5, 8], [len(output), 300, 2**40]))
     return SamplingParams(**fields)
 
 
+def _window_and_list(draw: st.DrawFn, scope: Scope, window: str, ids: str) -> dict[str, Any]:
+    size = min(draw(st.sampled_from([1, 2, 3, 4, 5, 8, 130])), scope.history_window)
+    return {
+        window: size if chance(draw, 40) else None,
+        ids: tokens(draw, scope, 1, 2) if chance(draw, 40) else None,
+    }
+
+
 def _bad_word(draw: st.DrawFn, scope: Scope, output: Sequence[int]) -> list[int]:
-    length = draw(st.sampled_from([0, 0, 1, 1, 2, 3, 15]))
+    is_long = scope.offers("ordered_history") and chance(draw, scope.percent_ordered)
+    length = draw(st.sampled_from([16, 17, 140, 500] if is_long else [0, 0, 1, 1, 2, 3, 15]))
     begun = list(output[-length:]) if length else []
     if begun and chance(draw, 20):
         begun[0] = token(draw, scope)  # The word then just misses the output.
-    return (begun + tokens(draw, scope, 1, 2))[:16]
+    return (begun + tokens(draw, scope, 1, 2))[: None if is_long else 16]

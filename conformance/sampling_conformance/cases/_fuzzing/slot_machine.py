@@ -32,13 +32,14 @@ class FakeSlotEngine:
 
     def __init__(self, player: Player, scope: Scope, conventions: str) -> None:
         self._player, self._scope = player, scope
-        self._twin = partial(Row, preset=conventions, min_tokens_yields=scope.offers("min_tokens_yields"))
+        yields = scope.offers("min_tokens_yields")
+        self._twin = partial(Row, preset=conventions, min_tokens_yields=yields, **scope.history_options)
         self._live = player.shadow.requests
 
     def run_round(self, draw: st.DrawFn) -> None:
         """Run every rule that the backend has the feature for, in a drawn order."""
         if not self._live or chance(draw, 20):
-            self._scope = replace(self._scope, favourites=draw(favourites(self._scope.vocab_size)))
+            self._scope = replace(self._scope, favourites=draw(favourites(self._scope)))
             self.admit(draw)
         rules = self.rules()
         while rules:

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from ...spec.live_requests import LiveRequest
 from ...spec.twin import Floats, Row
-from .requests import Scope, between, bulk_random, chance, token, tokens
+from .requests import Scope, between, bulk_random, chance, phrase, token, tokens
 
 Random = np.random.Generator
 
@@ -115,6 +115,11 @@ def appended_ids(draw: st.DrawFn, scope: Scope, rows: int, most: int) -> torch.T
     count = most if chance(draw, 10) else between(draw, 1, 3)
     choices = [token(draw, scope) for _ in range(8)] + [-1, -1, scope.vocab_size]
     ids = torch.from_numpy(bulk_random(draw).choice(choices, size=(rows, count)))
+    if scope.thinking is not None:
+        for row in ids:
+            if chance(draw, 40):
+                ending = phrase(draw, scope)[-count:]
+                row[count - len(ending) :] = torch.tensor(ending)
     ids = ids.to(draw(st.sampled_from([torch.int32, torch.int64])))
     return ids[:, 0] if count == 1 else ids
 
