@@ -18,3 +18,12 @@ def peaked_row(rng, vocab_size):
 def leaders(row, count):
     """The best tokens: only penalties and biases on these can change a draw."""
     return np.argsort(-row, kind="stable")[:count].tolist()
+
+
+def repetitive_history(rng, vocab_size, length):
+    """Pieces of up to 40 tokens, of which most are copies of earlier ones."""
+    few, history = rng.choice(vocab_size, rng.choice([3, 8, vocab_size]), replace=False), []
+    while len(history) < length:
+        start = rng.integers(len(history) + 1)
+        history += [*rng.choice(few, rng.integers(1, 4)).tolist(), *history[start : start + rng.integers(41)]]
+    return history[:length]

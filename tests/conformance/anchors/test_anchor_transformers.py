@@ -6,12 +6,12 @@
 import numpy as np
 import pytest
 import torch
-from anchor_rows import leaders, peaked_row, random_row
-from transformers import GenerationConfig, GPT2Config, GPT2LMHeadModel
+from anchor_rows import leaders, peaked_row, random_row, repetitive_history
+from transformers import GenerationConfig, GPT2Config, GPT2LMHeadModel, NoRepeatNGramLogitsProcessor
 
 from sampling_conformance.spec.judge import Judge
 from sampling_conformance.spec.twin import Row
-from sampling_core import Request, Sampler, SamplingParams
+from sampling_core import SamplingParams
 
 VOCAB_SIZE = 1_003
 STEPS = 8
@@ -41,29 +41,6 @@ def generate(script, prompt, **settings):
         result = model.generate(inputs, attention_mask=torch.ones_like(inputs), generation_config=config)
     output = result.sequences[0, len(prompt) :].tolist()
     return [(output[:step], scores[0].numpy()) for step, scores in enumerate(result.scores)]
-
-
-def by_specification(row):
-    return row.adjusted, row.reported.logprobs
-
-
-def by_torch_ref(row):
-    size = len(row.logits)
-    options = {"conventions": row.preset, "logprobs_mode": "processed", "max_logprobs": size}
-    with Sampler("torch_ref", vocab_size=size, max_requests=1, device="cpu", **options) as sampler:
-        sampler.prepare_step([Request(0, row.params, row.prompt, row.output)])
-        logits = torch.from_numpy(row.logits)[None]
-        adjusted, result = sampler.apply_penalties(logits), sampler.step(logits)
-    listed = result.top_ids[0] >= 0
-    logprobs = np.full(size, -np.inf)
-    logprobs[result.top_ids[0, listed].numpy()] = result.top_logprobs[0, listed].numpy()
-    return adjusted[0].numpy(), logprobs
-
-
-@pytest.fixture(params=[by_specification, by_torch_ref], ids=["specification", "torch_ref"])
-def ours(request):
-    """Gives a row's adjusted logits, and the logprobs that its draw follows."""
-    return request.param
 
 
 def our_row(logits, prompt, output, **params):
@@ -128,6 +105,27 @@ def test_the_rows_tell_this_presets_order_of_filters_from_the_default():
     _, theirs = generate(script, prompt, do_sample=True, top_k=0, **filters, **settings)[0]
     by_default = Row(script[0], SamplingParams(**filters, **params), prompt)
     assert by_default.kept.tolist() != alive(theirs)
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 5, 30])
+def test_ngram_bans_are_theirs(ours, size):
+    rng, with_bans = np.random.default_rng(size), 0
+    for length in [*range(1, 8), *rng.integers(8, 2049, 93).tolist()]:
+        history, logits, cut = repetitive_history(rng, 50, length), random_row(rng, 50), rng.integers(length)
+        theirs = NoRepeatNGramLogitsProcessor(size)(torch.tensor([history]), torch.tensor(logits)[None])[0]
+        row = our_row(logits, history[:cut], history[cut:], no_repeat_ngram_size=size)
+        assert ours(row)[0].tolist() == theirs.tolist()
+        with_bans += bool(theirs.isinf().any())
+    assert with_bans >= 5
+
+
+def test_ngram_bans_follow_their_generate(ours):
+    base = peaked_row(np.random.default_rng(0), VOCAB_SIZE)
+    prompt = leaders(base, 2) * 2
+    steps = generate([base] * 30, prompt, do_sample=False, no_repeat_ngram_size=3)
+    for output, theirs in steps:
+        assert alive(ours(our_row(base, prompt, output, no_repeat_ngram_size=3))[0]) == alive(theirs)
+    assert len(set(steps[-1][0])) > 2
 
 
 def their_scores(logits, prompt=(0,), **settings):
