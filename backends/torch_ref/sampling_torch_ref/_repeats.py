@@ -47,7 +47,7 @@ def find_repeats(windows: Tensor, shortest: list[int], spared: Tensor | None = N
     rows, places = (counts if spared is None else counts & ~spared).nonzero(as_tuple=True)
     # A token may stand at several places, and the longest repeat is the one that holds.
     size = BackendConfig.max_vocab_size
-    pairs, pair_of_place = (rows * size + windows[rows, places]).unique(return_inverse=True)
+    pairs, pair_of_place = torch.unique(rows * size + windows[rows, places], return_inverse=True)
     longest = torch.zeros_like(pairs).scatter_reduce_(0, pair_of_place, lengths[rows, places], "amax")
     return Repeats(pairs // size, pairs % size, longest)
 

@@ -221,7 +221,7 @@ def tours(
 
     for go, own_clauses, features in _TOURS:
         for profile, mode, size, rows, depth in _VARIANTS:
-            most_rows = rows * {_in_packed_chains: depth, _in_trees: 2 * depth - 1}.get(go, 1)
+            most_rows = rows * (2 * depth - 1 if go is _in_trees else depth if go is _in_packed_chains else 1)
             yield Case(
                 name=f"{area}.hold{go.__name__}.{mode}-{size}",
                 clauses=(*clauses, "6.1" if mode == "raw" else "6.2", *own_clauses),

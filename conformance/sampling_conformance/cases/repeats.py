@@ -145,14 +145,16 @@ def an_ngram_cannot_come_twice(trial: Trial) -> None:
 @CASES.add("2.7", "2.8", needs=Needs(features=_ORDERED, vocab_size=5, rows=3))
 def each_stage_has_its_own_window_and_list(trial: Trial) -> None:
     row, history = [0, 0, 0, 2, 0.5], [1, 2, 3, 1, 2, 4, 1, 2]
-    lists = {"dry_breaker_ids": [3], "no_repeat_ngram_exempt_ids": [4]}
+
+    def both(token: int, adjusted: list[float], **params: Any) -> Example:
+        return Example(
+            row, _dry(no_repeat_ngram_size=3, **params), token, history, adjusted=[0, 0, 0, *adjusted]
+        )
+
     examples = [
-        Example(row, _dry(no_repeat_ngram_size=3, **more), token, history, adjusted=[0, 0, 0, *adjusted])
-        for more, token, adjusted in [
-            ({"no_repeat_ngram_window": 5}, 3, [1, -INF]),
-            ({"dry_window": 5, "no_repeat_ngram_exempt_ids": [3, 4]}, 3, [2, -0.5]),
-            (lists, 0, [-INF, -0.5]),
-        ]
+        both(3, [1, -INF], no_repeat_ngram_window=5),
+        both(3, [2, -0.5], dry_window=5, no_repeat_ngram_exempt_ids=[3, 4]),
+        both(0, [-INF, -0.5], dry_breaker_ids=[3], no_repeat_ngram_exempt_ids=[4]),
     ]
     ExampleBatch(trial, "2.8", examples).step()
 
@@ -166,13 +168,18 @@ def _declare_filters(size: int) -> None:
     )
     def a_stage_may_take_the_best_tokens_or_all(trial: Trial) -> None:
         taken, next_best = [size - 1, 1, size // 2], size // 3
-        banning = {"no_repeat_ngram_size": 1, "seed": seed_favouring(next_best, position=6)}
-        lowering = banning | {"no_repeat_ngram_size": 0, "dry_multiplier": 512, "dry_allowed_length": 1}
+        banning: dict[str, Any] = {"no_repeat_ngram_size": 1, "seed": seed_favouring(next_best, position=6)}
+        lowering: dict[str, Any] = banning | {
+            "no_repeat_ngram_size": 0,
+            "dry_multiplier": 512,
+            "dry_allowed_length": 1,
+        }
         history = [0, taken[0], 0, taken[1], 0, taken[2], 0]
         high = spikes(size, dict.fromkeys(taken, 64.0) | {next_best: 1})
         infinite, alone = np.where(high == 64, INF, high), np.where(high == 64, high, -INF)
         examples = []
-        for filters in ({"temperature": 0}, {"top_k": 2}, {}):
+        kinds: list[dict[str, Any]] = [{"temperature": 0}, {"top_k": 2}, {}]
+        for filters in kinds:
             examples += [
                 Example(infinite, SamplingParams(**banning, **filters), next_best, history),
                 Example(alone, SamplingParams(**banning, **filters), 0, history, status=Status.EMPTY),

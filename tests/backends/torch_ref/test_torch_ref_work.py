@@ -82,6 +82,18 @@ def test_penalties_touch_only_the_seen_tokens_of_penalized_rows():
     assert operations_of(random_rows(3), params)["div"] == [3]
 
 
+def test_the_search_for_repeats_reads_the_history_and_not_the_room_for_it():
+    def largest(history_window):
+        sampler = Sampler("torch_ref", vocab_size=8, max_requests=1, history_window=history_window)
+        params = SamplingParams(temperature=0, dry_multiplier=1, no_repeat_ngram_size=3)
+        sampler.prepare_step([Request(0, params, prompt=[1, 2, 3] * 10)])
+        with Operations() as operations:
+            sampler.apply_penalties(torch.zeros(1, 8))
+        return max(max(calls) for calls in operations.sizes.values())
+
+    assert largest(2**20) == largest(30)
+
+
 def test_only_rows_that_ask_for_logprobs_pay_for_them():
     params = [SamplingParams(temperature=0, logprobs=count) for count in (None, 0, None)]
     sizes = operations_of(random_rows(3), params)

@@ -171,6 +171,13 @@ def test_a_fault_that_needs_earlier_calls_is_shrunk_to_a_program_that_shows_it(b
     exec(source.replace(backend, "sound"), {})
 
 
+def test_a_fault_in_thinking_comes_with_a_script_that_has_the_markers():
+    script = first_failure([case for case in FIXED if "2.10" in case.clauses], "BudgetIsOneTooLarge").script
+    with pytest.raises(Mismatch, match=r"clause 2\.10"):
+        exec(script, {})
+    exec(script.replace("BudgetIsOneTooLarge", "engines"), {})
+
+
 def test_the_fuzzing_draws_every_parameter():
     """A new one goes into `parameters` in _fuzzing/requests.py, and its feature into a sound backend."""
     sizes = {"vocab_size": 40, "width": 40, "max_requests": 1, "max_rows": 1}
