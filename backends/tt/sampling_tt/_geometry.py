@@ -69,8 +69,12 @@ class Geometry:
         return layout.ARRAYS_OFFSET + 4 * array * self.array_pitch
 
     @property
-    def breakers_offset(self) -> int:
+    def bias_starts_offset(self) -> int:
         return self.array_offset(Array.BIAS_VALUES) + 4 * self.bias_room
+
+    @property
+    def breakers_offset(self) -> int:
+        return self.bias_starts_offset + 4 * round_up(self.array_pitch // layout.BIAS_GROUP, PATCH_WORDS)
 
     @property
     def repeats_offset(self) -> int:

@@ -62,10 +62,10 @@ BANNED_REPEAT = 2**REPEAT_SHIFT - 1
 """Stands in place of L for a token that 2.8 bans."""
 
 # A slot is one page of the state tensor. These are the offsets of its parts, in bytes. After the arrays come
-# the breakers, the repeats, the ring, the summaries, the shortlists, the plan and a second header, at offsets
-# that depend on the sampler's sizes: see `_geometry.py`. The rows of `score` and `draw` have no request. They
-# borrow a slot's room for summaries, which no request needs between steps, and put their settings in that
-# second header.
+# the bias starts, the breakers, the repeats, the ring, the summaries, the shortlists, the plan and a second
+# header, at offsets that depend on the sampler's sizes: see `_geometry.py`. The rows of `score` and `draw`
+# have no request. They borrow a slot's room for summaries, which no request needs between steps, and put
+# their settings in that second header.
 SETTINGS_OFFSET = 0
 PROGRESS_OFFSET = SETTINGS_OFFSET + PATCH_BYTES
 HEADER_BYTES = PROGRESS_OFFSET + PATCH_BYTES
@@ -83,19 +83,21 @@ class Array(enum.IntEnum):
     """A bit for each token, which is 0 while the token is banned."""
     HAS_BIAS = 1
     """A bit for each token."""
-    BIAS_START = 2
-    """For each chunk, how many biased tokens come before it."""
-    SEEN = 3
+    SEEN = 2
     """A bit for each token of the prompt or the output."""
-    EXEMPT = 4
+    EXEMPT = 3
     """A bit for each token that 2.8 never bans."""
-    COUNTS = 5
+    COUNTS = 4
     """For each token, twice its count in the output, plus 1 if it is in the prompt.
 
     The counts of a chunk with no SEEN bit are left over from earlier requests, and are never read.
     """
-    BIAS_VALUES = 5 + CHUNK
+    BIAS_VALUES = 4 + CHUNK
     """The float32 biases, in the order of their tokens."""
+
+
+BIAS_GROUP = 4
+"""For each group of this many chunks, the *bias starts* say how many biased tokens come before it."""
 
 
 class Flag(enum.IntFlag):
@@ -339,6 +341,7 @@ class Arguments(NamedTuple):
     processed_logprobs: bool = False
     array_pitch: int = 0
     bias_room: int = 0
+    bias_starts_offset: int = 0
     breakers_offset: int = 0
     repeats_offset: int = 0
     ring_offset: int = 0

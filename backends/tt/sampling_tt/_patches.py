@@ -92,8 +92,8 @@ def _settings(
         own = _within(settings.bias_ids, shard)
         ids = settings.bias_ids[own].astype(np.int64) - shard.start
         yield _patches_at(geometry.array_offset(Array.HAS_BIAS), _bitset(ids, geometry))
-        starts = np.searchsorted(ids, np.arange(geometry.array_pitch) * CHUNK)
-        yield _patches_at(geometry.array_offset(Array.BIAS_START), starts)
+        starts = np.searchsorted(ids, np.arange(0, geometry.array_pitch, layout.BIAS_GROUP) * CHUNK)
+        yield _patches_at(geometry.bias_starts_offset, starts)
         yield _patches_at(geometry.array_offset(Array.BIAS_VALUES), settings.bias_values[own].view(np.uint32))
 
 

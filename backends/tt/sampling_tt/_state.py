@@ -58,6 +58,7 @@ class State:
             processed_logprobs=config.processed_logprobs,
             array_pitch=geometry.array_pitch,
             bias_room=geometry.bias_room,
+            bias_starts_offset=geometry.bias_starts_offset,
             breakers_offset=geometry.breakers_offset,
             repeats_offset=geometry.repeats_offset,
             ring_offset=geometry.ring_offset,

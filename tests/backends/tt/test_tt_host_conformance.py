@@ -18,6 +18,11 @@ FUZZ = [
     ("fuzz/engine-tt-metal-processed-515", 2),
     ("fuzz/slots-tokenspeed-raw-33", 2),
     ("fuzz/drafts-transformers-processed-65", 2),
+    ("fuzz/steps-vllm-processed-11", 1),
+    ("fuzz/drafts-vllm-processed-17001", 2),
+    ("repeats.a_ring_may_wrap_many_times", 1),
+    ("repeats.the_largest_window", 1),
+    ("thinking.markers_of_64_tokens", 2),
     ("trees.a_tree_may_be_deeper_than_any_pending_tokens", 1),
     ("without_requests.a_row_draws_what_a_request_with_its_parameters_would.vllm-9001", 1),
 ]

@@ -33,7 +33,8 @@ public:
         }
         if (flags_ & Flag::kBiased) {
             open_array(has_bias_, Array::kHasBias, arguments.array_pitch);
-            open_array(bias_start_, Array::kBiasStart, arguments.array_pitch);
+            bias_starts_.open(
+                arguments.state, row.slot(), arguments.bias_starts_offset, arguments.array_pitch / kBiasGroup);
             open_array(bias_values_, Array::kBiasValues, arguments.bias_room);
         }
         if (flags_ & Flag::kRepeats) {
@@ -81,10 +82,7 @@ private:
         if (repeat_length == kBannedRepeat) return kMinusInfinityBits;
         if ((bits & kInfinityBits) == kInfinityBits) return bits;
         const uint32_t history = masks.seen >> lane & 1 ? counts_[chunk * kChunk + lane] : 0;
-        // Biases are stored without gaps, so a token's place among them is the number of biased tokens before it.
-        const uint32_t earlier = masks.biased & ((1u << lane) - 1);
-        const uint32_t bias =
-            masks.biased >> lane & 1 ? bias_values_[bias_start_[chunk] + __builtin_popcount(earlier)] : 0;
+        const uint32_t bias = masks.biased >> lane & 1 ? bias_of(chunk, masks.biased & ((1u << lane) - 1)) : 0;
         const bool recurs = history && flags_ & Flag::kRepetition;
         if (bias && !(flags_ & Flag::kBiasAfterPenalties)) bits = add(bits, real_of(bias));
         if (recurs && !(flags_ & Flag::kRepetitionAfterCounts)) bits = apply_repetition(bits);
@@ -99,6 +97,16 @@ private:
         if (recurs && flags_ & Flag::kRepetitionAfterCounts) bits = apply_repetition(bits);
         if (bias && flags_ & Flag::kBiasAfterPenalties) bits = add(bits, real_of(bias));
         return repeat_length ? add(bits, -losses_[repeat_length - 1]) : bits;
+    }
+
+    // Biases are stored without gaps, so a token's place among them is the number of biased tokens before it. `earlier`
+    // has those of its own chunk.
+    uint32_t bias_of(uint32_t chunk, uint32_t earlier) {
+        uint32_t place = bias_starts_[chunk / kBiasGroup];
+        for (const uint32_t *word = &has_bias_[chunk], *const first = word - chunk % kBiasGroup;; earlier = *--word) {
+            if (earlier) place += __builtin_popcount(earlier);
+            if (word == first) return bias_values_[place];
+        }
     }
 
     [[gnu::noinline]] static uint32_t add(uint32_t bits, Real term) {
@@ -116,7 +124,7 @@ private:
     uint32_t last_count_;  // Most tokens have the same count as the last one, and so the same penalty.
     Real last_penalty_;
     uint32_t grammar_words_;  // kNone if there is no bitmask
-    Window<uint32_t, Size> seen_, allowed_, has_bias_, bias_start_, bias_values_, grammar_;
+    Window<uint32_t, Size> seen_, allowed_, has_bias_, bias_starts_, bias_values_, grammar_;
     Window<uint32_t, kChunk> counts_;
     Window<Real, 16> losses_;
     RepeatList repeats_;

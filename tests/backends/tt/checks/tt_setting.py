@@ -40,7 +40,7 @@ def long_request(vocab_size):
         no_repeat_ngram_size=2,
         no_repeat_ngram_exempt_ids=[2],
     )
-    return Request("long", params, prompt=[token % vocab_size for token in range(200)], output=[5, 1])
+    return Request("long", params, prompt=list(range(200)), output=[5, 1])
 
 
 def random_logits(rows, width, seed=0):
