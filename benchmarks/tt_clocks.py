@@ -30,6 +30,7 @@ ALL_MODES = MODES | {
 }
 DEFAULT_MODES = ["greedy", "greedy+penalties", "full", "full+bitmask", "min-p", "temperature", "top-p"]
 DEFAULT_MODES += ["full+logprob", "top-p+penalties", "full+dry", "full+ngram", "full+budget"]
+DEFAULT_MODES += ["greedy+dry-loop", "top-p+dry", "dry-32768"]
 
 
 def measure(call_name: str, batch: Batch, mesh: Any, cores: Any) -> tuple[int, int]:
