@@ -78,9 +78,8 @@ class Groups:
         )
 
     def packed_drafts(self, inputs: Tensor, offsets: Tensor, positions: int) -> Pending:
-        """A request's drafts start one row after its logits, since no draft leads to its first row."""
         return Pending(
-            start=inputs[1:],
+            start=inputs,
             row_stride=inputs.stride(0),
             token_stride=inputs.stride(0),
             token_count=positions - 1,

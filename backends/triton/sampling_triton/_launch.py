@@ -23,7 +23,7 @@ from ._kernels.scan import scan
 from ._kernels.score import finish_scored, scan_scored
 from ._kernels.summaries import THREADS, WARP
 from ._kernels.upload import start_moving_bans, write_plan
-from ._kernels.write_adjusted import PROGRAM_TOKENS, write_adjusted, write_outlook, write_stop_ids
+from ._kernels.write_adjusted import PROGRAM_TOKENS, write_adjusted, write_from_history, write_stop_ids
 from ._kernels.write_probs import write_probs
 from ._state import State
 from ._upload import SentPlan
@@ -71,7 +71,7 @@ class Launcher:
         self._finish_scored = row_kernel(finish_scored, _FINISH_WARPS, _PAIRED_FINISH_REGISTERS, False)
         self._follow = row_kernel(follow, 1, _LONE_FINISH_REGISTERS)
         self._write_probs = Kernel(write_probs)
-        self._write_outlook = row_kernel(write_outlook, _FINISH_WARPS, _PAIRED_FINISH_REGISTERS, False)
+        self._write_from_history = Kernel(write_from_history, num_warps=_SCAN_WARPS)
         self._write_adjusted = Kernel(write_adjusted)
         self._write_stop_ids = Kernel(write_stop_ids)
         self._append = Kernel(append)
@@ -96,7 +96,7 @@ class Launcher:
         variant = aligned, variant_of(source), variant_of(target)
         programs = row_count * self._row_shares
         with self._on_device as stream:
-            self._write_outlook.launch(variant, (row_count, 1, 1), stream, arguments)
+            self._write_from_history.launch(variant, (row_count, 1, 1), stream, arguments)
             self._write_adjusted.launch(variant, (programs, 1, 1), stream, arguments)
             if yields:
                 self._write_stop_ids.launch(variant, (row_count, 1, 1), stream, arguments)

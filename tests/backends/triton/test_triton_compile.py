@@ -12,7 +12,7 @@ KERNELS = {
     "scan",
     "finish",
     "write_adjusted",
-    "write_outlook",
+    "write_from_history",
     "write_stop_ids",
     "keep",
     "scan_scored",

@@ -29,7 +29,7 @@ class Program(NamedTuple):
     )  # where the row starts in the logits. Only `verify_packed` makes it other than `row`.
     position: tl.tensor
     positions: tl.tensor  # how many the row has. A program at a later one has no logits.
-    first_pending: tl.tensor  # where the row's pending tokens start. Only a tree makes it other than 0.
+    first_pending: tl.tensor  # where the row's pending tokens start. It is 0 outside `verify_packed`.
     pending_count: tl.tensor  # how many of them come before this position
 
 
@@ -75,8 +75,11 @@ def locate(pending: Pending, SPECULATES: tl.constexpr) -> Program:
             source_row = tl.where(has_logits, first, 0).to(tl.int64)
             positions = tl.where(has_logits, tl.minimum(end - first, positions), 0)
         pending_count = pending.token_count - (pending.positions - 1 - position)
-        zero = tl.zeros((), tl.int32)
-        program = Program(number.to(tl.int64), row, source_row, position, positions, zero, pending_count)
+        # No draft leads to a packed row's first position, so its drafts start one row after its logits.
+        first_pending = tl.where(pending.offset_words != 0, 1, 0)
+        program = Program(
+            number.to(tl.int64), row, source_row, position, positions, first_pending, pending_count
+        )
     else:
         program = program_of_row(number)
     return program

@@ -63,7 +63,7 @@ def finish(
     """The grid is (rows * positions,)."""
     if OVERLAPS:
         gdc_launch_dependents()
-    program = locate(pending, SPECULATES)
+    program = locate(pending, SPECULATES and trees is None)
     verifies = (outputs.commit != 0) & SPECULATES
     is_packed = as_mask(pending.offset_words != 0) & SPECULATES
     report = report_of(outputs, program.number)
@@ -84,10 +84,6 @@ def finish(
         )
         if WRITES_PROBS or JUDGES_DRAFTS:
             row = for_weighing(row)
-        forced = tl.full((), -1, tl.int32)
-        if ADJUSTS and params is None:
-            # This comes first, while few values have to outlive its call.
-            forced = look_back(row, slots, True, OVERLAPS)
         filters = load_filters(row.slot)
         scale = as_float(tl.load(row.slot + SCALE))
         top_n = tl.load(row.slot + LOGPROBS)
@@ -97,6 +93,9 @@ def finish(
         if OVERLAPS:
             gdc_wait()  # All of the above ran beside the scan, which writes nothing that it reads.
 
+        forced = tl.full((), -1, tl.int32)
+        if ADJUSTS and params is None:
+            forced = look_back(row, slots)
         token, is_forced = tl.maximum(forced, 0), forced >= 0
         ranking, has_nan = rank_row(row, slots, is_forced, scale, stream, length, YIELDS and ADJUSTS)
         status = tl.where((ranking.best == -INF) & ~is_forced, EMPTY, tl.where(has_nan, NAN, OK))

@@ -88,7 +88,7 @@ def keep(
         row = open_row(program, own_logits, own_bitmask, pending, scratch, slots, slot_number, True, False)
         length = output_length(row.slot)
         stream = noise_stream(row.slot, length, rows, program)
-        forced, scale = look_back(row, slots, True, False), as_float(tl.load(row.slot + SCALE))
+        forced, scale = look_back(row, slots), as_float(tl.load(row.slot + SCALE))
         ranking = rank_row(row, slots, forced >= 0, scale, stream, length, YIELDS)[0]
         if forced >= 0:
             tl.debug_barrier()

@@ -100,6 +100,16 @@ def _write_page(
     return tl.max(tl.where((keys == listing.drawn_key) & (keys > NO_KEY), places + 1, 0))
 
 
+@triton.jit
+def _rank_at_minus_inf(row: Row, token: tl.tensor) -> tl.tensor:
+    """A forced token may have a raw logit of -inf. Every lower id and higher logit then ranks before it."""
+    rank, start = token + 1, token + 1
+    while start < row.logits.length:
+        rank += count(load_logits(row.logits, start + tl.arange(0, SEGMENT), True).to(tl.float32) > -INF, 0)
+        start += SEGMENT
+    return rank
+
+
 @triton.jit(noinline=True)
 def _write_thoroughly(report: Report, ranking: Ranking, listing: Listing) -> tl.tensor:
     """Write a top-n list of any length, page by page. Returns the drawn token's rank, wherever it lies."""
@@ -110,7 +120,11 @@ def _write_thoroughly(report: Report, ranking: Ranking, listing: Listing) -> tl.
         length = gather_range(ranking, low, high)
         _write_page(report, ranking, listing, written, length, read_candidates(ranking.row, length, FEW))
         written, high = end, low - 1
-    return measure(ranking, tl.maximum(listing.drawn_key + 1, LOWEST_KEY), BY_WEIGHT=False).to(tl.int32) + 1
+    if listing.drawn_key < LOWEST_KEY:
+        rank = _rank_at_minus_inf(ranking.row, key_token(listing.drawn_key))
+    else:
+        rank = measure(ranking, listing.drawn_key + 1, BY_WEIGHT=False).to(tl.int32) + 1
+    return rank
 
 
 @triton.jit
@@ -132,21 +146,12 @@ def write_top(report: Report, ranking: Ranking, listing: Listing) -> tl.tensor:
     return rank
 
 
-@triton.jit(noinline=True)
-def _rank_at_minus_inf(row: Row, token: tl.tensor) -> tl.tensor:
-    """A forced token may have a raw logit of -inf. Every lower id and higher logit then ranks before it."""
-    rank, start = token + 1, token + 1
-    while start < row.logits.length:
-        rank += count(load_logits(row.logits, start + tl.arange(0, SEGMENT), True).to(tl.float32) > -INF, 0)
-        start += SEGMENT
-    return rank
-
-
 @triton.jit
 def _write(report: Report, ranking: Ranking, listing: Listing) -> None:
     rank = write_top(report, ranking, listing)
     tl.store(report.rank, rank)
-    tl.store(report.logprob, logprobs_of(ranking, listing.log_total, listing.drawn_key, rank))
+    logprob = logprobs_of(ranking, listing.log_total, listing.drawn_key, rank)
+    tl.store(report.logprob, tl.where(ranking.best == -INF, -INF, logprob))
 
 
 @triton.jit
@@ -160,9 +165,6 @@ def report_raw(
     floor = tl.full((), LOWEST_KEY, tl.int64)
     log_total = log_of_weight(row_weight(ranking, RAW_BLOCK_BEST))
     _write(report, ranking, Listing(drawn_key, top_n, floor, log_total))
-    if drawn_key < LOWEST_KEY:
-        tl.store(report.rank, _rank_at_minus_inf(row, token))
-        tl.store(report.logprob, -INF)
 
 
 @triton.jit(noinline=True)

@@ -13,9 +13,9 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .batch import PAST_L1
 from .layout import (
     BANNED,
+    BLOCK_CHUNKS,
     BREAKERS,
     DRY_ALLOWED_LENGTH,
     DRY_WINDOW,
@@ -26,16 +26,17 @@ from .layout import (
     NGRAM_SIZE,
     NGRAM_WINDOW,
 )
-from .numerics import INT32_MAX, INT32_MIN, as_mask, lowest_bit
+from .numerics import INT32_MAX, INT32_MIN, as_mask, lowest_bit, prefetch
 from .recent import Recent, tokens_back, wrap_down
 from .row import Row, slot_array
 
+# A program of the scan has a thread for each chunk of its block.
+THREADS = BLOCK_CHUNKS
 # A thread sifts a *stretch* of the ring, and keeps a bit for each of its tokens.
 STRETCH = tl.constexpr(32)
 # A thread loads this many tokens of a stretch at once, and compares this many tokens of a match at a time.
 LOADED = tl.constexpr(4)
 COMPARED = tl.constexpr(12)
-NO_FULL_MATCH = tl.constexpr(INT32_MAX.value << 32)
 
 
 class Rules(NamedTuple):
@@ -45,7 +46,7 @@ class Rules(NamedTuple):
     dry_allowed_length: tl.tensor
     ngram_window: tl.tensor
     ngram_length: tl.tensor  # n - 1
-    ends_in_breakers: tl.tensor  # whether the token at each distance up to MAX_MATCH is a breaker
+    after_breaker: tl.tensor  # the R of 2.7, up to MAX_MATCH
 
 
 class Found(NamedTuple):
@@ -53,9 +54,14 @@ class Found(NamedTuple):
 
     entries: tl.tensor
     length: tl.tensor
-    # The distance and the follower of the nearest match that is as long as it can count. No match that lies
-    # further back can do more to that token. A loop has thousands of those, and this spares comparing them.
+    # The distance of the nearest match that is as long as it can count, or INT32_MAX. No match that lies
+    # further back can do more to its follower. A loop has thousands of those, which need no comparing.
     full_match: tl.tensor
+
+
+@triton.jit
+def _token_back(recent: Recent, distance: tl.tensor) -> tl.tensor:
+    return tokens_back(recent, distance, as_mask(distance < INT32_MAX))
 
 
 @triton.jit
@@ -66,13 +72,14 @@ def _is_in(row: Row, BITSET: tl.constexpr, FLAG: tl.constexpr, tokens: tl.tensor
 
 @triton.jit
 def _load_rules(row: Row, recent: Recent) -> Rules:
-    distances = 1 + tl.arange(0, MAX_MATCH)
+    after = tl.arange(0, MAX_MATCH)
+    is_breaker = _is_in(row, IS_BREAKER, BREAKERS, tokens_back(recent, after + 1, after >= 0))
     return Rules(
         tl.minimum(tl.load(row.slot + DRY_WINDOW), recent.length),
         tl.load(row.slot + DRY_ALLOWED_LENGTH),
         tl.minimum(tl.load(row.slot + NGRAM_WINDOW), recent.length),
         tl.load(row.slot + NGRAM_SIZE) - 1,
-        _is_in(row, IS_BREAKER, BREAKERS, tokens_back(recent, distances, distances > 0)),
+        tl.min(tl.where(is_breaker, after, MAX_MATCH)),
     )
 
 
@@ -85,7 +92,7 @@ def _lengths_of(recent: Recent, distances: tl.tensor, limits: tl.tensor) -> tl.t
         for place in tl.static_range(COMPARED):
             back = done + place + 1
             earlier = tokens_back(recent, distances + back, is_open & (limits >= back))
-            is_same = (earlier >= 0) & (earlier == tokens_back(recent, back, as_mask(back > 0)))
+            is_same = (earlier >= 0) & (earlier == _token_back(recent, back))
             lengths += ((lengths == done + place) & is_same).to(tl.int32)
         done += COMPARED
     return lengths
@@ -97,13 +104,12 @@ def _add_matches(
 ) -> Found:
     """Measure one match for each thread, and list those that lower their followers."""
     followers = tokens_back(recent, distances, mask)
-    is_outdone = (followers == found.full_match.to(tl.int32)) & (distances > found.full_match >> 32)
+    is_outdone = (followers == _token_back(recent, found.full_match)) & (distances > found.full_match)
     mask = (followers >= 0) & ~is_outdone
     is_breaker = _is_in(row, IS_BREAKER, BREAKERS, followers)
     is_exempt = _is_in(row, IS_EXEMPT, EXEMPTIONS, followers)
 
-    after_breaker = tl.min(tl.where(rules.ends_in_breakers, tl.arange(0, MAX_MATCH), MAX_MATCH))
-    dry_limits = tl.minimum(rules.dry_window - distances, after_breaker)
+    dry_limits = tl.minimum(rules.dry_window - distances, rules.after_breaker)
     may_ban = distances + rules.ngram_length <= rules.ngram_window
     limits = tl.maximum(dry_limits, tl.where(may_ban, rules.ngram_length, 0))
     lengths = _lengths_of(recent, distances, tl.where(mask, limits, 0))
@@ -113,81 +119,117 @@ def _add_matches(
     lowers = (mask & (levels >= rules.dry_allowed_length)).to(tl.int32)
     places = found.length + tl.cumsum(lowers, 0) - 1
     tl.store(found.entries + places, (followers << 8) | levels, mask=lowers != 0)
-    full = tl.where(mask & (lengths == limits), (distances.to(tl.int64) << 32) | followers, NO_FULL_MATCH)
+    full = tl.where(mask & (lengths == limits), distances, INT32_MAX)
     return Found(found.entries, found.length + tl.sum(lowers), tl.minimum(found.full_match, tl.min(full)))
 
 
 @triton.jit
-def _load_stretches(recent: Recent, stretches: tl.tensor, mask: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The tokens of each thread's stretch, and each token's bit. The latest has the lowest bit.
-
-    Stretches count backwards from the one that holds the ring's head. The shape lets a thread load its own.
-    """
-    firsts = wrap_down((recent.head // STRETCH - stretches) * STRETCH, recent.ring_size) // STRETCH * STRETCH
-    lanes = tl.arange(0, STRETCH // LOADED)[None, :, None] * LOADED + tl.arange(0, LOADED)[None, None, :]
-    pointers = recent.ring + firsts[:, None, None] + lanes
-    tokens = tl.load(pointers, mask=mask[:, None, None], other=-1, cache_modifier=PAST_L1)
-    return tokens, 1 << (-lanes + STRETCH - 1)
+def _stretch_starts(recent: Recent, stretches: tl.tensor) -> tl.tensor:
+    """Stretches count backwards from the one that holds the ring's head."""
+    firsts = wrap_down((recent.head // STRETCH - stretches) * STRETCH, recent.ring_size)
+    return recent.ring + firsts // STRETCH * STRETCH
 
 
 @triton.jit
-def _places_of(token: tl.tensor, tokens: tl.tensor, bits: tl.tensor) -> tl.tensor:
-    return tl.sum(tl.sum(tl.where(tokens == token, bits, 0), 2), 1)
+def _places_of(token: tl.tensor, tokens: tl.tensor, lanes: tl.tensor) -> tl.tensor:
+    """A bit for each place of a stretch that holds this token. The latest place has the lowest bit."""
+    return tl.sum(tl.sum(tl.where(tokens == token, 1 << (-lanes + STRETCH - 1), 0), 2), 1)
 
 
 @triton.jit
 def _bits_past(nearest: tl.tensor, distance: tl.tensor) -> tl.tensor:
     """The bits of the matches that lie further back than `distance`, if bit 0 is the match at `nearest`."""
-    skipped = tl.minimum(tl.maximum(distance.to(tl.int64) + 1 - nearest, 0), STRETCH)
-    return (tl.full((), -1, tl.int64) << skipped).to(tl.int32)
+    skipped = tl.maximum(distance + 1 - nearest, 0)
+    return tl.where(skipped < STRETCH, -1 << (skipped & 31), 0)
 
 
 @triton.jit
-def _search_ring(found: Found, row: Row, recent: Recent, rules: Rules, THREADS: tl.constexpr) -> Found:
-    """Add the matches that end in the ring. A bit stands for the match whose last token is that bit's."""
+def _sift(
+    recent: Recent,
+    stretches: tl.tensor,
+    nearest: tl.tensor,
+    left: tl.tensor,
+    shortest: tl.tensor,  # No shorter match lowers a token.
+    full_match: tl.tensor,
+) -> tl.tensor:
+    """The bits of `left` that may be worth comparing. A bit stands for the match that ends at its place."""
+    # This shape lets each thread load its own stretch.
+    lanes = tl.arange(0, STRETCH // LOADED)[None, :, None] * LOADED + tl.arange(0, LOADED)[None, None, :]
+    pointers = _stretch_starts(recent, stretches)[:, None, None] + lanes
+    tokens = tl.load(pointers, mask=(left != 0)[:, None, None], other=-1)
+    one = tl.full((), 1, tl.int32)
+    last, last_but_one, outdone = (
+        _token_back(recent, one),
+        _token_back(recent, one + 1),
+        _token_back(recent, full_match),
+    )
+    if shortest > 0:
+        left &= _places_of(last, tokens, lanes)
+    if shortest > 1:
+        # The token before a stretch's oldest is another thread's, so that bit passes unseen.
+        left &= (_places_of(last_but_one, tokens, lanes) >> 1) | INT32_MIN
+    if full_match < INT32_MAX:
+        # The follower of the match at the ring's head is not in the ring.
+        is_farther = _bits_past(nearest, tl.maximum(full_match, recent.pending.length))
+        left &= ~((_places_of(outdone, tokens, lanes) << 1) & is_farther)
+    return left
+
+
+@triton.jit
+def _search_ring(found: Found, row: Row, recent: Recent, rules: Rules) -> Found:
+    """Add the matches that end in the ring.
+
+    Comparing takes as long for one thread's match as for all. So each thread holds one back, until some
+    thread has a second one or the window ends.
+    """
     window = tl.maximum(rules.dry_window, rules.ngram_window)
     shortest = tl.minimum(
         tl.where(rules.dry_window > 0, rules.dry_allowed_length, MAX_MATCH),
         tl.where(rules.ngram_window > 0, rules.ngram_length, MAX_MATCH),
     )
-    one = tl.full((), 1, tl.int32)
-    last, last_but_one = (
-        tokens_back(recent, one, as_mask(one > 0)),
-        tokens_back(recent, one + 1, as_mask(one > 0)),
-    )
     # The first stretch reaches past the head, so its bit 0 may stand for no match yet.
     first_distance, start = recent.pending.length + recent.head % STRETCH - STRETCH, 0
+    held = tl.zeros((THREADS,), tl.int32)
     while first_distance + start * STRETCH <= window:
         stretches = start + tl.arange(0, THREADS)
         nearest = first_distance + stretches * STRETCH
         left = _bits_past(nearest, tl.maximum(recent.pending.length - 1, 0)) & ~_bits_past(nearest, window)
-        tokens, bits = _load_stretches(recent, stretches, left != 0)
-        if shortest > 0:
-            left &= _places_of(last, tokens, bits)
-        if shortest > 1:
-            # The token before a stretch's oldest is another thread's, so that bit passes unseen.
-            left &= (_places_of(last_but_one, tokens, bits) >> 1) | INT32_MIN
-        full_match = tl.full((), NO_FULL_MATCH, tl.int64)
-        while tl.max((left != 0).to(tl.int32)) != 0:
-            if found.full_match < full_match:
-                full_match = found.full_match
-                again, _ = _load_stretches(recent, stretches, left != 0)
-                has_its_follower = _places_of(full_match.to(tl.int32), again, bits) << 1
-                # The followers of matches at the ring's head are not in the ring.
-                outdone = _bits_past(nearest, tl.maximum(full_match >> 32, recent.pending.length))
-                left &= ~(has_its_follower & outdone)
-            distances = nearest + lowest_bit(left)
-            found = _add_matches(found, row, recent, rules, distances, left != 0)
-            left &= left - 1
         start += THREADS
+        is_last = first_distance + start * STRETCH > window
+        sifted_for, most_matches = tl.zeros_like(window), tl.full((), 2, tl.int32)
+        while most_matches > 1:
+            if found.full_match != sifted_for:
+                left, sifted_for = (
+                    _sift(recent, stretches, nearest, left, shortest, found.full_match),
+                    found.full_match,
+                )
+            takes = (held == 0) & (left != 0)
+            held, left = (
+                tl.where(takes, nearest + lowest_bit(left), held),
+                tl.where(takes, left & (left - 1), left),
+            )
+            most_matches = tl.max((held != 0).to(tl.int32) + (left != 0).to(tl.int32))
+            if most_matches > tl.where(is_last, 0, 1):
+                found, held = _add_matches(found, row, recent, rules, held, held != 0), tl.zeros_like(held)
     return found
 
 
 @triton.jit
-def list_matches(entries: tl.tensor, row: Row, recent: Recent, THREADS: tl.constexpr) -> tl.tensor:
+def _prefetch_window(row: Row, recent: Recent) -> None:
+    """The ring can travel while the breakers are looked up."""
+    window = tl.maximum(tl.load(row.slot + DRY_WINDOW), tl.load(row.slot + NGRAM_WINDOW))
+    last, start = tl.minimum(window, recent.length) // STRETCH, 0
+    while last >= start:
+        prefetch(_stretch_starts(recent, tl.minimum(start + tl.arange(0, THREADS), last)))
+        start += THREADS
+
+
+@triton.jit
+def list_matches(entries: tl.tensor, row: Row, recent: Recent) -> tl.tensor:
     """Fill the list that `Found` describes, and return its length. It has at most an entry a distance."""
+    _prefetch_window(row, recent)
     rules = _load_rules(row, recent)
-    found, start = Found(entries, tl.zeros((), tl.int32), tl.full((), NO_FULL_MATCH, tl.int64)), 1
+    found, start = Found(entries, tl.zeros((), tl.int32), tl.full((), INT32_MAX, tl.int32)), 1
     if recent.pending.length > 1:
         # These matches end among the pending tokens.
         farthest = tl.minimum(recent.pending.length - 1, tl.maximum(rules.dry_window, rules.ngram_window))
@@ -195,4 +237,4 @@ def list_matches(entries: tl.tensor, row: Row, recent: Recent, THREADS: tl.const
             distances = start + tl.arange(0, THREADS)
             found = _add_matches(found, row, recent, rules, distances, distances <= farthest)
             start += THREADS
-    return _search_ring(found, row, recent, rules, THREADS).length
+    return _search_ring(found, row, recent, rules).length

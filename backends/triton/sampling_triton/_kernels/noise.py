@@ -4,8 +4,6 @@ A *stream* is the state of the hash once it has taken in the seed and the positi
 to hash, so any thread can compute any token's noise.
 """
 
-from typing import NamedTuple
-
 import triton
 import triton.language as tl
 from triton.language.target_info import is_cuda
@@ -14,14 +12,6 @@ from .arguments import Rows
 from .batch import Program, given_position
 from .layout import PROMPT_LENGTH, SEED_HIGH, SEED_LOW
 from .numerics import INTERPRETED, LOG2_E
-
-
-class Seeding(NamedTuple):
-    """What a request puts into its stream."""
-
-    low: tl.tensor  # the seed's two words
-    high: tl.tensor
-    position: tl.tensor  # its own, which the caller's may replace (4.4)
 
 
 @triton.jit
@@ -33,21 +23,16 @@ def _absorb(state: tl.tensor, word: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def load_seeding(slot: tl.tensor, output_length: tl.tensor) -> Seeding:
-    """For the token that follows an output of this length."""
-    position = tl.load(slot + PROMPT_LENGTH) + output_length - 1
-    return Seeding(tl.load(slot + SEED_LOW), tl.load(slot + SEED_HIGH), position)
-
-
-@triton.jit
-def stream_of(seeding: Seeding, rows: Rows, given: tl.tensor) -> tl.tensor:
-    state = _absorb(_absorb(tl.full((), 0, tl.uint32), seeding.low), seeding.high)
-    return _absorb(state, tl.where(rows.has_noise_positions != 0, given, seeding.position))
+def stream_of(seed_low: tl.tensor, seed_high: tl.tensor, position: tl.tensor) -> tl.tensor:
+    return _absorb(_absorb(_absorb(tl.full((), 0, tl.uint32), seed_low), seed_high), position)
 
 
 @triton.jit
 def noise_stream(slot: tl.tensor, output_length: tl.tensor, rows: Rows, program: Program) -> tl.tensor:
-    return stream_of(load_seeding(slot, output_length), rows, given_position(rows, program))
+    """The stream for the token that follows an output of this length, or for the caller's position (4.4)."""
+    own_position = tl.load(slot + PROMPT_LENGTH) + output_length - 1
+    position = tl.where(rows.has_noise_positions != 0, given_position(rows, program), own_position)
+    return stream_of(tl.load(slot + SEED_LOW), tl.load(slot + SEED_HIGH), position)
 
 
 @triton.jit

@@ -2,6 +2,7 @@
 
 import triton
 import triton.language as tl
+from triton.language.target_info import is_cuda
 
 from .._device import is_interpreted
 
@@ -23,6 +24,15 @@ def as_float(bits: tl.tensor) -> tl.tensor:
 def as_mask(condition: tl.tensor) -> tl.tensor:
     """The interpreter gives a comparison of scalars the type of its operands, and refuses that as a mask."""
     return tl.where(condition, True, False) if INTERPRETED else condition
+
+
+@triton.jit
+def prefetch(pointers: tl.tensor) -> None:
+    """Start these words on their way to the L2 cache. It is only a hint, which other devices go without."""
+    if not INTERPRETED and is_cuda():
+        tl.inline_asm_elementwise(
+            "prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [pointers], tl.int32, False, 1
+        )
 
 
 @triton.jit

@@ -32,7 +32,6 @@ from .layout import (
     TOP_K,
     TOP_P_CUT,
 )
-from .noise import Seeding
 from .numerics import FLOAT_MAX, INF, as_mask
 
 
@@ -40,7 +39,8 @@ class Header(NamedTuple):
     slot_number: tl.tensor  # -1 if the row is INVALID
     flags: tl.tensor
     scale: tl.tensor
-    seeding: Seeding
+    seed_low: tl.tensor
+    seed_high: tl.tensor
     temperature: tl.tensor
     top_k: tl.tensor
     top_p_cut: tl.tensor
@@ -63,7 +63,7 @@ def _store_real(word: tl.tensor, value: tl.tensor) -> None:
 @triton.jit
 def header_from_params(params: Params, slots: Slots, row: tl.tensor) -> Header:
     seed = params.seeds.to(tl.pointer_type(tl.int32)) + row * params.seed_stride
-    seeding = Seeding(tl.load(seed), tl.load(seed + params.seed_word_stride), tl.zeros((), tl.int32))
+    seed_low, seed_high = tl.load(seed), tl.load(seed + params.seed_word_stride)
     temperature, given_k = (
         tl.load(params.temperatures + row * params.temperature_stride),
         _load_top_k(params, row),
@@ -87,7 +87,15 @@ def header_from_params(params: Params, slots: Slots, row: tl.tensor) -> Header:
     )
     slot_number = tl.where(is_valid, row, -1).to(tl.int32)
     return Header(
-        slot_number, flags, tl.div_rn(2.0, temperature), seeding, temperature, top_k, top_p_cut, min_p
+        slot_number,
+        flags,
+        tl.div_rn(2.0, temperature),
+        seed_low,
+        seed_high,
+        temperature,
+        top_k,
+        top_p_cut,
+        min_p,
     )
 
 
@@ -108,8 +116,8 @@ def slot_from_params(params: Params, slots: Slots, program: Program) -> tl.tenso
     _store_real(slot + MIN_P_HALF_GAP, min_p_half_gap)
     tl.store(slot + LOGPROBS, -1)
     tl.store(slot + MIN_TOKENS, 0)
-    tl.store(slot + SEED_LOW, header.seeding.low)
-    tl.store(slot + SEED_HIGH, header.seeding.high)
+    tl.store(slot + SEED_LOW, header.seed_low)
+    tl.store(slot + SEED_HIGH, header.seed_high)
     tl.store(slot + PROMPT_LENGTH, 0)
     tl.store(slot + OUTPUT_LENGTH, 0)
     tl.debug_barrier()

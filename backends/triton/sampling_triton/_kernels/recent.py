@@ -1,7 +1,8 @@
 """Reads a request's latest tokens, of prompt and output alike.
 
 The slot keeps them in a ring, and a call's pending tokens follow them. A token's *distance* is how far back
-it lies: 1 for the last. Every load goes PAST_L1, since a finish reads them while the scan still runs.
+it lies: 1 for the last. A finish may count the pending tokens and load the `End` while the scan still
+runs, so those loads go PAST_L1. It must wait for the scan before it reads the ring.
 """
 
 from typing import NamedTuple
@@ -119,7 +120,11 @@ def tokens_back(recent: Recent, distances: tl.tensor, mask: tl.tensor) -> tl.ten
     """
     places = recent.pending.length - distances
     mask = mask & as_mask(distances <= recent.length)
-    in_ring, is_pending = mask & as_mask(places < 0), mask & as_mask(places >= 0)
+    # The last test lets the compiler drop the second load where it knows that nothing is pending.
+    in_ring, is_pending = (
+        mask & as_mask(places < 0),
+        mask & as_mask(places >= 0) & as_mask(recent.pending.length > 0),
+    )
     pointers = recent.ring + wrap_down(recent.head + places, recent.ring_size)
-    kept = tl.load(pointers, mask=in_ring, other=-1, cache_modifier=PAST_L1)
+    kept = tl.load(pointers, mask=in_ring, other=-1)
     return tl.maximum(kept, _load_pending(recent.pending, recent.vocab_size, places, is_pending))

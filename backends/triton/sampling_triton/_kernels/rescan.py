@@ -13,11 +13,12 @@ import triton.language as tl
 
 from .arguments import Slots
 from .bans import load_stop_ids, write_own_bans
+from .batch import PAST_L1
+from .block import summarise_in_parts
 from .keys import MINUS_INF_ORDER
 from .layout import (
     BLOCK_BEST,
     BLOCK_CHUNKS,
-    BLOCK_NAN,
     CHUNK,
     CHUNK_BEST,
     MAX_BLOCKS,
@@ -25,10 +26,9 @@ from .layout import (
     MOVING_BANS,
     REPEATED,
 )
-from .numerics import INF
+from .numerics import INF, as_float
 from .row import Row, scratch_array, with_own_bans
-from .scan import store_block, summarise_in_parts
-from .summaries import SEGMENT, Ranking, best_of_blocks, read_bests, read_segment
+from .summaries import Ranking, best_of_blocks
 
 
 @triton.jit
@@ -43,23 +43,13 @@ def allow_stop_ids(row: Row, slots: Slots) -> None:
 
 
 @triton.jit(noinline=True)
-def _scan_block_again(row: Row, block: tl.tensor, scale: tl.tensor, stream: tl.tensor) -> None:
-    # The block keeps its NaN, which adjusted logits no longer show.
-    magnitude = tl.where(tl.load(row.scratch + BLOCK_NAN + block) != 0, float("nan"), 0.0)
-    tl.debug_barrier()
-    bests, weights = summarise_in_parts(row, block * BLOCK_CHUNKS, scale, stream)
-    store_block(row, block, bests, weights, tl.zeros_like(bests) + magnitude, scale)
-    tl.debug_barrier()
-
-
-@triton.jit(noinline=True)
 def _best_with_stop_ids(row: Row, slots: Slots, scale: tl.tensor, stream: tl.tensor) -> tl.tensor:
     allow_stop_ids(row, slots)
     stop_ids = load_stop_ids(row.slot)
     blocks = tl.where(stop_ids >= 0, stop_ids // (BLOCK_CHUNKS * CHUNK), MAX_BLOCKS)
     block = tl.min(blocks)
     while block < MAX_BLOCKS:
-        _scan_block_again(row, block, scale, stream)
+        summarise_in_parts(row, block, scale, stream)
         block = tl.min(tl.where(blocks > block, blocks, MAX_BLOCKS))
     return best_of_blocks(row, BLOCK_BEST)[0]
 
@@ -69,16 +59,17 @@ def mend_bounds(row: Row) -> None:
     """A finite bound may stand if some chunk holds a token that is left, and none that repeats."""
     best, is_left, start = best_of_blocks(row, BLOCK_BEST)[0], tl.zeros((), tl.int32), 0
     while (is_left == 0) & (row.chunk_count > start):
-        bests = read_bests(row, scratch_array(row, CHUNK_BEST), start)
-        is_safe = (bests > -INF) & (read_segment(row, scratch_array(row, REPEATED), start, 0) == 0)
-        is_left = tl.max(tl.max(is_safe.to(tl.int32), 1))
-        start += SEGMENT
+        chunks = start + tl.arange(0, BLOCK_CHUNKS)
+        bests = as_float(tl.load(scratch_array(row, CHUNK_BEST) + chunks))
+        repeated = tl.load(scratch_array(row, REPEATED) + chunks, cache_modifier=PAST_L1)
+        is_left = tl.max(((bests > -INF) & (repeated == 0)).to(tl.int32))
+        start += BLOCK_CHUNKS
     if (is_left == 0) | (best == INF):
         block = tl.zeros((), tl.int32)
         while block < row.chunk_count // BLOCK_CHUNKS:
             if tl.load(row.scratch + BLOCK_BEST + block) > MINUS_INF_ORDER:
                 # A row with UPPER_BOUNDS has neither weights nor scores, so it needs no scale and no stream.
-                _scan_block_again(row, block, tl.zeros((), tl.float32), tl.zeros((), tl.uint32))
+                summarise_in_parts(row, block, tl.zeros((), tl.float32), tl.zeros((), tl.uint32))
             block += 1
 
 

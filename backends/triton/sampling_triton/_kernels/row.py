@@ -17,6 +17,7 @@ from .layout import (
     OWN_ALLOWED,
     PIECE,
     PIECES,
+    REPEATS,
     SCAN_WEIGHTS,
     SCRATCH_ARRAYS,
     UNFILTERED,
@@ -77,7 +78,9 @@ def open_row(
     SPECULATES: tl.constexpr,
     flags: tl.tensor = None,  # the slot's, if the caller has them already
 ) -> Row:
-    first_pending = pending.start + program.source_row * pending.row_stride + program.first_pending
+    first_pending = (
+        pending.start + program.source_row * pending.row_stride + program.first_pending * pending.token_stride
+    )
     own_pending = Strided(first_pending, pending.token_stride, program.pending_count)
     slot = slot_at(slots, slot_number)
     own_scratch = scratch.start + program.number * scratch.size
@@ -118,23 +121,21 @@ def with_own_bans(row: Row, has_own_bans: tl.tensor) -> Row:
 
 
 @triton.jit
-def _with_flags(row: Row, flags: tl.tensor) -> Row:
-    return Row(
-        row.logits, row.bitmask, row.pending, row.slot, row.scratch, row.allowed, row.chunk_count, flags
+def without_ordered_history(row: Row) -> Row:
+    """The same row, for which the compiler leaves out the code for losses and for pending tokens."""
+    pending, flags = (
+        Strided(row.pending.start, row.pending.stride, tl.zeros((), tl.int32)),
+        row.flags & ~REPEATS,
     )
-
-
-@triton.jit
-def without_flag(row: Row, FLAG: tl.constexpr) -> Row:
-    """The same row, for which the compiler leaves out the code that this flag guards."""
-    return _with_flags(row, row.flags & ~FLAG)
+    return Row(row.logits, row.bitmask, pending, row.slot, row.scratch, row.allowed, row.chunk_count, flags)
 
 
 @triton.jit
 def for_weighing(row: Row) -> Row:
     """The same row, whose scan leaves what `weigh_kept` needs: exact bests, and if unfiltered its weight."""
-    return _with_flags(
-        row, (row.flags & ~UPPER_BOUNDS) | tl.where((row.flags & UNFILTERED) != 0, SCAN_WEIGHTS, 0)
+    flags = (row.flags & ~UPPER_BOUNDS) | tl.where((row.flags & UNFILTERED) != 0, SCAN_WEIGHTS, 0)
+    return Row(
+        row.logits, row.bitmask, row.pending, row.slot, row.scratch, row.allowed, row.chunk_count, flags
     )
 
 

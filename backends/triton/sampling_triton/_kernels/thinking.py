@@ -10,7 +10,6 @@ import triton
 import triton.language as tl
 
 from .arguments import Slots
-from .batch import PAST_L1
 from .layout import END_MARKER, FORCED_END, MARKER_LENGTH, START_MARKER, THINKING_BUDGET, THOUGHT_START
 from .numerics import INT32_MAX
 from .recent import End, Recent, recent_of_slot, tokens_back
@@ -55,7 +54,7 @@ def find_thought_start(
 @triton.jit(noinline=True)
 def update_thought_start(slot: tl.tensor, slots: Slots, end: End, appended: tl.tensor) -> None:
     tl.debug_barrier()
-    recent, before = recent_of_slot(slot, slots, end), tl.load(slot + THOUGHT_START, cache_modifier=PAST_L1)
+    recent, before = recent_of_slot(slot, slots, end), tl.load(slot + THOUGHT_START)
     thought_start = find_thought_start(tokens_back, recent, slots, appended, before, SEARCHED)
     tl.debug_barrier()
     tl.store(slot + THOUGHT_START, thought_start)
@@ -64,7 +63,7 @@ def update_thought_start(slot: tl.tensor, slots: Slots, end: End, appended: tl.t
 @triton.jit
 def forced_token(slot: tl.tensor, slots: Slots, recent: Recent) -> tl.tensor:
     """-1 unless the request is thinking and its budget is spent."""
-    thought_start = tl.load(slot + THOUGHT_START, cache_modifier=PAST_L1)
+    thought_start = tl.load(slot + THOUGHT_START)
     if recent.pending.length > 0:
         thought_start = find_thought_start(
             tokens_back, recent, slots, recent.pending.length, thought_start, SEARCHED

@@ -9,8 +9,11 @@ import triton
 import triton.language as tl
 
 from .arguments import Pending, Trees
-from .batch import ROWS_SEARCHED, Program, load_integers
+from .batch import Program, load_integers
 from .numerics import as_mask
+
+# A program of the scan has this many threads, so each looks at one request.
+REQUESTS_SEARCHED = tl.constexpr(128)
 
 
 @triton.jit
@@ -27,11 +30,11 @@ def _own_rows(trees: Trees, requests: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 def rows_of_tree(trees: Trees, request: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The request's first row and its number of nodes, which is 0 if it is idle for its offsets."""
     first, end = _own_rows(trees, request)
-    earlier_ends, start = tl.zeros((ROWS_SEARCHED,), tl.int32), 0
+    earlier_ends, start = tl.zeros((REQUESTS_SEARCHED,), tl.int32), 0
     while request > start:
-        others = start + tl.arange(0, ROWS_SEARCHED)
+        others = start + tl.arange(0, REQUESTS_SEARCHED)
         earlier_ends = tl.maximum(earlier_ends, tl.where(others < request, _own_rows(trees, others)[1], 0))
-        start += ROWS_SEARCHED
+        start += REQUESTS_SEARCHED
     return first.to(tl.int64), tl.where(first >= tl.max(earlier_ends), end - first, 0)
 
 
@@ -40,9 +43,9 @@ def _first_request_past(trees: Trees, row: tl.tensor) -> tl.tensor:
     """Trees share no rows, so only the first request that ends after a row can own it."""
     found, start = trees.request_count, 0
     while found > start:
-        requests = start + tl.arange(0, ROWS_SEARCHED)
+        requests = start + tl.arange(0, REQUESTS_SEARCHED)
         found = tl.min(tl.where(_own_rows(trees, requests)[1] > row, requests, found))
-        start += ROWS_SEARCHED
+        start += REQUESTS_SEARCHED
     return found
 
 
@@ -62,15 +65,9 @@ def inputs_of(trees: Trees, first_row: tl.tensor, nodes: tl.tensor, mask: tl.ten
 def in_its_tree(trees: Trees, program: Program) -> Program:
     """The program with its request as `row`. That is all that most scans need to know."""
     request = _first_request_past(trees, program.number)
-    positions = tl.where(request < trees.request_count, 1, 0)
+    positions, zero = tl.where(request < trees.request_count, 1, 0), tl.zeros((), tl.int32)
     return Program(
-        program.number,
-        request.to(tl.int64),
-        program.source_row,
-        program.position,
-        positions,
-        program.first_pending,
-        program.first_pending,
+        program.number, request.to(tl.int64), program.source_row, program.position, positions, zero, zero
     )
 
 

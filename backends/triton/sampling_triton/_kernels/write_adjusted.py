@@ -7,10 +7,11 @@ from .adjust import read_chunks, read_tokens
 from .arguments import Bitmask, Logits, Pending, Rows, Scratch, Slots
 from .bans import load_stop_ids
 from .batch import Program, program_of_row, slot_of
-from .layout import CHUNK
-from .look_back import look_back, stored_forced_token
+from .layout import CHUNK, REPEATS
+from .look_back import store_forced_token, stored_forced_token
 from .numerics import INF
-from .recent import output_length
+from .recent import output_length, recent_of_row
+from .repeats import write_losses
 from .rescan import allow_stop_ids, bans_stop_ids
 from .row import Row, bitmask_of, load_logits, logits_of, open_row, with_own_bans
 
@@ -39,7 +40,7 @@ def _open(
 
 
 @triton.jit
-def write_outlook(
+def write_from_history(
     adjusted: Logits,  # float32, with a column stride of 1. All three kernels take the same arguments.
     logits: Logits,
     bitmask: Bitmask,
@@ -54,7 +55,9 @@ def write_outlook(
     slot_number = slot_of(rows, slots, program)
     if slot_number >= 0:
         row = _open(program, logits, bitmask, pending, scratch, slots, slot_number, ALIGNED)
-        look_back(row, slots, FOLLOWS_SCAN=False, OVERLAPS=False)
+        if (row.flags & REPEATS) != 0:
+            write_losses(row, recent_of_row(row, slots), tl.zeros_like(row.chunk_count), row.chunk_count)
+        store_forced_token(row, slots)
 
 
 @triton.jit
