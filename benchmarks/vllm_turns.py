@@ -22,7 +22,7 @@ if not ON_GPU:
     os.environ.update(vllm_on_cpu.ENVIRONMENT)
     vllm_on_cpu.adapt()
 
-from peers.vllm_runner import Runner  # noqa: E402
+from peers.vllm_runner import MAX_LENGTH, Runner  # noqa: E402
 from vllm.sampling_params import SamplingParams  # noqa: E402
 
 from sampling_core import SlotSampler  # noqa: E402
@@ -87,7 +87,7 @@ class Workload:
         row, tokens = self.names.index(name), ours.requests[name].tokens[PROMPT_LENGTH:]
         logits = torch.cat((self.logits[row : row + 1], self.runs[name])).cpu()
         with SlotSampler("torch_ref", vocab_size=logits.shape[1], max_requests=1, device="cpu") as reference:
-            reference.admit(0, translate(self.params[row]), self.prompt, seed=row)
+            reference.admit(0, translate(self.params[row], MAX_LENGTH), self.prompt, seed=row)
             reference.prepare_step()
             return tokens == [reference.step(each[None], [0]).tokens.item() for each in logits[: len(tokens)]]
 
