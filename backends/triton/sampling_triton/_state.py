@@ -27,11 +27,13 @@ class Geometry:
     @classmethod
     def of(cls, config: BackendConfig) -> "Geometry":
         chunk_count = _round_up(math.ceil(config.vocab_size / layout.CHUNK.value), layout.BLOCK_CHUNKS.value)
-        biases_start = layout.ARRAYS.value + chunk_count * layout.BIAS_VALUES.value
-        ring_size = _round_up(config.recent_length, 32) + MAX_APPENDED.value
+        span_count = chunk_count // layout.SPAN.value
+        biases_start = layout.ARRAYS.value + chunk_count * layout.BIAS_STARTS.value + span_count
+        reach = _round_up(config.recent_length, 32)
+        ring_size = reach + MAX_APPENDED.value
         slot_size = biases_start + _round_up(config.max_biased_ids, 32) + ring_size
-        losses_start = layout.SCRATCH_ARRAYS.value + chunk_count * layout.LOSSES.value
-        matches_start = losses_start + min(ring_size, chunk_count * layout.CHUNK.value)
+        losses_start = layout.SCRATCH_ARRAYS.value + chunk_count * layout.LOSS_STARTS.value + span_count
+        matches_start = losses_start + min(reach, chunk_count * layout.CHUNK.value)
         slots_end = slot_size * config.max_requests
         return cls(
             chunk_count=chunk_count,
@@ -39,7 +41,7 @@ class Geometry:
             slot_size=slot_size,
             row_slots_start=slots_end,
             scratch_start=slots_end + _round_up(config.max_rows, 32),
-            scratch_size=matches_start + _round_up(config.history_window, 32),
+            scratch_size=matches_start + (reach if reach > layout.MAX_FEW_MATCHES.value else 0),
         )
 
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import triton.language as tl
+from numpy.typing import NDArray
 
 from sampling_core.backend import BackendConfig, Dry, NgramBan, Settings, StepPlan, TokenHistory
 
@@ -25,11 +26,13 @@ _SETTINGS_HEADER = struct.Struct("<if i 5f 4i f")
 _HISTORY_RULES = struct.Struct("<5i")
 # The entries of the tables, whose fields `_kernels/upload.py` names.
 _WRITE = struct.Struct("<3q")
-_HISTORY = struct.Struct("<qQq 5q 5q")
+_CHANGE = struct.Struct("<4qQq 5q 5q")
 _SLOT = struct.Struct("<q")
 
 _NO_DRY = Dry(multiplier=0, base=1, allowed_length=layout.BANNED.value, window=0, breakers=None)
 _NO_NGRAM_BAN = NgramBan(size=1, window=0, exempt=None)
+_NO_IDS = np.empty(0, np.int32)
+_NO_HISTORY = TokenHistory(0, _NO_IDS, _NO_IDS)
 
 _Pieces = list[tuple[int, bytes]]
 """Places in a slot, each with the words that start there."""
@@ -38,7 +41,7 @@ _Pieces = list[tuple[int, bytes]]
 class SentPlan(NamedTuple):
     upload: Upload
     entry_count: int
-    """Of writes and histories together."""
+    """Of writes and changes together."""
     slots_with_moving_bans: int
 
 
@@ -55,9 +58,9 @@ class Uploader:
         # Rows that only the last plan had become idle.
         if row_slots := plan.slots + (-1,) * (self._planned_rows - len(plan.slots)):
             packer.write(geometry.row_slots_start, struct.pack(f"<{len(row_slots)}i", *row_slots))
-        for slot, history in plan.token_histories.items():
-            packer.replace_history(slot, history, self._config.conventions.repetition_sees_prompt)
+        counts_prompt = self._config.conventions.repetition_sees_prompt
         for slot, settings in plan.settings.items():
+            packer.change_counts(slot, settings, plan.token_histories.get(slot), counts_prompt)
             if (pieces := self._pieces.get(settings)) is None:
                 pieces = self._pieces[settings] = self._pieces_of(settings)
             for place, words in pieces:
@@ -91,28 +94,12 @@ class Uploader:
         if settings.has_biases:
             ids, has_bias = settings.bias_ids, np.zeros(chunk_count, np.int32)
             np.bitwise_or.at(has_bias, ids >> 5, 1 << (ids & 31))
-            biased_in_chunk = np.bincount(ids >> 5, minlength=chunk_count)
-            biased_before = (biased_in_chunk.cumsum() - biased_in_chunk).astype(np.int32)
+            span_starts = np.arange(0, chunk_count, layout.SPAN.value) * layout.CHUNK.value
+            table = ids.searchsorted(span_starts).astype(np.int32).tobytes() + settings.bias_values.tobytes()
             pieces.append((self._array_start(layout.HAS_BIAS), has_bias.tobytes()))
-            pieces.append((self._array_start(layout.BIAS_START), biased_before.tobytes()))
-            pieces.append((self._array_start(layout.BIAS_VALUES), settings.bias_values.tobytes()))
+            pieces.append((self._array_start(layout.BIAS_STARTS), table))
         if settings.has_repeat_rules or settings.thinking_budget is not None:
-            pieces += self._pieces_of_history_rules(settings)
-        return pieces
-
-    def _pieces_of_history_rules(self, settings: Settings) -> _Pieces:
-        """Those of 2.7, 2.8 and 2.10."""
-        dry, ban = settings.dry or _NO_DRY, settings.ngram_ban or _NO_NGRAM_BAN
-        rules = dry.window, dry.allowed_length, ban.window, ban.size, settings.thinking_budget or 0
-        halves = np.append(np.minimum(dry.losses / 2, FLOAT_MAX.value), np.inf)
-        with np.errstate(under="ignore"):
-            pieces = [
-                (layout.DRY_WINDOW.value, _HISTORY_RULES.pack(*rules)),
-                (layout.HALF_LOSSES.value, halves.astype(np.float32).tobytes()),
-            ]
-        for array, bitset in ((layout.IS_BREAKER, dry.breakers), (layout.IS_EXEMPT, ban.exempt)):
-            if bitset is not None:
-                pieces.append((self._array_start(array), bitset.tobytes()))
+            pieces += _pieces_of_history_rules(settings)
         return pieces
 
     def _flags(self, settings: Settings) -> int:
@@ -158,6 +145,18 @@ class Uploader:
         )
 
 
+def _pieces_of_history_rules(settings: Settings) -> _Pieces:
+    """Those of 2.7, 2.8 and 2.10."""
+    dry, ban = settings.dry or _NO_DRY, settings.ngram_ban or _NO_NGRAM_BAN
+    rules = dry.window, dry.allowed_length, ban.window, ban.size, settings.thinking_budget or 0
+    halves = np.append(np.minimum(dry.losses / 2, FLOAT_MAX.value), np.inf)
+    with np.errstate(under="ignore"):
+        return [
+            (layout.DRY_WINDOW.value, _HISTORY_RULES.pack(*rules)),
+            (layout.HALF_LOSSES.value, halves.astype(np.float32).tobytes()),
+        ]
+
+
 def _header(settings: Settings, flags: int) -> bytes:
     log_min_p = math.log(settings.min_p) if settings.min_p else -math.inf
     return _SETTINGS_HEADER.pack(
@@ -183,27 +182,35 @@ class _Packer:
     def __init__(self) -> None:
         self._words = bytearray()
         self._writes: list[bytes] = []
-        self._histories: list[bytes] = []
+        self._changes: list[bytes] = []
         self._with_moving_bans: list[bytes] = []
 
     def write(self, target: int, words: bytes) -> None:
         self._writes.append(_WRITE.pack(target, len(words) // 4, self._add(words)))
 
-    def replace_history(self, slot: int, history: TokenHistory, counts_prompt: bool) -> None:
-        seed, prompt, output = history
-        self._histories.append(
-            _HISTORY.pack(slot, seed, counts_prompt, *self._tokens(prompt), *self._tokens(output))
-        )
+    def change_counts(
+        self, slot: int, settings: Settings, history: TokenHistory | None, counts_prompt: bool
+    ) -> None:
+        breakers, exempt = (settings.dry or _NO_DRY).breakers, (settings.ngram_ban or _NO_NGRAM_BAN).exempt
+        if history is None and breakers is None and exempt is None:
+            return
+        seed, prompt, output = history or _NO_HISTORY
+        roles = self._bitset(breakers), self._bitset(exempt)
+        tokens = *self._tokens(prompt), *self._tokens(output)
+        self._changes.append(_CHANGE.pack(slot, *roles, history is not None, seed, counts_prompt, *tokens))
 
     def start_moving_bans(self, slot: int) -> None:
         self._with_moving_bans.append(_SLOT.pack(slot))
 
     def send(self, mailbox: Mailbox) -> SentPlan:
         self._words += bytes(len(self._words) % 8)  # The tables' int64s must be aligned.
-        tables = self._writes, self._histories, self._with_moving_bans
+        tables = self._writes, self._changes, self._with_moving_bans
         starts = [self._add(b"".join(table)) for table in tables]
         upload = Upload._make((*mailbox.post(self._words), *starts, len(self._writes)))
-        return SentPlan(upload, len(self._writes) + len(self._histories), len(self._with_moving_bans))
+        return SentPlan(upload, len(self._writes) + len(self._changes), len(self._with_moving_bans))
+
+    def _bitset(self, words: NDArray[np.int32] | None) -> int:
+        return -1 if words is None else self._add(words.tobytes())
 
     def _tokens(self, ids: Any) -> tuple[int, ...]:
         if isinstance(ids, np.ndarray):

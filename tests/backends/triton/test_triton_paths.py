@@ -10,6 +10,7 @@ import torch
 from sampling_conformance import ShadowedSampler
 from sampling_core import Request, Sampler, SamplingParams
 from sampling_core._configure import configure
+from sampling_triton._kernels.layout import MAX_FEW_MATCHES
 from sampling_triton._state import Geometry
 
 VOCAB_SIZE = 9000
@@ -136,6 +137,34 @@ def test_appending_more_than_the_ring_holds_keeps_the_newest_tokens():
         logits = torch.tensor([[9.0, 0, 5, 0, 0, 0, 0, 0]])
         assert shadow.propose(logits, pending=torch.full((1, 112), 6)).tokens.item() == 0
         assert shadow.step(logits).tokens.item() == 2
+
+
+def test_new_breakers_and_exempt_ids_replace_the_old_ones_and_leave_the_counts_that_share_their_words():
+    stages = {"dry_multiplier": 1, "dry_allowed_length": 1, "no_repeat_ngram_size": 3}
+    penalties = {"temperature": 0, "repetition_penalty": 2, "frequency_penalty": 0.25}
+    history, logits = [1, 2, 8999, 5, 2, 4100, 1, 2], torch.ones(1, VOCAB_SIZE)
+    in_turn = [
+        ({}, [-0.75, -math.inf]),
+        ({"dry_breaker_ids": [6, 4100], "no_repeat_ngram_exempt_ids": [8999]}, [0.25, -1.25]),
+        ({"dry_breaker_ids": [8999], "no_repeat_ngram_exempt_ids": [8999]}, [-0.75, 0.5]),
+    ]
+    with ShadowedSampler("triton", vocab_size=VOCAB_SIZE) as shadow:
+        for lists, adjusted in [*in_turn, in_turn[0]]:
+            params = SamplingParams(**stages, **penalties, **lists)
+            shadow.prepare_step([Request("a", params, history[:4], history[4:])])
+            assert shadow.apply_penalties(logits)[0, [6, 4100, 8999]].tolist() == [1, *adjusted]
+
+
+@pytest.mark.parametrize("window", [MAX_FEW_MATCHES.value, MAX_FEW_MATCHES.value + 1])
+def test_a_match_at_every_distance_fits_the_room_that_its_window_has(window):
+    history = torch.randperm(VOCAB_SIZE, generator=torch.Generator().manual_seed(1))[:window].tolist()
+    biases = {token: token / 1024 for token in range(3, 1024, 7)}
+    params = SamplingParams(no_repeat_ngram_size=1, logit_bias=biases, top_k=5, seed=1)
+    with ShadowedSampler("triton", vocab_size=VOCAB_SIZE, history_window=window) as shadow:
+        shadow.prepare_step([Request("a", params, history)])
+        banned = shadow.apply_penalties(noise()[None])[0].isneginf().nonzero().flatten()
+        assert banned.tolist() == sorted(history)
+        assert shadow.step(noise()[None]).tokens.item() not in history
 
 
 def test_a_slot_takes_at_most_0_7_mib():

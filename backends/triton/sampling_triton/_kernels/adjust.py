@@ -16,8 +16,6 @@ from .keys import make_key
 from .layout import (
     BANS,
     BIAS_AFTER_PENALTIES,
-    BIAS_START,
-    BIAS_VALUES,
     BIASES,
     BITMASK,
     CHUNK,
@@ -25,21 +23,22 @@ from .layout import (
     COUNTS,
     FREQUENCY,
     HAS_BIAS,
-    LOSS_START,
-    LOSSES,
+    IN_PROMPT,
     MAY_RAISE_LOGITS,
     NGRAM_BAN,
+    ONE_IN_OUTPUT,
+    OUTPUT_SHIFT,
     PENALTIES,
     PRESENCE,
-    REPEATED,
     REPEATS,
     REPETITION,
     REPETITION_AFTER_COUNTS,
     SEEN,
     UPPER_BOUNDS,
 )
-from .numerics import FLOAT_MAX, INF, as_float, as_mask, count_bits, lowest_bit, without_nans
-from .row import Row, load_bitmask, load_logits, pending_token, scratch_array, slot_array
+from .numerics import FLOAT_MAX, INF, as_float, as_mask, lowest_bit, without_nans
+from .row import Row, load_bitmask, load_logits, pending_token, slot_array
+from .tables import biases_of, find_values, losses_of
 
 # How many marked tokens of each chunk one call of `adjust_next_marked` takes.
 MARKED_PER_ROUND = tl.constexpr(2)
@@ -91,25 +90,15 @@ def _load_counts(row: Row, tokens: tl.tensor, mask: tl.tensor) -> tl.tensor:
     counts = tl.load(slot_array(row, COUNTS) + tokens, mask=mask, other=0)
     place = 0
     while place < row.pending.length:
-        counts += tl.where(tokens == pending_token(row, place), 2, 0)
+        counts += tl.where(tokens == pending_token(row, place), ONE_IN_OUTPUT, 0)
         place += 1
-    return counts
-
-
-@triton.jit
-def place_in_table(firsts: tl.tensor, words: tl.tensor, lanes: tl.tensor) -> tl.tensor:
-    """Where a token's value lies in a table that has one for each bit of a bitset.
-
-    `firsts` is where its chunk's values start, and the bits below its own say how far on it is.
-    """
-    return firsts + count_bits(words & ~(-1 << lanes))
+    return counts.to(tl.uint32, bitcast=True)
 
 
 @triton.jit
 def _load_biases(row: Row, chunks: tl.tensor, lanes: tl.tensor, biased: tl.tensor) -> tl.tensor:
     """0.0 for a token without one."""
-    firsts = tl.load(slot_array(row, BIAS_START) + chunks, mask=biased != 0, other=0)
-    pointers = slot_array(row, BIAS_VALUES) + place_in_table(firsts, biased, lanes)
+    pointers = find_values(biases_of(row), chunks, lanes, biased, biased != 0, "")
     return as_float(tl.load(pointers, mask=(biased & (1 << lanes)) != 0, other=0))
 
 
@@ -124,21 +113,19 @@ def _saturate(before: tl.tensor, after: tl.tensor, applies: tl.tensor) -> tl.ten
 def _apply_count_penalties(row: Row, values: tl.tensor, counts: tl.tensor) -> tl.tensor:
     """2.5. It works in quarters, because the penalty may overflow float32 where the result does not."""
     frequency, presence = as_float(tl.load(row.slot + FREQUENCY)), as_float(tl.load(row.slot + PRESENCE))
-    penalty = (frequency * 0.25) * (counts >> 1).to(tl.float32) + presence * 0.25
-    applies = (counts > 1) & ((row.flags & COUNT_PENALTIES) != 0)
+    penalty = (frequency * 0.25) * (counts >> OUTPUT_SHIFT).to(tl.float32) + presence * 0.25
+    applies = (counts >= ONE_IN_OUTPUT) & ((row.flags & COUNT_PENALTIES) != 0)
     return _saturate(values, (values * 0.25 - penalty) * 4.0, applies)
 
 
 @triton.jit
 def _apply_losses(row: Row, values: tl.tensor, chunks: tl.tensor, lanes: tl.tensor) -> tl.tensor:
-    """2.7 and 2.8, from the tables of repeats.py. Another program's losses may share a line of the cache."""
+    """2.7 and 2.8, from the table of repeats.py. Another program's losses may share a line of the cache."""
     is_chunk = (chunks >= 0) & (chunks < row.chunk_count)
-    words = tl.load(scratch_array(row, REPEATED) + chunks, mask=is_chunk, other=0, cache_modifier=PAST_L1)
-    firsts = tl.load(scratch_array(row, LOSS_START) + chunks, mask=is_chunk, other=0, cache_modifier=PAST_L1)
-    pointers, has_loss = (
-        scratch_array(row, LOSSES) + place_in_table(firsts, words, lanes),
-        (words & (1 << lanes)) != 0,
-    )
+    losses = losses_of(row)
+    words = tl.load(losses.bitset + chunks, mask=is_chunk, other=0, cache_modifier=PAST_L1)
+    pointers = find_values(losses, chunks, lanes, words, is_chunk, PAST_L1)
+    has_loss = (words & (1 << lanes)) != 0
     halves = as_float(tl.load(pointers, mask=has_loss, other=0, cache_modifier=PAST_L1))
     return tl.where(halves == INF, -INF, _saturate(values, (values * 0.5 - halves) * 2.0, has_loss))
 
@@ -166,7 +153,7 @@ def adjust(
     repeated = tl.where(
         values > 0, tl.div_rn(tl.where(values > 0, values, 1.0), repetition), values * repetition
     )
-    values = _saturate(values, repeated, counts != 0)
+    values = _saturate(values, repeated, counts >= IN_PROMPT)
     if (row.flags & REPETITION_AFTER_COUNTS) == 0:
         values = _apply_count_penalties(row, values, counts)
     if (row.flags & (BIASES | BIAS_AFTER_PENALTIES)) == (BIASES | BIAS_AFTER_PENALTIES):

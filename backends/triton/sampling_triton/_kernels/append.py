@@ -7,14 +7,14 @@ from .arguments import NewTokens, Rows, Slots
 from .bans import update_moving_bans
 from .batch import program_of_row, slot_at, slot_of
 from .history import MAX_APPENDED, append_tokens, store_end
-from .layout import ARRAYS, COUNTS, FLAGS, NAN, THOUGHT_START, THOUGHT_START_BEFORE
+from .layout import ARRAYS, COUNTS, FLAGS, NAN, ONE_IN_OUTPUT, THOUGHT_START, THOUGHT_START_BEFORE
 from .recent import End, load_end, wrap_down
 
 
 @triton.jit
 def _take_back(slot: tl.tensor, slots: Slots, end: End, ids: tl.tensor, mask: tl.tensor) -> End:
     """SEEN keeps its bits, since a marked token with a count of zero is adjusted by nothing."""
-    tl.atomic_add(slot + ARRAYS + slots.chunk_count * COUNTS + ids, -2, mask=mask, sem="relaxed")
+    tl.atomic_add(slot + ARRAYS + slots.chunk_count * COUNTS + ids, -ONE_IN_OUTPUT, mask=mask, sem="relaxed")
     count = tl.sum(mask.to(tl.int32))
     end = End(end.output_length - count, wrap_down(end.head - count, slots.ring_size))
     tl.debug_barrier()

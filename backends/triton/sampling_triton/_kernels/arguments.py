@@ -203,6 +203,6 @@ class Upload(NamedTuple):
     start: Int64  # the plan's first word in the buffer. All other places count words from there.
     # Where each table starts. Their fields are int64.
     writes: Int64
-    histories: Int64
+    changes: Int64
     with_moving_bans: Int64
     write_count: Int32

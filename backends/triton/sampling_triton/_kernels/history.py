@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from .arguments import Slots
-from .layout import ARRAYS, CHUNK, COUNTS, OUTPUT_LENGTH, RING_HEAD, SEEN
+from .layout import ARRAYS, CHUNK, COUNTS, ONE_IN_OUTPUT, OUTPUT_LENGTH, RING_HEAD, SEEN
 from .recent import End, ring_of, wrap_down
 from .thinking import update_thought_start
 
@@ -31,7 +31,7 @@ def append_tokens(
     # Other threads may still be reading what this changes.
     tl.debug_barrier()
     counts, seen = slot + ARRAYS + slots.chunk_count * COUNTS, slot + ARRAYS + slots.chunk_count * SEEN
-    tl.atomic_add(counts + tokens, 2, mask=mask, sem="relaxed")
+    tl.atomic_add(counts + tokens, ONE_IN_OUTPUT, mask=mask, sem="relaxed")
     tl.atomic_or(seen + tokens // CHUNK, 1 << tokens % CHUNK, mask=mask, sem="relaxed")
     size = slots.ring_size
     tl.store(ring_of(slot, slots) + wrap_down(end.head + places - size, size), tokens, mask=mask)

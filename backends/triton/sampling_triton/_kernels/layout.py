@@ -10,6 +10,7 @@ import triton.language as tl
 from sampling_core.backend import BackendConfig, Status, ThinkingMarkers
 
 CHUNK = tl.constexpr(32)
+SPAN = tl.constexpr(4)  # A table of biases or of losses notes its start for each *span* of this many chunks.
 BLOCK_CHUNKS = tl.constexpr(128)  # One program of the scan takes one block.
 # A piece is what a thread loads at once. Shaping a block's logits as [chunks, PIECES, PIECE] makes the
 # compiler give each thread a whole chunk, which it can then reduce without its neighbours.
@@ -109,12 +110,17 @@ ARRAYS = tl.constexpr(BAD_WORDS.value + BackendConfig.max_bad_word_tokens)
 # The slot's arrays. Array n starts at ARRAYS + n * chunk_count.
 ALLOWED = tl.constexpr(0)  # a bitset of the tokens that are not banned
 HAS_BIAS = tl.constexpr(1)  # a bitset of the tokens that have a bias
-BIAS_START = tl.constexpr(2)  # how many biased tokens come before each chunk
-SEEN = tl.constexpr(3)  # a bitset of the tokens of prompt and output, and of any that were taken back
-IS_BREAKER = tl.constexpr(4)  # a bitset
-IS_EXEMPT = tl.constexpr(5)  # a bitset
-COUNTS = tl.constexpr(6)  # for each token, twice its count in the output, plus 1 if it is in the prompt
-BIAS_VALUES = tl.constexpr(COUNTS.value + CHUNK.value)  # the biases, in the order of their tokens
+SEEN = tl.constexpr(2)  # a bitset of the tokens of prompt and output, and of any that were taken back
+COUNTS = tl.constexpr(3)  # a word for each token
+# How many biased tokens come before each span. The biases follow, in the order of their tokens.
+BIAS_STARTS = tl.constexpr(COUNTS.value + CHUNK.value)
+
+# A word of COUNTS. Its two *roles* come from the parameters, and are read only if the flags say so.
+IS_BREAKER = tl.constexpr(1)
+IS_EXEMPT = tl.constexpr(2)
+IN_PROMPT = tl.constexpr(4)
+OUTPUT_SHIFT = tl.constexpr(3)  # The bits from here up count the token in the output.
+ONE_IN_OUTPUT = tl.constexpr(1 << OUTPUT_SHIFT.value)
 
 # A row's scratch space carries the summaries from `scan` to `finish`, and holds the lists that `finish`
 # makes. Every position of every row has its own.
@@ -135,8 +141,13 @@ BLOCK_BEST = tl.constexpr(BLOCK_NAN.value + MAX_BLOCKS.value)  # as orders: see 
 RAW_BLOCK_BEST = tl.constexpr(BLOCK_BEST.value + 2 * MAX_BLOCKS.value)
 BLOCK_SURPRISE = RAW_BLOCK_BEST  # `score` has no raw summaries, and uses their room: see score.py.
 CANDIDATES = tl.constexpr(RAW_BLOCK_BEST.value + 2 * MAX_BLOCKS.value)  # int64 keys
-FEW_LOGITS = tl.constexpr(CANDIDATES.value + 2 * MAX_CANDIDATES.value)  # those of the first FEW candidates
-SCRATCH_ARRAYS = tl.constexpr(FEW_LOGITS.value + FEW.value)
+SCRATCH_ARRAYS = tl.constexpr(CANDIDATES.value + 2 * MAX_CANDIDATES.value)
+# A list of FEW candidates leaves room behind it for their logits.
+FEW_LOGITS = tl.constexpr(CANDIDATES.value + 2 * FEW.value)
+# Until there are candidates, their room holds packed pending tokens, and then the matches if those fit.
+MAX_PACKED = tl.constexpr(128)  # This is room for all the pending tokens that `propose` takes, as int64.
+FEW_MATCHES = tl.constexpr(CANDIDATES.value + 2 * MAX_PACKED.value)
+MAX_FEW_MATCHES = tl.constexpr(SCRATCH_ARRAYS.value - FEW_MATCHES.value)
 
 # These have a word for each chunk. Array n starts at SCRATCH_ARRAYS + n * chunk_count.
 CHUNK_BEST = tl.constexpr(0)
@@ -145,9 +156,8 @@ CHUNK_SCORE_BOUND = tl.constexpr(2)  # It takes the chunk's best logit to have a
 CHUNK_LIST = tl.constexpr(3)  # the chunks that `finish` is about to read again
 OWN_ALLOWED = tl.constexpr(4)  # a copy of ALLOWED, as pending tokens or 2.9 change it for one position
 REPEATED = tl.constexpr(5)  # a bitset of the tokens that 2.7 or 2.8 lowers at this position
-LOSS_START = tl.constexpr(6)  # where each chunk's losses start
-# The last two arrays are as long as the window: see repeats.py.
-LOSSES = tl.constexpr(7)
+# Where each span's losses start. The losses follow, and then the matches if they may be many: see repeats.py.
+LOSS_STARTS = tl.constexpr(6)
 
 # The sampler's thinking markers. Each is its length, and then its tokens.
 MARKER_LENGTH = tl.constexpr(ThinkingMarkers.max_length)

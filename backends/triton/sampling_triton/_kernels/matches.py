@@ -17,6 +17,7 @@ from .layout import (
     BANNED,
     BLOCK_CHUNKS,
     BREAKERS,
+    COUNTS,
     DRY_ALLOWED_LENGTH,
     DRY_WINDOW,
     EXEMPTIONS,
@@ -65,15 +66,15 @@ def _token_back(recent: Recent, distance: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _is_in(row: Row, BITSET: tl.constexpr, FLAG: tl.constexpr, tokens: tl.tensor) -> tl.tensor:
+def _has_role(row: Row, ROLE: tl.constexpr, FLAG: tl.constexpr, tokens: tl.tensor) -> tl.tensor:
     mask = (tokens >= 0) & as_mask((row.flags & FLAG) != 0)
-    return (tl.load(slot_array(row, BITSET) + (tokens >> 5), mask=mask, other=0) & (1 << (tokens & 31))) != 0
+    return (tl.load(slot_array(row, COUNTS) + tokens, mask=mask, other=0) & ROLE) != 0
 
 
 @triton.jit
 def _load_rules(row: Row, recent: Recent) -> Rules:
     after = tl.arange(0, MAX_MATCH)
-    is_breaker = _is_in(row, IS_BREAKER, BREAKERS, tokens_back(recent, after + 1, after >= 0))
+    is_breaker = _has_role(row, IS_BREAKER, BREAKERS, tokens_back(recent, after + 1, after >= 0))
     return Rules(
         tl.minimum(tl.load(row.slot + DRY_WINDOW), recent.length),
         tl.load(row.slot + DRY_ALLOWED_LENGTH),
@@ -106,8 +107,8 @@ def _add_matches(
     followers = tokens_back(recent, distances, mask)
     is_outdone = (followers == _token_back(recent, found.full_match)) & (distances > found.full_match)
     mask = (followers >= 0) & ~is_outdone
-    is_breaker = _is_in(row, IS_BREAKER, BREAKERS, followers)
-    is_exempt = _is_in(row, IS_EXEMPT, EXEMPTIONS, followers)
+    is_breaker = _has_role(row, IS_BREAKER, BREAKERS, followers)
+    is_exempt = _has_role(row, IS_EXEMPT, EXEMPTIONS, followers)
 
     dry_limits = tl.minimum(rules.dry_window - distances, rules.after_breaker)
     may_ban = distances + rules.ngram_length <= rules.ngram_window

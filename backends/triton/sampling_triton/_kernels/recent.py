@@ -12,14 +12,12 @@ import triton.language as tl
 
 from .arguments import Slots
 from .batch import PAST_L1
-from .layout import CANDIDATES, OUTPUT_LENGTH, PROMPT_LENGTH, RING_HEAD
+from .layout import CANDIDATES, MAX_PACKED, OUTPUT_LENGTH, PROMPT_LENGTH, RING_HEAD
 from .numerics import as_mask, count
 from .row import Row, Strided
 
 # One warp counts this many pending tokens at a time, and needs no barrier for it.
 PENDING_COUNTED = tl.constexpr(32)
-# This is room for all the pending tokens that `propose` takes.
-PENDING_PACKED = tl.constexpr(128)
 
 
 class End(NamedTuple):
@@ -103,7 +101,7 @@ def recent_of_row(row: Row, slots: Slots) -> Recent:
     end, start, stride, length = load_end(row.slot), row.pending.start, row.pending.stride, row.pending.length
     stride = stride.to(tl.int64)
     if count_pending(row) < length:
-        places = tl.arange(0, PENDING_PACKED)
+        places = tl.arange(0, MAX_PACKED)
         tokens = _load_pending(row.pending, slots.vocab_size, places, places < length)
         start, stride = (row.scratch + CANDIDATES).to(start.dtype), tl.full((), 1, tl.int64)
         tl.store(start + tl.cumsum((tokens >= 0).to(tl.int32), 0) - 1, tokens, mask=tokens >= 0)

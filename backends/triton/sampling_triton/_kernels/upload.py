@@ -18,6 +18,10 @@ from .layout import (
     CHUNK,
     COUNTS,
     FLAGS,
+    IN_PROMPT,
+    IS_BREAKER,
+    IS_EXEMPT,
+    ONE_IN_OUTPUT,
     PROMPT_LENGTH,
     SEED_HIGH,
     SEED_LOW,
@@ -40,10 +44,16 @@ class Write(NamedTuple):
     source: tl.tensor
 
 
-class NewHistory(NamedTuple):
-    """The start of an entry of `Upload.histories`. The prompt's `Tokens` follow, and then the output's."""
+class Change(NamedTuple):
+    """The start of an entry of `Upload.changes`, which gives a slot's COUNTS new roles or a new history.
+
+    The prompt's `Tokens` follow, and then the output's.
+    """
 
     slot: tl.tensor
+    breakers: tl.tensor  # where this bitset starts in the plan, or -1
+    exempt: tl.tensor
+    has_history: tl.tensor  # If not, the slot keeps its own, and the rest of the entry means nothing.
     seed: tl.tensor
     counts_prompt: tl.tensor  # whether the repetition penalty sees it
 
@@ -75,9 +85,9 @@ class History(NamedTuple):
 
 
 WRITE_FIELDS = tl.constexpr(len(Write._fields))
-PROMPT_FIELD = tl.constexpr(len(NewHistory._fields))
+PROMPT_FIELD = tl.constexpr(len(Change._fields))
 OUTPUT_FIELD = tl.constexpr(PROMPT_FIELD.value + len(Tokens._fields))
-HISTORY_FIELDS = tl.constexpr(OUTPUT_FIELD.value + len(Tokens._fields))
+CHANGE_FIELDS = tl.constexpr(OUTPUT_FIELD.value + len(Tokens._fields))
 
 
 @triton.jit
@@ -99,12 +109,26 @@ def _copy_words(plan: tl.tensor, entry: tl.tensor, slots: Slots) -> None:
 
 
 @triton.jit
-def _clear_own_counts(slot: tl.tensor, slots: Slots) -> None:
+def _role_bits(plan: tl.tensor, bitset: tl.tensor, tokens: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    words = tl.load(plan + bitset + (tokens >> 5), mask=mask & as_mask(bitset >= 0), other=0)
+    return (words >> (tokens & 31)) & 1
+
+
+@triton.jit
+def _rewrite_own_counts(plan: tl.tensor, change: Change, slot: tl.tensor, slots: Slots) -> None:
+    """Set the roles, and clear all else if a new history comes."""
     seen, counts = slot + ARRAYS + slots.chunk_count * SEEN, slot + ARRAYS + slots.chunk_count * COUNTS
     start = tl.program_id(1) * ROUND
     while start < slots.chunk_count * CHUNK:
-        tl.store(seen + start // CHUNK + tl.arange(0, ROUND // CHUNK), 0)
-        tl.store(counts + start + tl.arange(0, ROUND), 0)
+        tokens, words = start + tl.arange(0, ROUND), tl.zeros((ROUND,), tl.int32)
+        if change.has_history != 0:
+            tl.store(seen + start // CHUNK + tl.arange(0, ROUND // CHUNK), 0)
+        else:
+            words = tl.load(counts + tokens) & ~(IS_BREAKER | IS_EXEMPT)
+        if (change.breakers >= 0) | (change.exempt >= 0):
+            words |= IS_BREAKER * _role_bits(plan, change.breakers, tokens, tokens < slots.vocab_size)
+            words |= IS_EXEMPT * _role_bits(plan, change.exempt, tokens, tokens < slots.vocab_size)
+        tl.store(counts + tokens, words)
         start += tl.num_programs(1) * ROUND
 
 
@@ -138,7 +162,7 @@ def _tokens_back(history: History, distances: tl.tensor, mask: tl.tensor) -> tl.
 def _count_own_tokens(ids: Ids, slot: tl.tensor, slots: Slots, counts_prompt: tl.tensor) -> None:
     """`counts_prompt` is None for an output.
 
-    A prompt sets a count's lowest bit, and an output adds to the bits above it, so their order is free.
+    A prompt sets a bit of its own, and an output adds to the bits above it, so their order is free.
     """
     seen, counts = slot + ARRAYS + slots.chunk_count * SEEN, slot + ARRAYS + slots.chunk_count * COUNTS
     start = tl.zeros((), tl.int64)
@@ -148,9 +172,9 @@ def _count_own_tokens(ids: Ids, slot: tl.tensor, slots: Slots, counts_prompt: tl
         is_own = (tokens >= 0) & (tokens // ROUND % tl.num_programs(1) == tl.program_id(1))
         tl.atomic_or(seen + (tokens >> 5), 1 << (tokens & 31), mask=is_own, sem="relaxed")
         if counts_prompt is None:
-            tl.atomic_add(counts + tokens, 2, mask=is_own, sem="relaxed")
+            tl.atomic_add(counts + tokens, ONE_IN_OUTPUT, mask=is_own, sem="relaxed")
         else:
-            tl.atomic_or(counts + tokens, 1, mask=is_own & as_mask(counts_prompt != 0), sem="relaxed")
+            tl.atomic_or(counts + tokens, IN_PROMPT, mask=is_own & as_mask(counts_prompt != 0), sem="relaxed")
         start += ROUND
 
 
@@ -166,24 +190,14 @@ def _fill_ring(history: History, slot: tl.tensor, slots: Slots) -> None:
 
 
 @triton.jit
-def _replace_history(plan: tl.tensor, entry: tl.tensor, slots: Slots) -> None:
-    """A count must be cleared before it is added to, and the programs of a launch cannot wait for each other.
-
-    So they share out the vocabulary, and not the history. Each reads every id, and counts only those whose
-    words it has cleared itself.
-    """
-    new = NewHistory(tl.load(entry), tl.load(entry + 1), tl.load(entry + 2))
-    slot = slot_at(slots, new.slot)
-    prompt, output = _find_ids(plan, entry + PROMPT_FIELD), _find_ids(plan, entry + OUTPUT_FIELD)
-    history = History(prompt, output, prompt.length + output.length, slots.vocab_size)
-    _clear_own_counts(slot, slots)
-    tl.debug_barrier()
-    _count_own_tokens(prompt, slot, slots, new.counts_prompt)
+def _fill_history(history: History, change: Change, slot: tl.tensor, slots: Slots) -> None:
+    prompt, output = history.prompt, history.output
+    _count_own_tokens(prompt, slot, slots, change.counts_prompt)
     _count_own_tokens(output, slot, slots, None)
     _fill_ring(history, slot, slots)
     if tl.program_id(1) == tl.num_programs(1) - 1:
-        tl.store(slot + SEED_LOW, new.seed.to(tl.int32))
-        tl.store(slot + SEED_HIGH, (new.seed >> 32).to(tl.int32))
+        tl.store(slot + SEED_LOW, change.seed.to(tl.int32))
+        tl.store(slot + SEED_HIGH, (change.seed >> 32).to(tl.int32))
         tl.store(slot + PROMPT_LENGTH, prompt.length.to(tl.int32))
         store_end(slot, End(output.length.to(tl.int32), 0))
         searched, none = tl.where(slots.last_of_start >= 0, history.length, 0), tl.full((), -1, tl.int64)
@@ -192,15 +206,38 @@ def _replace_history(plan: tl.tensor, entry: tl.tensor, slots: Slots) -> None:
 
 
 @triton.jit
+def _make_change(plan: tl.tensor, entry: tl.tensor, slots: Slots) -> None:
+    """A count must be cleared before it is added to, and the programs of a launch cannot wait for each other.
+
+    So they share out the vocabulary, and not the history. Each reads every id, and counts only those whose
+    words it has cleared itself.
+    """
+    change = Change(
+        tl.load(entry),
+        tl.load(entry + 1),
+        tl.load(entry + 2),
+        tl.load(entry + 3),
+        tl.load(entry + 4),
+        tl.load(entry + 5),
+    )
+    slot = slot_at(slots, change.slot)
+    prompt, output = _find_ids(plan, entry + PROMPT_FIELD), _find_ids(plan, entry + OUTPUT_FIELD)
+    _rewrite_own_counts(plan, change, slot, slots)
+    if change.has_history != 0:
+        tl.debug_barrier()
+        _fill_history(
+            History(prompt, output, prompt.length + output.length, slots.vocab_size), change, slot, slots
+        )
+
+
+@triton.jit
 def write_plan(upload: Upload, slots: Slots) -> None:
-    """The grid is (writes and then histories, programs for each)."""
+    """The grid is (writes and then changes, programs for each)."""
     plan, number = upload.buffer + upload.start, tl.program_id(0)
     if number < upload.write_count:
         _copy_words(plan, _entry(plan + upload.writes, number, WRITE_FIELDS), slots)
     else:
-        _replace_history(
-            plan, _entry(plan + upload.histories, number - upload.write_count, HISTORY_FIELDS), slots
-        )
+        _make_change(plan, _entry(plan + upload.changes, number - upload.write_count, CHANGE_FIELDS), slots)
 
 
 @triton.jit
