@@ -82,7 +82,7 @@ def _give_out_room(losses: Table, share: Share, first_value: tl.tensor) -> None:
         start += THREADS
     while first_value < end_value:
         places = first_value + tl.arange(0, THREADS)
-        tl.store(losses.values + places, 0, mask=places < end_value)
+        tl.store(losses.contents + places, 0, mask=places < end_value)
         first_value += THREADS
     tl.debug_barrier()
 
@@ -106,7 +106,7 @@ def _fill_values(losses: Table, share: Share, half_losses: tl.tensor) -> None:
 def _room_for_matches(row: Row, recent: Recent) -> tl.tensor:
     """There is at most a match for each distance that a window can reach, and a value for each token too."""
     reach = recent.ring_size - MAX_APPENDED
-    past_values = losses_of(row).values + tl.minimum(reach, row.chunk_count * CHUNK)
+    past_values = losses_of(row).contents + tl.minimum(reach, row.chunk_count * CHUNK)
     return tl.where(reach > MAX_FEW_MATCHES, past_values, row.scratch + FEW_MATCHES)
 
 

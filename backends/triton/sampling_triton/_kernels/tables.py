@@ -17,7 +17,7 @@ from .row import Row, scratch_array, slot_array
 class Table(NamedTuple):
     bitset: tl.tensor
     starts: tl.tensor
-    values: tl.tensor
+    contents: tl.tensor  # the values. Triton keeps the name `values` for itself.
 
 
 @triton.jit
@@ -48,4 +48,4 @@ def find_values(
         places += count_bits(
             tl.load(table.bitset + chunks - back, mask=in_span, other=0, cache_modifier=CACHE)
         )
-    return table.values + (places + count_bits(words & ~(-1 << lanes)))
+    return table.contents + (places + count_bits(words & ~(-1 << lanes)))
