@@ -129,4 +129,6 @@ def test_the_example_passes_the_suite(installation, tmp_path):
         "trees",
         "draft_probs",
         "draw",
+        "ordered_history",
+        "thinking",
     }
