@@ -2,13 +2,13 @@
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_wait
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from .arguments import Outputs, Rows, Slots, Trees
 from .bans import update_moving_bans
 from .batch import PAST_L1, program_of_row, slot_at, slot_of
 from .history import append_tokens
-from .layout import FLAGS, IDLE, NAN
+from .layout import FLAGS, IDLE, LOGPROBS, NAN
 from .numerics import INF, INT32_MAX
 from .recent import load_end
 from .trees import inputs_of, parents_of, rows_of_tree
@@ -75,24 +75,44 @@ def _emit(
 
 
 @triton.jit
+def _fill(targets: tl.tensor, count: tl.tensor, blank: tl.constexpr) -> None:
+    """Blank this request's `count` entries."""
+    count, start = count.to(tl.int64), tl.zeros((), tl.int64)
+    while count > start:
+        entries = start + tl.arange(0, NODES)
+        tl.store(targets + tl.program_id(0) * count + entries, blank, mask=entries < count)
+        start += NODES
+
+
+@triton.jit
+def _blank(outputs: Outputs, max_length: tl.tensor) -> None:
+    _fill(outputs.tokens, max_length, -1)
+    _fill(outputs.reached, max_length, -1)
+    if outputs.has_reports != 0:
+        _fill(outputs.logprobs, max_length, -INF)
+        _fill(outputs.ranks, max_length, 0)
+        _fill(outputs.top_ids, max_length.to(tl.int64) * outputs.max_logprobs, -1)
+        _fill(outputs.top_logprobs, max_length.to(tl.int64) * outputs.max_logprobs, -INF)
+    tl.debug_barrier()
+
+
+@triton.jit
 def _copy_reports(
     targets: tl.tensor,  # [requests, max_length, width]
     sources: tl.tensor,  # [rows, width]
     width: tl.tensor,
-    blank: tl.constexpr,
-    reached: tl.tensor,  # a pointer to this request's
+    outputs: Outputs,
+    first_place: tl.tensor,
     emitted: tl.tensor,
-    max_length: tl.tensor,
 ) -> None:
-    """Give each place of this request's run what its row has reported, or else `blank`."""
-    count, start = max_length.to(tl.int64) * width, tl.zeros((), tl.int64)
+    """Give each place of this request's run what its row has reported."""
+    count, start = emitted.to(tl.int64) * width, tl.zeros((), tl.int64)
     while count > start:
         entries = start + tl.arange(0, NODES)
-        places, is_emitted = entries // width, entries < emitted.to(tl.int64) * width
-        rows = tl.load(reached + places, mask=is_emitted, other=0).to(tl.int64)
-        pointers = sources + rows * width + entries % width
-        values = tl.load(pointers, mask=is_emitted, other=blank, cache_modifier=PAST_L1)
-        tl.store(targets + tl.program_id(0) * count + entries, values, mask=entries < count)
+        rows = tl.load(outputs.reached + first_place + entries // width, mask=entries < count, other=0)
+        pointers = sources + rows.to(tl.int64) * width + entries % width
+        values = tl.load(pointers, mask=entries < count, cache_modifier=PAST_L1)
+        tl.store(targets + first_place * width + entries, values, mask=entries < count)
         start += NODES
 
 
@@ -101,26 +121,25 @@ def follow(
     outputs: Outputs, draws: Outputs, trees: Trees, rows: Rows, slots: Slots, OVERLAPS: tl.constexpr
 ) -> None:
     """The grid is (requests,). `draws` are what `finish` has written for each row of logits."""
-    request, max_length = tl.program_id(0), trees.max_length
+    if OVERLAPS:
+        gdc_launch_dependents()
+    request = tl.program_id(0)
+    # Blanking every place now costs nothing, since the finish still runs.
+    _blank(outputs, trees.max_length)
     first_row, node_count = rows_of_tree(trees, request)
     slot_number = slot_of(rows, slots, program_of_row(request))
     status, emitted = tl.full((), IDLE, tl.int32), tl.zeros((), tl.int32)
     if (slot_number >= 0) & (node_count > 0):
         slot = slot_at(slots, slot_number)
+        has_logprobs = tl.load(slot + LOGPROBS) >= 0
         status, emitted = _emit(outputs, draws, trees, first_row, node_count, slot, slots, OVERLAPS)
+        if has_logprobs:
+            first_place, top = request.to(tl.int64) * trees.max_length, outputs.max_logprobs
+            _copy_reports(outputs.logprobs, draws.logprobs, 1, outputs, first_place, emitted)
+            _copy_reports(outputs.ranks, draws.ranks, 1, outputs, first_place, emitted)
+            _copy_reports(outputs.top_ids, draws.top_ids, top, outputs, first_place, emitted)
+            _copy_reports(outputs.top_logprobs, draws.top_logprobs, top, outputs, first_place, emitted)
     elif OVERLAPS:
         gdc_wait()  # Without this, the next launch could start while the finish still runs.
     tl.store(outputs.statuses + request, status)
     tl.store(outputs.lengths + request, emitted)
-    first_place, start = request.to(tl.int64) * max_length, emitted
-    while start < max_length:
-        places = start + tl.arange(0, NODES)
-        tl.store(outputs.tokens + first_place + places, -1, mask=places < max_length)
-        tl.store(outputs.reached + first_place + places, -1, mask=places < max_length)
-        start += NODES
-    if outputs.has_reports != 0:
-        reached, top = outputs.reached + first_place, outputs.max_logprobs
-        _copy_reports(outputs.logprobs, draws.logprobs, 1, -INF, reached, emitted, max_length)
-        _copy_reports(outputs.ranks, draws.ranks, 1, 0, reached, emitted, max_length)
-        _copy_reports(outputs.top_ids, draws.top_ids, top, -1, reached, emitted, max_length)
-        _copy_reports(outputs.top_logprobs, draws.top_logprobs, top, -INF, reached, emitted, max_length)
