@@ -160,10 +160,10 @@ class Groups:
         return Scored(tokens, *strides, _words_in_element(tokens), token_count, *temperatures, ranked_before)
 
     def are_aligned(self, logits: Logits, other: Logits) -> bool:
-        """The kernels' ALIGNED: whether every row of both tensors is made of whole pieces."""
+        """The kernels' ALIGNED: whether every row of both tensors is made of whole, aligned pieces."""
         sizes: int = self._vocab_size | logits.row_stride | logits.position_stride
         sizes |= other.row_stride | other.position_stride
-        return not sizes % layout.PIECE.value
+        return not sizes % layout.PIECE.value and _starts_aligned(logits) and _starts_aligned(other)
 
     def _temperatures(self, temperature: float | Tensor) -> tuple[Tensor, int, int]:
         if isinstance(temperature, Tensor):
@@ -180,7 +180,11 @@ def variant_of(logits: Logits) -> Hashable:
     """All that a kernel's signature says about these logits."""
     if logits.start is None:
         return None
-    return logits.start.dtype, logits.start.data_ptr() % 16 == 0, logits.column_stride is None
+    return logits.start.dtype, _starts_aligned(logits), logits.column_stride is None
+
+
+def _starts_aligned(logits: Logits) -> bool:
+    return logits.start is None or not logits.start.data_ptr() % 16
 
 
 def _strides(tensor: Tensor) -> tuple[int, int, int]:

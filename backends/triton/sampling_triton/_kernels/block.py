@@ -61,6 +61,7 @@ from .row import (
     load_bitmask,
     load_logits,
     scratch_array,
+    widen,
 )
 
 # A block is *crowded* if one of its chunks has more marked tokens than this. It is then quicker to adjust all
@@ -85,6 +86,11 @@ def scan_writes_losses(row: Row) -> tl.tensor:
     With UPPER_BOUNDS only the finish needs any, and the first program writes them all while the others scan.
     """
     return ((row.flags & REPEATS) != 0) & (((row.flags & UPPER_BOUNDS) == 0) | (tl.program_id(1) == 0))
+
+
+@triton.jit
+def needs_only_bests(row: Row) -> tl.tensor:
+    return ((row.flags & (SCAN_SCORES | SCAN_WEIGHTS | SCAN_RAW)) == 0) & ~scan_adjusts_marked(row)
 
 
 @triton.jit
@@ -175,7 +181,7 @@ def summarise(
     marks: Marks,
     scale: tl.tensor,
     stream: tl.tensor,
-    loaded: tl.tensor,  # the block's logits in their own type, [BLOCK_CHUNKS, PIECES, PIECE]
+    loaded: tl.tensor,  # the block's logits, from `load_block` or `load_logits`
     raw: tl.tensor,  # the raw logits likewise, or None if `loaded` are the raw ones
 ) -> None:
     """Summarise this program's block, which is not crowded.
@@ -196,13 +202,13 @@ def summarise(
             bests = tl.maximum(bests, tl.max(adjusted, 1))
             taken += MARKED_PER_ROUND
 
-    values = loaded.to(tl.float32)
+    values = widen(loaded)
     magnitudes = magnitudes_of_chunks(values)
     if raw is None:
         _summarise_raw(row, chunks, values)
     else:
-        magnitudes += magnitudes_of_chunks(raw.to(tl.float32))
-        _summarise_raw(row, chunks, raw.to(tl.float32))
+        magnitudes += magnitudes_of_chunks(widen(raw))
+        _summarise_raw(row, chunks, widen(raw))
     if ((row.flags & (BANS | BITMASK)) | marks.most) != 0:
         is_plain = ((marks.allowed & ~marked)[:, None, None] & (1 << lanes_in_pieces())) != 0
         values = tl.where(is_plain, values, -INF)

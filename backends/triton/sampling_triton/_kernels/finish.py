@@ -27,7 +27,6 @@ from .layout import (
     SCALE,
 )
 from .logprobs import clear_report, report_forced, report_of, report_processed, report_raw
-from .look_back import look_back
 from .noise import noise_stream
 from .numerics import INF, as_float, as_mask
 from .params import slot_from_params
@@ -36,6 +35,7 @@ from .rejection import judge
 from .rescan import rank_row
 from .row import bitmask_of, for_weighing, logits_of, open_row, unadjusted
 from .speculation import accept_drafts
+from .thinking import forced_token
 from .trees import in_its_tree, with_path
 
 
@@ -90,12 +90,10 @@ def finish(
         end = load_end(row.slot)
         length = end.output_length + count_pending(row)
         stream = noise_stream(row.slot, length, rows, program)
+        forced = forced_token(row, slots) if ADJUSTS and params is None else tl.full((), -1, tl.int32)
         if OVERLAPS:
             gdc_wait()  # All of the above ran beside the scan, which writes nothing that it reads.
 
-        forced = tl.full((), -1, tl.int32)
-        if ADJUSTS and params is None:
-            forced = look_back(row, slots)
         token, is_forced = tl.maximum(forced, 0), forced >= 0
         ranking, has_nan = rank_row(row, slots, is_forced, scale, stream, length, YIELDS and ADJUSTS)
         status = tl.where((ranking.best == -INF) & ~is_forced, EMPTY, tl.where(has_nan, NAN, OK))

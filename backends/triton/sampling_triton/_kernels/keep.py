@@ -16,13 +16,13 @@ from .filters import Filters, load_filters
 from .keys import key_value, make_key
 from .layout import GREEDY, SCALE, UPPER_BOUNDS
 from .lists import list_chunks, listed_chunks
-from .look_back import look_back
 from .noise import noise_stream
 from .numerics import INF, as_float
 from .recent import output_length
 from .rescan import rank_row
 from .row import bitmask_of, logits_of, open_row
 from .summaries import Ranking
+from .thinking import forced_token
 
 CHUNKS_PER_ROUND = tl.constexpr(64)
 WORDS_CLEARED = tl.constexpr(4096)
@@ -88,7 +88,7 @@ def keep(
         row = open_row(program, own_logits, own_bitmask, pending, scratch, slots, slot_number, True, False)
         length = output_length(row.slot)
         stream = noise_stream(row.slot, length, rows, program)
-        forced, scale = look_back(row, slots), as_float(tl.load(row.slot + SCALE))
+        forced, scale = forced_token(row, slots), as_float(tl.load(row.slot + SCALE))
         ranking = rank_row(row, slots, forced >= 0, scale, stream, length, YIELDS)[0]
         if forced >= 0:
             tl.debug_barrier()

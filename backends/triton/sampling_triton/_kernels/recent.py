@@ -1,8 +1,8 @@
 """Reads a request's latest tokens, of prompt and output alike.
 
 The slot keeps them in a ring, and a call's pending tokens follow them. A token's *distance* is how far back
-it lies: 1 for the last. A finish may count the pending tokens and load the `End` while the scan still
-runs, so those loads go PAST_L1. It must wait for the scan before it reads the ring.
+it lies: 1 for the last. A finish reads some of them while the scan still runs, so such loads go
+PAST_L1.
 """
 
 from typing import NamedTuple
@@ -111,10 +111,12 @@ def recent_of_row(row: Row, slots: Slots) -> Recent:
 
 
 @triton.jit
-def tokens_back(recent: Recent, distances: tl.tensor, mask: tl.tensor) -> tl.tensor:
+def tokens_back(
+    recent: Recent, distances: tl.tensor, mask: tl.tensor, EARLY: tl.constexpr = False
+) -> tl.tensor:
     """-1 where `mask` is off, before the history's start, and for a placeholder.
 
-    No distance may reach further back than the ring does.
+    No distance may reach further back than the ring does. EARLY loads it PAST_L1.
     """
     places = recent.pending.length - distances
     mask = mask & as_mask(distances <= recent.length)
@@ -124,5 +126,5 @@ def tokens_back(recent: Recent, distances: tl.tensor, mask: tl.tensor) -> tl.ten
         mask & as_mask(places >= 0) & as_mask(recent.pending.length > 0),
     )
     pointers = recent.ring + wrap_down(recent.head + places, recent.ring_size)
-    kept = tl.load(pointers, mask=in_ring, other=-1)
+    kept = tl.load(pointers, mask=in_ring, other=-1, cache_modifier=PAST_L1 if EARLY else "")
     return tl.maximum(kept, _load_pending(recent.pending, recent.vocab_size, places, is_pending))

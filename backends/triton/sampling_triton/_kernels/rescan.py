@@ -24,7 +24,9 @@ from .layout import (
     MAX_BLOCKS,
     MIN_TOKENS,
     MOVING_BANS,
+    NGRAM_BAN,
     REPEATED,
+    UPPER_BOUNDS,
 )
 from .numerics import INF, as_float
 from .row import Row, scratch_array, with_own_bans
@@ -54,10 +56,10 @@ def _best_with_stop_ids(row: Row, slots: Slots, scale: tl.tensor, stream: tl.ten
     return best_of_blocks(row, BLOCK_BEST)[0]
 
 
-@triton.jit
-def mend_bounds(row: Row) -> None:
+@triton.jit(noinline=True)
+def _best_after_bans(row: Row, best: tl.tensor) -> tl.tensor:
     """A finite bound may stand if some chunk holds a token that is left, and none that repeats."""
-    best, is_left, start = best_of_blocks(row, BLOCK_BEST)[0], tl.zeros((), tl.int32), 0
+    is_left, start = tl.zeros((), tl.int32), 0
     while (is_left == 0) & (row.chunk_count > start):
         chunks = start + tl.arange(0, BLOCK_CHUNKS)
         bests = as_float(tl.load(scratch_array(row, CHUNK_BEST) + chunks))
@@ -71,6 +73,8 @@ def mend_bounds(row: Row) -> None:
                 # A row with UPPER_BOUNDS has neither weights nor scores, so it needs no scale and no stream.
                 summarise_in_parts(row, block, tl.zeros((), tl.float32), tl.zeros((), tl.uint32))
             block += 1
+        best = best_of_blocks(row, BLOCK_BEST)[0]
+    return best
 
 
 @triton.jit
@@ -85,6 +89,8 @@ def rank_row(
 ) -> tuple[Ranking, tl.tensor]:
     """The distribution that a scanned row is drawn from, unless it is forced, and whether it has a NaN."""
     best, has_nan = best_of_blocks(row, BLOCK_BEST)
+    if (row.flags & (NGRAM_BAN | UPPER_BOUNDS)) == NGRAM_BAN | UPPER_BOUNDS:
+        best = _best_after_bans(row, best)
     if YIELDS:
         lifts = (best == -INF) & ~is_forced & bans_stop_ids(row, output_length)
         row = with_own_bans(row, lifts)

@@ -11,7 +11,9 @@ from .layout import (
     ADJUSTMENTS,
     ALLOWED,
     ARRAYS,
+    BANS,
     BITMASK,
+    CHUNK,
     FLAGS,
     MOVING_BANS,
     OWN_ALLOWED,
@@ -24,6 +26,8 @@ from .layout import (
     UPPER_BOUNDS,
 )
 from .numerics import INF, INTERPRETED
+
+TWO_MINUS_INFS = tl.constexpr(0xFF80FF80 - 2**32)  # in bfloat16, as one int32
 
 
 class Strided(NamedTuple):
@@ -50,7 +54,7 @@ class Row(NamedTuple):
 
 @triton.jit
 def logits_of(logits: Logits, program: Program, vocab_size: tl.tensor, ALIGNED: tl.constexpr) -> Strided:
-    """ALIGNED says that `vocab_size` and the strides of rows and positions are multiples of PIECE."""
+    """ALIGNED says that every row is made of whole pieces, and starts at a multiple of 16 bytes."""
     offset = program.source_row * logits.row_stride + program.position * logits.position_stride
     if ALIGNED:
         # These are the same numbers, in a form from which the compiler can tell that wide loads are safe.
@@ -131,6 +135,15 @@ def without_ordered_history(row: Row) -> Row:
 
 
 @triton.jit
+def with_bans_alone(row: Row) -> Row:
+    """The same row, for which the compiler leaves out all but the code for best logits."""
+    flags = row.flags & (BANS | BITMASK)
+    return Row(
+        row.logits, row.bitmask, row.pending, row.slot, row.scratch, row.allowed, row.chunk_count, flags
+    )
+
+
+@triton.jit
 def for_weighing(row: Row) -> Row:
     """The same row, whose scan leaves what `weigh_kept` needs: exact bests, and if unfiltered its weight."""
     flags = (row.flags & ~UPPER_BOUNDS) | tl.where((row.flags & UNFILTERED) != 0, SCAN_WEIGHTS, 0)
@@ -185,6 +198,34 @@ def load_logits(logits: Strided, tokens: tl.tensor, mask: tl.tensor) -> tl.tenso
         values = (bits.to(tl.int32) << 16).to(tl.float32, bitcast=True)
     else:
         values = tl.load(pointers, mask=mask, other=-INF)
+    return values
+
+
+@triton.jit
+def load_block(logits: Strided, chunks: tl.tensor, mask: tl.tensor, ALIGNED: tl.constexpr) -> tl.tensor:
+    """These chunks' logits, for `widen`. Aligned bfloat16 stays in pairs, which take half the registers."""
+    IS_DENSE: tl.constexpr = ALIGNED and logits.stride.dtype == tl.int1
+    if IS_DENSE and logits.start.dtype.element_ty == tl.bfloat16:
+        in_chunk = tl.arange(0, PIECES)[None, :, None] * (PIECE // 2) + tl.arange(0, PIECE // 2)
+        pairs, start = (
+            chunks[:, None, None] * (CHUNK // 2) + in_chunk,
+            logits.start.to(tl.pointer_type(tl.int32)),
+        )
+        mask &= pairs < logits.length // PIECE * (PIECE // 2)
+        loaded = tl.load(tl.multiple_of(start, 16) + pairs, mask=mask, other=TWO_MINUS_INFS)
+    else:
+        loaded = load_logits(logits, chunks[:, None, None] * CHUNK + lanes_in_pieces(), mask)
+    return loaded
+
+
+@triton.jit
+def widen(loaded: tl.tensor) -> tl.tensor:
+    """float32 `[chunks, PIECES, PIECE]`. A bfloat16 is the high half of its float32."""
+    if loaded.dtype == tl.int32:
+        bits = tl.reshape(tl.join(loaded << 16, loaded & -0x10000), (loaded.shape[0], PIECES, PIECE))
+        values = bits.to(tl.float32, bitcast=True)
+    else:
+        values = loaded.to(tl.float32)
     return values
 
 

@@ -11,11 +11,18 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from .adjust import scan_adjusts_marked
 from .arguments import Bitmask, Drafted, Logits, Params, Pending, Rows, Scratch, Slots, Trees
 from .batch import given_position, locate, named_slot, slot_at
-from .block import MAX_MARKED, find_marks, no_marks, scan_writes_losses, summarise, summarise_thoroughly
+from .block import (
+    MAX_MARKED,
+    find_marks,
+    needs_only_bests,
+    no_marks,
+    scan_writes_losses,
+    summarise,
+    summarise_thoroughly,
+)
 from .drafted import next_draft, summarise_draft
 from .layout import (
     BLOCK_CHUNKS,
-    CHUNK,
     FLAGS,
     MOVING_BANS,
     PENALTIES,
@@ -32,11 +39,11 @@ from .recent import count_pending, output_length
 from .row import (
     bitmask_of,
     for_weighing,
-    lanes_in_pieces,
     load_bitmask,
-    load_logits,
+    load_block,
     logits_of,
     open_row,
+    with_bans_alone,
     without_ordered_history,
 )
 from .trees import in_its_tree, with_path
@@ -75,10 +82,9 @@ def scan(
     own_logits = logits_of(logits, program, slots.vocab_size, ALIGNED)
     first_chunk = tl.program_id(1) * BLOCK_CHUNKS
     chunks = first_chunk + tl.arange(0, BLOCK_CHUNKS)
-    tokens = chunks[:, None, None] * CHUNK + lanes_in_pieces()
     own_bitmask = bitmask_of(bitmask, program)
     has_logits = as_mask(program.position < program.positions)
-    loaded = load_logits(own_logits, tokens, has_logits)
+    loaded = load_block(own_logits, chunks, has_logits, ALIGNED)
     bitmask_words = load_bitmask(own_bitmask, chunks, (chunks >= 0) & has_logits)
     if trees is not None:
         program = in_its_tree(trees, program)
@@ -86,13 +92,12 @@ def scan(
         slot_number = named_slot(rows, slots, program)
     else:
         header, position = header_from_params(params, slots, program.row), given_position(rows, program)
-        slot_number, flags, scale = header.slot_number, header.flags, header.scale
+        slot_number, flags = header.slot_number, header.flags
     # The logits should travel while the slot is looked up. Without a barrier, the assembler loads them later.
     tl.debug_barrier()
     if slot_number >= 0:
         if params is None:
-            slot = slot_at(slots, slot_number)
-            flags, scale = tl.load(slot + FLAGS), as_float(tl.load(slot + SCALE))
+            flags = tl.load(slot_at(slots, slot_number) + FLAGS)
         if trees is not None:  # noqa: SIM102  (Only the first test is made while compiling.)
             if _reads_pending(flags) | ((flags & (SCAN_SCORES | REPEATS)) != 0):
                 program = with_path(trees, pending, program)
@@ -107,6 +112,14 @@ def scan(
             tl.store(row.scratch + POSITIONS_DRAWN, 0, mask=first_chunk == 0)
             reads_history |= _reads_pending(row.flags)
         stream = tl.full((), 0, tl.uint32)
+        if ADJUSTS and not JUDGES_DRAFTS:  # noqa: SIM102
+            if needs_only_bests(row) & ~reads_history:
+                # This copy is the shortest, and nothing that the others keep in registers is loaded yet.
+                summarise(
+                    with_bans_alone(row), no_marks(row, chunks, bitmask_words), 1.0, stream, loaded, None
+                )
+                return
+        scale = as_float(tl.load(row.slot + SCALE)) if params is None else header.scale
         if ((row.flags & SCAN_SCORES) != 0) | JUDGES_DRAFTS:
             if params is None:
                 stream = noise_stream(row.slot, output_length(row.slot) + count_pending(row), rows, program)
@@ -114,12 +127,14 @@ def scan(
                 stream = stream_of(header.seed_low, header.seed_high, position)
         usual = without_ordered_history(row)
         if not ADJUSTS:
-            loaded_raw = load_logits(logits_of(raw, program, slots.vocab_size, ALIGNED), tokens, True)
+            loaded_raw = load_block(
+                logits_of(raw, program, slots.vocab_size, ALIGNED), chunks, has_logits, ALIGNED
+            )
             summarise(usual, no_marks(row, chunks, bitmask_words), scale, stream, loaded, loaded_raw)
         elif params is not None:
             summarise(usual, no_marks(row, chunks, bitmask_words), scale, stream, loaded, None)
         elif ~reads_history & ~scan_adjusts_marked(row):
-            # Most rows take this copy, which spills fewer registers for having no marked tokens.
+            # This copy spills fewer registers for having no marked tokens.
             summarise(usual, no_marks(row, chunks, bitmask_words), scale, stream, loaded, None)
         else:
             marks = find_marks(usual, chunks, bitmask_words)

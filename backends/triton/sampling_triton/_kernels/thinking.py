@@ -10,9 +10,20 @@ import triton
 import triton.language as tl
 
 from .arguments import Slots
-from .layout import END_MARKER, FORCED_END, MARKER_LENGTH, START_MARKER, THINKING_BUDGET, THOUGHT_START
+from .batch import PAST_L1
+from .layout import (
+    BUDGET,
+    END_MARKER,
+    FORCED_END,
+    FORCED_TOKEN,
+    MARKER_LENGTH,
+    START_MARKER,
+    THINKING_BUDGET,
+    THOUGHT_START,
+)
 from .numerics import INT32_MAX
-from .recent import End, Recent, recent_of_slot, tokens_back
+from .recent import End, Recent, recent_of_row, recent_of_slot, tokens_back
+from .row import Row
 
 # This many new tokens are searched for markers at a time.
 SEARCHED = tl.constexpr(32)
@@ -61,12 +72,17 @@ def update_thought_start(slot: tl.tensor, slots: Slots, end: End, appended: tl.t
 
 
 @triton.jit
-def forced_token(slot: tl.tensor, slots: Slots, recent: Recent) -> tl.tensor:
-    """-1 unless the request is thinking and its budget is spent."""
-    thought_start = tl.load(slot + THOUGHT_START)
+def _early_tokens_back(recent: Recent, distances: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    return tokens_back(recent, distances, mask, EARLY=True)
+
+
+@triton.jit(noinline=True)
+def _find_forced_token(row: Row, slots: Slots) -> tl.tensor:
+    slot, recent = row.slot, recent_of_row(row, slots)
+    thought_start = tl.load(slot + THOUGHT_START, cache_modifier=PAST_L1)
     if recent.pending.length > 0:
         thought_start = find_thought_start(
-            tokens_back, recent, slots, recent.pending.length, thought_start, SEARCHED
+            _early_tokens_back, recent, slots, recent.pending.length, thought_start, SEARCHED
         )
     thought_length, token = recent.length - thought_start, tl.full((), -1, tl.int32)
     if (thought_start >= 0) & (thought_length >= tl.load(slot + THINKING_BUDGET)):
@@ -75,7 +91,23 @@ def forced_token(slot: tl.tensor, slots: Slots, recent: Recent) -> tl.tensor:
         emitted, distances = tl.arange(0, MARKER_LENGTH), 1 + tl.arange(0, MARKER_LENGTH)[None, :]
         is_compared = distances <= emitted[:, None]
         expected = tl.load(tokens + emitted[:, None] - distances, mask=is_compared, other=0)
-        differs = is_compared & (expected != tokens_back(recent, distances, distances < length))
+        differs = is_compared & (expected != _early_tokens_back(recent, distances, distances < length))
         fits = (tl.max(differs.to(tl.int32), 1) == 0) & (emitted < length) & (emitted <= thought_length)
         token = tl.load(tokens + tl.max(tl.where(fits, emitted, 0)))
+    tl.store(row.scratch + FORCED_TOKEN, token)
     return token
+
+
+@triton.jit
+def forced_token(row: Row, slots: Slots) -> tl.tensor:
+    """-1 unless the request is thinking and its budget is spent. A finish may ask beside the scan."""
+    token = tl.full((), -1, tl.int32)
+    if (row.flags & BUDGET) != 0:
+        token = _find_forced_token(row, slots)
+    return token
+
+
+@triton.jit
+def stored_forced_token(row: Row) -> tl.tensor:
+    """What `forced_token` gave in an earlier launch."""
+    return tl.load(row.scratch + FORCED_TOKEN, mask=(row.flags & BUDGET) != 0, other=-1)

@@ -8,12 +8,12 @@ from .arguments import Bitmask, Logits, Pending, Rows, Scratch, Slots
 from .bans import load_stop_ids
 from .batch import Program, program_of_row, slot_of
 from .layout import CHUNK, REPEATS
-from .look_back import store_forced_token, stored_forced_token
 from .numerics import INF
 from .recent import output_length, recent_of_row
 from .repeats import write_losses
 from .rescan import allow_stop_ids, bans_stop_ids
 from .row import Row, bitmask_of, load_logits, logits_of, open_row, with_own_bans
+from .thinking import forced_token, stored_forced_token
 
 PROGRAM_CHUNKS = tl.constexpr(32)
 PROGRAM_TOKENS = tl.constexpr(PROGRAM_CHUNKS.value * CHUNK.value)
@@ -57,7 +57,7 @@ def write_from_history(
         row = _open(program, logits, bitmask, pending, scratch, slots, slot_number, ALIGNED)
         if (row.flags & REPEATS) != 0:
             write_losses(row, recent_of_row(row, slots), tl.zeros_like(row.chunk_count), row.chunk_count)
-        store_forced_token(row, slots)
+        forced_token(row, slots)
 
 
 @triton.jit

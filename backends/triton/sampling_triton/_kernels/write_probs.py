@@ -8,9 +8,9 @@ from .arguments import Bitmask, Logits, Pending, Rows, Scratch, Slots
 from .batch import locate, slot_of
 from .distribution import kept_weights, load_distribution
 from .layout import CHUNK, SCALE
-from .look_back import stored_forced_token
 from .numerics import as_float
 from .row import bitmask_of, logits_of, open_row
+from .thinking import stored_forced_token
 from .write_adjusted import PROGRAM_CHUNKS
 
 
