@@ -47,6 +47,8 @@ class Capabilities:
     "draft_probs": `verify_drafts` takes `Drafts.probs`, and `propose_with_probs` works.
     "ordered_history": clauses 2.7 and 2.8, and bad words of any length. `History.recent` is filled.
     "thinking": clause 2.10. `History.recent` and `History.thought_start` are filled.
+    "shard_summaries": with `BackendConfig.shard`, the backend takes its own rank's columns of the logits, and
+    of `raw`, and makes the exchanges of docs/shards.md. All other tensors still cover the whole vocabulary.
     "kept", "score" and "draw": the method of that name works.
     """
 

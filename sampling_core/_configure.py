@@ -27,6 +27,7 @@ def configure(
     history_window: int = 2048,
     thinking: ThinkingMarkers | None = None,
     shard_width: int | None = None,
+    extra_exchanges: bool = True,
     backend_options: Mapping[str, Any] | None = None,
 ) -> BackendConfig:
     vocab_size = checks.integer("vocab_size", vocab_size, 1)
@@ -49,6 +50,7 @@ def configure(
         shard_width=None if shard_width is None else checks.integer("shard_width", shard_width, 1),
         options=dict(backend_options or {}),
         min_tokens_yields=checks.switch("min_tokens_yields", min_tokens_yields),
+        extra_exchanges=checks.switch("extra_exchanges", extra_exchanges),
         history_window=checks.integer("history_window", history_window, 1, BackendConfig.max_history_window),
         thinking=None if thinking is None else _checked_markers(thinking, vocab_size),
     )
@@ -67,8 +69,8 @@ def check_request(
 ) -> None:
     """Raise what `SlotSampler.admit` would, without a device: for the process that takes the requests.
 
-    `sizes` are the sampler's own arguments, of which `max_logprobs`, `max_biased_ids`, `history_window` and
-    `thinking` matter. What one backend lacks is not known here.
+    `sizes` are the sampler's own arguments, of which `max_logprobs`, `max_biased_ids`, `history_window`,
+    `thinking` and `extra_exchanges` matter. What one backend lacks is not known here.
     """
     sizes = {name: value for name, value in sizes.items() if name not in _NOT_IN_CONFIG}
     if unknown := sizes.keys() - configure.__annotations__.keys():

@@ -10,10 +10,10 @@ from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 import torch
 
 from ._backend import Backend
-from ._errors import CapacityError, InvalidParams, SamplingError, StepOrderError, Unsupported
+from ._errors import CapacityError, SamplingError, StepOrderError, Unsupported
 from ._offer import Offer
 from ._plan import BackendConfig
-from ._ranks import Ranks, ShardedLogits, WholeLogits
+from ._ranks import GatheredLogits, Ranks, ShardedLogits, WholeLogits
 from ._registry import resolve
 from ._slots import Slots
 
@@ -25,13 +25,18 @@ class OpenBackend:
         ranks = None if process_group is None else Ranks(process_group)
         self.name, self.device_info, backend_type = resolve(name, config.device)
         self.converts_tensors = backend_type.to_torch is not Backend.to_torch
-        own_config = config if ranks is None else self._agree_with(ranks, config, salt_seeds)
+        own_config, shard = config, None
+        if ranks is not None:
+            self._agree_with(ranks, config, salt_seeds)
+            shard = None if config.shard_width is None else ranks.shard(config.shard_width, config.vocab_size)
+            takes_shard = "shard_summaries" in backend_type.capabilities.features
+            own_config = dataclasses.replace(config, shard_width=None, shard=shard if takes_shard else None)
         self.backend = _build(self.name, backend_type, own_config)
         self.offer = Offer(self.name, self.backend.capabilities)
-        if ranks is None or config.shard_width is None:
+        if shard is None:
             self.logits = WholeLogits(self.backend)
         else:
-            self.logits = ShardedLogits(self.backend, ranks, config.shard_width)
+            self.logits = (GatheredLogits if own_config.shard is None else ShardedLogits)(self.backend, shard)
         seeds = () if ranks is None else (ranks.seed,)
         self.slots = Slots(self.backend, self.offer, config, salt_seeds, *seeds)
         self.failure = ""
@@ -59,8 +64,8 @@ class OpenBackend:
             self._closed = True
             self.backend.close()
 
-    def _agree_with(self, ranks: Ranks, config: BackendConfig, salt_seeds: bool) -> BackendConfig:
-        """Compare this sampler with those of the other ranks. Returns the config for its backend."""
+    def _agree_with(self, ranks: Ranks, config: BackendConfig, salt_seeds: bool) -> None:
+        """Compare this sampler with those of the other ranks."""
         if self.converts_tensors:
             raise Unsupported(
                 f"backend {self.name!r} does not support process_group: its tensors are not torch's"
@@ -68,12 +73,6 @@ class OpenBackend:
         # Devices and their options may differ. All that decides a token, or a refusal, may not.
         shared = {name: value for name, value in vars(config).items() if name not in ("device", "options")}
         ranks.agree(shared | {"backend": self.name, "salt_duplicate_seeds": salt_seeds})
-        width, vocab_size = config.shard_width, config.vocab_size
-        if width is not None and width * ranks.count < vocab_size:
-            raise InvalidParams(
-                f"shard_width is {width}, so {ranks.count} ranks cannot hold a vocab_size of {vocab_size}"
-            )
-        return dataclasses.replace(config, shard_width=None)
 
 
 class _AnySampler(Protocol):

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ._requests.checks import MAX_MATCH
+from ._shard import Shard
 from ._thinking import ThinkingMarkers
 
 
@@ -77,6 +78,10 @@ class BackendConfig:
     """The longest window of 2.7 and 2.8."""
     thinking: ThinkingMarkers | None = None
     """The markers of 2.10. Only a backend with the feature of that name gets any."""
+    shard: Shard | None = None
+    """With it, logits are this rank's columns alone. It needs the feature "shard_summaries"."""
+    extra_exchanges: bool = True
+    """If not, no request is admitted whose `Exchanges` have cuts."""
 
     @property
     def recent_length(self) -> int:

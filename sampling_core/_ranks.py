@@ -1,6 +1,6 @@
 """Tensor parallelism on torch.distributed, for every backend whose tensors are torch's.
 
-Each rank computes the whole step. So ranks agree without a word, given the same logits and the same seeds.
+Every rank works out the result itself, from the same seeds and from what all of them have exchanged.
 """
 
 import contextlib
@@ -17,6 +17,7 @@ from ._backend import Backend
 from ._errors import BackendUnavailable, InvalidParams, invalid
 from ._profiling import phase
 from ._result import StepResult
+from ._shard import Shard
 
 Tensor = torch.Tensor
 
@@ -32,12 +33,14 @@ class Ranks:
     def __init__(self, group: Any) -> None:
         if not (dist.is_available() and dist.is_initialized() and isinstance(group, dist.ProcessGroup)):
             raise invalid("process_group", group, "a torch.distributed group that this rank is in")
-        self._group, self.count = group, dist.get_world_size(group)
+        self._group, self._count = group, dist.get_world_size(group)
         self._secret = b""
+        # Newer versions of torch have renamed this call, and warn of the old name.
+        self._all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 
     def agree(self, settings: Mapping[str, Any]) -> None:
         """The one exchange that whole logits need: it compares the samplers, and shares a secret."""
-        offers: list[Any] = [None] * self.count
+        offers: list[Any] = [None] * self._count
         with _reporting_lost_ranks():
             dist.all_gather_object(offers, (dict(settings), secrets.token_bytes(32)), self._group)
         first, self._secret = offers[0]
@@ -51,15 +54,26 @@ class Ranks:
         digest = hashlib.blake2b(admitted.to_bytes(8, "little"), digest_size=8, key=self._secret).digest()
         return int.from_bytes(digest, "little")
 
-    def gather(self, shard: Tensor, whole: Tensor | None = None) -> Tensor:
-        """All ranks' columns, side by side."""
-        # As bytes, since not every kind of group takes bfloat16.
-        own = shard.detach().contiguous()
-        parts = own.new_empty((self.count, *own.shape))
+    def shard(self, width: int, vocab_size: int) -> Shard:
+        if width * self._count < vocab_size:
+            raise InvalidParams(
+                f"shard_width is {width}, so {self._count} ranks cannot hold a vocab_size of {vocab_size}"
+            )
+        return Shard(
+            rank=dist.get_rank(self._group),
+            count=self._count,
+            width=width,
+            vocab_size=vocab_size,
+            gather=self._gather,
+            can_record="nccl" in dist.get_backend(self._group),
+        )
+
+    def _gather(self, own: Tensor) -> Tensor:
+        parts = own.new_empty((self._count, *own.shape))
         if own.numel():
             with phase("gather"), _reporting_lost_ranks():
-                dist.all_gather([_bytes(part) for part in parts], _bytes(own), self._group)
-        return torch.cat(list(parts), dim=-1, out=whole)
+                self._all_gather(_bytes(parts), _bytes(own.detach().contiguous()), self._group)
+        return parts
 
 
 class WholeLogits:
@@ -69,10 +83,10 @@ class WholeLogits:
         self._backend = backend
 
     def describe(self, name: str, tensor: object) -> tuple[tuple[int, ...], str]:
-        """A tensor's shape and type, as the backend will see it."""
+        """A tensor's shape and type, with the columns of all ranks."""
         return self._backend.describe(name, tensor)
 
-    def gather(self, logits: Any) -> Any:
+    def hand_on(self, logits: Any) -> Any:
         return logits
 
     def capture(self, logits: Any, bitmask: Any, out: Any) -> Callable[[], StepResult[Any]]:
@@ -80,41 +94,46 @@ class WholeLogits:
 
 
 class ShardedLogits(WholeLogits):
-    """The same where the caller has one rank's shard. The backend still sees every column."""
+    """The same where the caller has one rank's shard, and the backend takes that."""
 
-    def __init__(self, backend: Backend[Tensor], ranks: Ranks, shard_width: int) -> None:
+    def __init__(self, backend: Backend[Tensor], shard: Shard) -> None:
         super().__init__(backend)
-        self._ranks, self._shard_width = ranks, shard_width
+        self._shard = shard
 
     def describe(self, name: str, tensor: object) -> tuple[tuple[int, ...], str]:
         shape, dtype = super().describe(name, tensor)
         if name not in ("logits", "raw") or not shape:
             return shape, dtype
-        if shape[-1] != self._shard_width:
+        if shape[-1] != self._shard.width:
             raise InvalidParams(
                 f"{name} has {shape[-1]} columns on this rank, but the sampler's shard_width is "
-                f"{self._shard_width}: pad the last shards"
+                f"{self._shard.width}: pad the last shards"
             )
-        return (*shape[:-1], self._ranks.count * self._shard_width), dtype
+        return (*shape[:-1], self._shard.count * self._shard.width), dtype
 
-    def gather(self, logits: Tensor) -> Tensor:
-        return self._ranks.gather(logits)
+
+class GatheredLogits(ShardedLogits):
+    """The same for a backend that needs every column."""
+
+    def hand_on(self, logits: Tensor) -> Tensor:
+        return self._shard.gather_columns(logits)
 
     def capture(
         self, logits: Tensor, bitmask: Tensor | None, out: Tensor | None
     ) -> Callable[[], StepResult[Tensor]]:
         with torch.inference_mode(False):  # A replay may come outside it.
-            whole = logits.new_zeros(len(logits), self._ranks.count * self._shard_width)
+            whole = logits.new_zeros(len(logits), self._shard.count * self._shard.width)
         recording = super().capture(whole, bitmask, out)
 
         def replay() -> StepResult[Tensor]:
-            self._ranks.gather(logits, whole)
+            self._shard.gather_columns(logits, whole)
             return recording()
 
         return replay
 
 
 def _bytes(tensor: Tensor) -> Tensor:
+    """Not every kind of group takes bfloat16."""
     return tensor.reshape(-1).view(torch.uint8)
 
 

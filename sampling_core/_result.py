@@ -29,6 +29,8 @@ class Status(enum.IntEnum):
     """The row has no request: token 0."""
     INVALID = 4
     """A row of `draw` has a parameter that section 1 refuses: token 0."""
+    OVERFLOW = 5
+    """The row has more candidates than shards can exchange: token 0, and no history changes."""
 
 
 class _DeviceTensors:

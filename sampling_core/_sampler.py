@@ -43,6 +43,7 @@ class Sampler(SamplerBase):
         thinking: ThinkingMarkers | None = None,
         shard_width: int | None = None,
         process_group: Any = None,
+        extra_exchanges: bool = True,
         backend_options: Mapping[str, Any] | None = None,
     ) -> None:
         self._slots = SlotSampler(
@@ -60,6 +61,7 @@ class Sampler(SamplerBase):
             thinking=thinking,
             shard_width=shard_width,
             process_group=process_group,
+            extra_exchanges=extra_exchanges,
             backend_options=backend_options,
         )
         super().__init__(self._slots._open)

@@ -24,7 +24,7 @@ AnySampler = TypeVar("AnySampler", bound="SamplerBase")
 class SamplerBase:
     def __init__(self, opened: OpenBackend) -> None:
         self._open, self._backend, self._offer = opened, opened.backend, opened.offer
-        self._config, self._gather = opened.backend.config, opened.logits.gather
+        self._config, self._hand_on = opened.backend.config, opened.logits.hand_on
         self._check = TensorChecks(self._offer, self._config, opened.logits.describe)
 
     @property
@@ -64,7 +64,7 @@ class SamplerBase:
             temperature = 1.0
         top = checks.integer("top", top, 0, self._config.max_vocab_size)
         with phase("score"):
-            return self._bound(self._backend.score(self._gather(logits), tokens, temperature, bitmask, top))
+            return self._bound(self._backend.score(self._hand_on(logits), tokens, temperature, bitmask, top))
 
     def draw(
         self,
@@ -89,7 +89,7 @@ class SamplerBase:
         self._check.row_params(params, leading[0])
         self._check.bitmask(bitmask, leading)
         with phase("draw"):
-            return self._bound(self._backend.draw(self._gather(logits), params, bitmask))
+            return self._bound(self._backend.draw(self._hand_on(logits), params, bitmask))
 
     def from_torch(self, tensor: torch.Tensor) -> Any:
         """Logits, a bitmask or token ids in the backend's own layout, on its device."""

@@ -59,6 +59,7 @@ class SlotSampler(SamplerBase):
         thinking: ThinkingMarkers | None = None,
         shard_width: int | None = None,
         process_group: Any = None,
+        extra_exchanges: bool = True,
         backend_options: Mapping[str, Any] | None = None,
     ) -> None:
         config = configure(
@@ -73,6 +74,7 @@ class SlotSampler(SamplerBase):
             history_window=history_window,
             thinking=thinking,
             shard_width=shard_width,
+            extra_exchanges=extra_exchanges,
             backend_options=backend_options,
         )
         salts = checks.switch("salt_duplicate_seeds", salt_duplicate_seeds)
@@ -143,7 +145,7 @@ class SlotSampler(SamplerBase):
         batch = self._checked_rows(rows, appends=True)
         self._select(batch, positions, self._check_step(logits, bitmask, out, batch))
         with phase("step"):
-            return self._committed(self._backend.step(self._gather(logits), bitmask, out))
+            return self._committed(self._backend.step(self._hand_on(logits), bitmask, out))
 
     def apply_penalties(self, logits: Any, rows: Any, bitmask: Any = None) -> Any:
         """The logits after bias, penalties and bans, as new float32 `[rows, vocab_size]`."""
@@ -151,7 +153,7 @@ class SlotSampler(SamplerBase):
         self._check_step(logits, bitmask, None, batch)
         self._select(batch)
         with phase("apply_penalties"):
-            return self._backend.apply_penalties(self._gather(logits), bitmask)
+            return self._backend.apply_penalties(self._hand_on(logits), bitmask)
 
     def sample(self, adjusted: Any, rows: Any, raw: Any = None, positions: Any = None) -> StepResult[Any]:
         """Draw from adjusted logits, appending nothing. `raw` is the source of NAN and of raw logprobs."""
@@ -163,7 +165,7 @@ class SlotSampler(SamplerBase):
             raise InvalidParams("a request asks for raw logprobs, so sample needs raw=logits")
         self._select(batch, positions, leading)
         with phase("sample"):
-            result = self._backend.sample(adjusted, None if raw is None else self._gather(raw))
+            result = self._backend.sample(adjusted, None if raw is None else self._hand_on(raw))
         return self._uncommitted(result, batch)
 
     @changes_state
@@ -233,9 +235,9 @@ class SlotSampler(SamplerBase):
         self._select(batch, positions, leading)
         with phase("verify"):
             if probs is None:
-                return self._committed(self._backend.verify(self._gather(logits), drafts, bitmask))
+                return self._committed(self._backend.verify(self._hand_on(logits), drafts, bitmask))
             given = Drafts(drafts, leading[1], probs=probs)
-            return self._committed(self._backend.verify_drafts(self._gather(logits), given, bitmask))
+            return self._committed(self._backend.verify_drafts(self._hand_on(logits), given, bitmask))
 
     @changes_state
     def verify_packed(
@@ -273,7 +275,7 @@ class SlotSampler(SamplerBase):
         self._select(batch, positions, leading)
         with phase("verify_packed"):
             drafts = Drafts(inputs, max_length, offsets, parents, probs)
-            return self._committed(self._backend.verify_drafts(self._gather(logits), drafts, bitmask))
+            return self._committed(self._backend.verify_drafts(self._hand_on(logits), drafts, bitmask))
 
     def kept(self, logits: Any, rows: Any, bitmask: Any = None, pending: Any = None) -> Any:
         """The tokens that `step` would draw from after `pending`, as a new bitmask (6.6). Changes nothing."""
@@ -284,7 +286,7 @@ class SlotSampler(SamplerBase):
         self._select(batch)
         with phase("kept"):
             if pending is None:
-                return self._backend.kept(self._gather(logits), bitmask)
+                return self._backend.kept(self._hand_on(logits), bitmask)
             return self._kept(logits, bitmask, pending)
 
     def warm_up(self, calls: Callable[[], object]) -> None:
@@ -324,8 +326,8 @@ class SlotSampler(SamplerBase):
 
     def _proposed(self, logits: Any, pending: Any, bitmask: Any, probs_out: Any) -> StepResult[Any]:
         if probs_out is None:
-            return self._backend.propose(self._gather(logits), pending, bitmask)
-        return self._backend.propose_with_probs(self._gather(logits), pending, bitmask, probs_out)
+            return self._backend.propose(self._hand_on(logits), pending, bitmask)
+        return self._backend.propose_with_probs(self._hand_on(logits), pending, bitmask, probs_out)
 
     # A backend may append pending tokens for the time of a call, so these two can fail half way.
     @changes_state
@@ -334,8 +336,8 @@ class SlotSampler(SamplerBase):
 
     @changes_state
     def _kept(self, logits: Any, bitmask: Any, pending: Any) -> Any:
-        whole = self._gather(logits)
-        return self._backend.after_pending(pending, lambda: self._backend.kept(whole, bitmask))
+        given = self._hand_on(logits)
+        return self._backend.after_pending(pending, lambda: self._backend.kept(given, bitmask))
 
     @changes_state
     def _replay(

@@ -7,6 +7,7 @@ backend could not do is a named feature, which the sampler refuses unless `Capab
 from ._backend import Backend, Capabilities, RowSelection
 from ._drafts import DraftProbs, Drafts
 from ._errors import BackendUnavailable, CapacityError, InvalidParams, StepOrderError, Unsupported
+from ._exchanges import Exchanges
 from ._plan import (
     CONVENTIONS,
     BackendConfig,
@@ -23,6 +24,7 @@ from ._profiling import phase
 from ._result import ScoreResult, Status, StepResult
 from ._row_params import RowParams
 from ._sampler import backend_of
+from ._shard import Shard
 from ._thinking import ThinkingMarkers
 
 __all__ = [
@@ -39,6 +41,7 @@ __all__ = [
     "DraftProbs",
     "Drafts",
     "Dry",
+    "Exchanges",
     "History",
     "InvalidParams",
     "NgramBan",
@@ -46,6 +49,7 @@ __all__ = [
     "RowSelection",
     "ScoreResult",
     "Settings",
+    "Shard",
     "Status",
     "StepOrderError",
     "StepPlan",

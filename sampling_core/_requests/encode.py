@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from .._errors import CapacityError, InvalidParams, shorten
+from .._exchanges import Exchanges
 from .._params import SamplingParams
 from .._plan import BackendConfig, Dry, History, NgramBan, Settings, TokenHistory
 from .._thinking import thought_start
@@ -88,7 +89,7 @@ def encode_settings(params: SamplingParams, config: BackendConfig) -> Settings:
     if allowed is not None:
         stop_ids = stop_ids[allowed[stop_ids]]
         words = [word for word in words if allowed[word[-1]]]
-    return Settings(
+    settings = Settings(
         **_resolve_draw(params, vocab_size),
         repetition_penalty=to_float32(params.repetition_penalty),
         frequency_penalty=to_float32(params.frequency_penalty),
@@ -104,6 +105,22 @@ def encode_settings(params: SamplingParams, config: BackendConfig) -> Settings:
         ngram_ban=_ngram_ban(params, config),
         thinking_budget=_thinking_budget(params.thinking_token_budget, config),
     )
+    if not config.extra_exchanges:
+        _refuse_cuts(settings, config)
+    return settings
+
+
+def _refuse_cuts(settings: Settings, config: BackendConfig) -> None:
+    if Exchanges.of(settings, config).has_cuts:
+        large_k = f"a top_k above {Exchanges.candidates}"
+        if settings.top_k and settings.top_p_cut < 1:
+            cause = f"top_p under {large_k}"
+        else:
+            cause = f"processed logprobs under {large_k if settings.top_k else 'top_p without a top_k'}"
+        raise CapacityError(
+            f"shards need more than two exchanges for {cause}, and the sampler has extra_exchanges=False: "
+            f"give a top_k from 1 to {Exchanges.candidates}"
+        )
 
 
 def _dry(params: SamplingParams, config: BackendConfig) -> Dry | None:

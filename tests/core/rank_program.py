@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from sampling_core import Request, Sampler, SamplingError, SamplingParams, SlotSampler
+from sampling_core._ranks import Ranks
 
 VOCAB = 70
 PARAMS = {
@@ -74,8 +75,8 @@ def drive_slots(sampler, cut, params):
 
 
 def agreement(rank, ranks):
-    seen, collectives, gather = {}, [], dist.all_gather
-    dist.all_gather = lambda *arguments: (collectives.append(1), gather(*arguments))
+    seen, collectives, gather = {}, [], Ranks._gather
+    Ranks._gather = lambda *arguments: (collectives.append(1), gather(*arguments))[1]
     for backend, width in [("torch_ref", None), ("torch_ref", 35), ("torch_ref", 40), ("triton", 40)]:
 
         def cut(values, width=width):
