@@ -8,19 +8,22 @@ import torch
 from torch import Tensor
 
 from sampling_core import Backend, BackendConfig, Capabilities, Status, StepPlan, StepResult, Unsupported
-from sampling_core.backend import DraftProbs, RowParams, ScoreResult, phase
+from sampling_core.backend import BackendUnavailable, DraftProbs, Drafts, RowParams, ScoreResult, phase
 
-from ._bans import ban, ban_zero_bits
+from ._bans import ban
 from ._clean import clean, holds_nan
+from ._columns import Columns
 from ._device import resolve_device
 from ._history import Histories
 from ._penalties import penalize
 from ._rejection import judge
 from ._results import copy_rows, idle_result
 from ._rows import LiveRequest, Rows
-from ._sample import kept_rows, probabilities, sample_rows
+from ._sample import Adjusted, kept_rows, probabilities, sample_rows
 from ._score import score_rows
+from ._shards.batch import ShardedCalls
 from ._thinking import force_ends
+from ._weights import GREEDY_BELOW
 
 # A CPU is quickest on slices that stay in its cache; an accelerator wants few launches.
 _CPU_SLICE_LOGITS = 2**20
@@ -34,7 +37,7 @@ class TorchRefBackend(Backend[Tensor]):
         capture=True,
         features=(
             *("device_rows", "positions", "device_counts", "min_tokens_yields"),
-            *("ordered_history", "thinking"),
+            *("ordered_history", "thinking", "shard_summaries"),
             *("verify_packed", "trees", "draft_probs", "kept", "score", "draw"),
         ),
     )
@@ -42,7 +45,11 @@ class TorchRefBackend(Backend[Tensor]):
     def __init__(self, config: BackendConfig) -> None:
         super().__init__(config)
         self.device = resolve_device(config.device)
-        self._histories = Histories(config, self.device)
+        self._shard = shard = config.shard
+        self._sharded = None if shard is None else ShardedCalls(shard, config)
+        self._whole = Columns(range(config.vocab_size))
+        self._own = self._whole if shard is None else Columns(shard.tokens)
+        self._histories = Histories(config, self._own, self.device)
         self._requests: dict[int, LiveRequest] = {}
         self._slot_of_row: dict[int, int] = {}
         self._cached_batch: Rows | None = None
@@ -71,23 +78,16 @@ class TorchRefBackend(Backend[Tensor]):
 
     def apply_penalties(self, logits: Tensor, bitmask: Tensor | None) -> Tensor:
         self._refuse_cuda_capture()
-        shape = len(logits), self.config.vocab_size
+        shape = len(logits), self._own.width
         adjusted = torch.full(shape, -math.inf, dtype=torch.float32, device=self.device)
-        for rows in self._slices():
-            adjusted[rows.index] = self._adjust(self._read(logits, rows), bitmask, rows)[0]
-        return adjusted
+        is_lifted = torch.zeros(len(logits), dtype=torch.bool, device=self.device)
+        for part in self._adjusted(logits, bitmask):
+            adjusted[part.rows.index], is_lifted[part.rows.index] = part.logits, part.is_lifted
+        return adjusted if self._shard is None else self._shard.gather_adjusted(adjusted, is_lifted)
 
     def sample(self, adjusted: Tensor, raw: Tensor | None) -> StepResult[Tensor]:
         self._refuse_cuda_capture()
-        result = self._idle_result(len(adjusted))
-        for rows in self._slices():
-            cleaned, had_nan = clean(self._read(adjusted, rows))
-            raw_rows = None if raw is None else self._read(raw, rows)
-            if raw_rows is not None:
-                had_nan |= holds_nan(raw_rows)
-            drawn = sample_rows(cleaned, raw_rows, had_nan, rows, self._positions(rows), self.config)
-            copy_rows(drawn, result, rows.index)
-        return result
+        return self._sample(len(adjusted), self._given(adjusted[:, self._own.tokens.start :], raw, self._own))
 
     def accumulate_counts(self, tokens: Tensor, status: Tensor | None = None, undo: bool = False) -> None:
         self._refuse_cuda_capture()
@@ -113,15 +113,7 @@ class TorchRefBackend(Backend[Tensor]):
         if pending is not None:
             return super().propose(logits, pending, bitmask)
         self._refuse_cuda_capture()
-        result = self._idle_result(len(logits))
-        for rows in self._slices():
-            raw = self._read(logits, rows)
-            with phase("adjust"):
-                adjusted, had_nan = self._adjust(raw, bitmask, rows)
-            with phase("draw"):
-                drawn = sample_rows(adjusted, raw, had_nan, rows, self._positions(rows), self.config)
-            copy_rows(drawn, result, rows.index)
-        return result
+        return self._sample(len(logits), self._adjusted(logits, bitmask))
 
     def propose_with_probs(
         self, logits: Tensor, pending: Tensor | None, bitmask: Tensor | None, probs: Tensor
@@ -129,12 +121,24 @@ class TorchRefBackend(Backend[Tensor]):
         if pending is not None:
             return self.after_pending(pending, lambda: self.propose_with_probs(logits, None, bitmask, probs))
         result = self.propose(logits, None, bitmask)
+        parts = self._whole_rows(logits, bitmask)
         with torch.inference_mode():  # See `copy_into`.
             probs = probs[:, : self.config.vocab_size].zero_()
-            for rows in self._slices():
-                adjusted, _ = self._adjust(self._read(logits, rows), bitmask, rows)
-                probs[rows.index] = probabilities(adjusted, rows, self.config)
+            for part in parts:
+                probs[part.rows.index] = probabilities(part.logits, part.rows, self.config)
         return result
+
+    def verify_drafts(self, logits: Tensor, drafts: Drafts, bitmask: Tensor | None) -> StepResult[Tensor]:
+        if self._shard is None:
+            return super().verify_drafts(logits, drafts, bitmask)
+        restore = self._histories.save(self._batch().slots)
+        try:
+            return super().verify_drafts(logits, drafts, bitmask)
+        except BackendUnavailable:
+            # A rank was lost, perhaps after some places had been appended.
+            restore()
+            self.change_begun = False
+            raise
 
     def judge_drafts(
         self, logits: Tensor, bitmask: Tensor | None, drafts: Tensor, probs: DraftProbs
@@ -142,17 +146,18 @@ class TorchRefBackend(Backend[Tensor]):
         self._refuse_cuda_capture()
         result = self._idle_result(len(logits))
         rejected = torch.zeros(len(logits), dtype=torch.bool, device=self.device)
-        for rows in self._slices():
-            raw, positions = self._read(logits, rows), self._positions(rows)
-            adjusted, had_nan = self._adjust(raw, bitmask, rows)
-            p = probabilities(adjusted, rows, self.config)
-            chosen, rejected[rows.index] = judge(p, rows.take(drafts), probs, rows, positions)
-            drawn = sample_rows(adjusted, raw, had_nan, rows, positions, self.config, chosen)
-            copy_rows(drawn, result, rows.index)
+        for part in self._whole_rows(logits, bitmask):
+            rows = part.rows
+            p = probabilities(part.logits, rows, self.config)
+            chosen, rejected[rows.index] = judge(p, rows.take(drafts), probs, rows, part.positions)
+            copy_rows(sample_rows(part, self.config, chosen), result, rows.index)
         return result, rejected
 
     def draw(self, logits: Tensor, params: RowParams, bitmask: Tensor | None) -> StepResult[Tensor]:
         self._refuse_cuda_capture()
+        logits = self._whole.without_padding(
+            logits if self._shard is None else self._shard.gather_columns(logits)
+        )
         result = self._idle_result(len(logits))
         result.status.fill_(Status.INVALID)
         # These requests have no slot, and nothing that is called below asks for one.
@@ -162,35 +167,46 @@ class TorchRefBackend(Backend[Tensor]):
             if settings is not None
         }
         for rows in Rows(list(valid), list(valid.values()), self.device).slices(self._slice_rows):
-            cleaned, had_nan = clean(self._read(logits, rows))
+            cleaned, had_nan = clean(rows.take(logits))
             if bitmask is not None:
-                ban_zero_bits(cleaned, rows.take(bitmask))
-            drawn = sample_rows(cleaned, None, had_nan, rows, rows.take(params.positions.long()), self.config)
-            copy_rows(drawn, result, rows.index)
+                self._whole.ban_zero_bits(cleaned, rows.take(bitmask))
+            positions = rows.take(params.positions.long())
+            part = Adjusted(rows, cleaned, None, had_nan, torch.zeros_like(had_nan), positions)
+            copy_rows(sample_rows(part, self.config), result, rows.index)
         return result
 
     def kept(self, logits: Tensor, bitmask: Tensor | None) -> Tensor:
         self._refuse_cuda_capture()
         shape = len(logits), math.ceil(self.config.vocab_size / 32)
         mask = torch.zeros(shape, dtype=torch.int32, device=self.device)
-        for rows in self._slices():
-            adjusted, _ = self._adjust(self._read(logits, rows), bitmask, rows)
-            mask[rows.index] = kept_rows(adjusted, rows, self.config)
+        if self._sharded is not None:
+            return self._sharded.kept(self._adjusted(logits, bitmask), mask)
+        for part in self._adjusted(logits, bitmask):
+            mask[part.rows.index] = kept_rows(part.logits, part.rows, self.config)
         return mask
 
     def score(
         self, logits: Tensor, tokens: Tensor, temperature: float | Tensor, bitmask: Tensor | None, top: int
     ) -> ScoreResult[Tensor]:
         self._refuse_cuda_capture()
-        raw, ids = logits.detach()[:, : self.config.vocab_size], tokens.long()
-        temperatures = torch.as_tensor(temperature, dtype=torch.float32, device=self.device)
-        temperatures = temperatures.detach().expand(len(raw))
-        parts = []
-        for start in range(0, max(len(raw), 1), self._slice_rows):
-            own = slice(start, start + self._slice_rows)
-            own_ids = ids[own, None] if ids.ndim == 1 else ids[own]
-            mask = None if bitmask is None else bitmask[own]
-            parts.append(score_rows(raw[own], own_ids, temperatures[own, None], mask, top))
+        raw, ids = self._own.without_padding(logits), tokens.long()
+        given = torch.as_tensor(temperature, dtype=torch.float32, device=self.device).detach()
+        temperatures = torch.where(given.isfinite() & (given >= GREEDY_BELOW), given, 1.0).expand(len(raw))
+        # Shards take all rows at once, so that they exchange only twice.
+        size, parts = self._slice_rows if self._sharded is None else max(len(raw), 1), []
+        for start in range(0, max(len(raw), 1), size):
+            own = slice(start, start + size)
+            cleaned, had_nan = clean(raw[own])
+            if bitmask is not None:
+                self._own.ban_zero_bits(cleaned, bitmask[own])
+            rows = (
+                cleaned,
+                had_nan,
+                ids[own, None] if ids.ndim == 1 else ids[own],
+                temperatures[own, None],
+                top,
+            )
+            parts += self._sharded.score(*rows) if self._sharded and len(raw) else [score_rows(*rows)]
         result = ScoreResult(
             **{
                 each.name: torch.cat([getattr(part, each.name) for part in parts])
@@ -242,24 +258,46 @@ class TorchRefBackend(Backend[Tensor]):
     def _slices(self) -> Iterator[Rows]:
         return self._batch().slices(self._slice_rows)
 
-    def _read(self, logits: Tensor, rows: Rows) -> Tensor:
-        """These rows without their padding (2.1)."""
-        return rows.take(logits.detach()[:, : self.config.vocab_size])
+    def _adjusted(self, logits: Tensor, bitmask: Tensor | None) -> Iterator[Adjusted]:
+        """Section 2, one slice at a time."""
+        config, histories, logits = self.config, self._histories, self._own.without_padding(logits)
+        for rows in self._slices():
+            with phase("adjust"):
+                raw = rows.take(logits)
+                adjusted, had_nan = clean(raw)
+                penalize(adjusted, rows, histories, config.conventions)
+                mask = None if bitmask is None else rows.take(bitmask)
+                is_lifted = ban(adjusted, rows, histories, mask, config.min_tokens_yields)
+                if config.thinking is not None:
+                    is_lifted[force_ends(adjusted, rows, histories, config.thinking)] = False
+            yield Adjusted(rows, adjusted, raw, had_nan, is_lifted, self._positions(rows))
 
-    def _adjust(self, raw: Tensor, bitmask: Tensor | None, rows: Rows) -> tuple[Tensor, Tensor]:
-        """Section 2 for one slice, and which of its rows held a NaN."""
-        adjusted, had_nan = clean(raw)
-        penalize(adjusted, rows, self._histories, self.config.conventions)
-        ban(
-            adjusted,
-            rows,
-            self._histories,
-            None if bitmask is None else rows.take(bitmask),
-            self.config.min_tokens_yields,
+    def _given(self, adjusted: Tensor, raw: Tensor | None, columns: Columns) -> Iterator[Adjusted]:
+        """The slices of logits that are adjusted already."""
+        for rows in self._slices():
+            cleaned, had_nan = clean(rows.take(columns.without_padding(adjusted)))
+            raw_rows = None if raw is None else rows.take(columns.without_padding(raw))
+            if raw_rows is not None:
+                had_nan |= holds_nan(raw_rows)
+            yield Adjusted(rows, cleaned, raw_rows, had_nan, torch.zeros_like(had_nan), self._positions(rows))
+
+    def _whole_rows(self, logits: Tensor, bitmask: Tensor | None) -> Iterator[Adjusted]:
+        """`_adjusted` with every shard's columns, which 8.2 needs."""
+        if self._shard is None:
+            return self._adjusted(logits, bitmask)
+        return self._given(
+            self.apply_penalties(logits, bitmask), self._shard.gather_columns(logits), self._whole
         )
-        if self.config.thinking is not None:
-            force_ends(adjusted, rows, self._histories, self.config.thinking)
-        return adjusted, had_nan
+
+    def _sample(self, row_count: int, parts: Iterator[Adjusted]) -> StepResult[Tensor]:
+        result = self._idle_result(row_count)
+        if self._sharded is not None:
+            self._sharded.sample(parts, result)
+            return result
+        for part in parts:
+            with phase("draw"):
+                copy_rows(sample_rows(part, self.config), result, part.rows.index)
+        return result
 
     def _idle_result(self, rows: int) -> StepResult[Tensor]:
         return idle_result(rows, self.config.max_logprobs, self.device)

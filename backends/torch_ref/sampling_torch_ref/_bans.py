@@ -8,52 +8,50 @@ from torch import Tensor
 
 from sampling_core import BackendConfig
 
+from ._columns import Columns
 from ._history import Histories
 from ._repeats import find_repeats, is_listed, read_windows
 from ._rows import Rows
 
 
-def ban(logits: Tensor, rows: Rows, histories: Histories, bitmask: Tensor | None, yields: bool) -> None:
-    """Adjust float32 `[rows, vocab_size]` in place. With `yields`, follow 2.9."""
+def ban(logits: Tensor, rows: Rows, histories: Histories, bitmask: Tensor | None, yields: bool) -> Tensor:
+    """Adjust float32 logits in place. With `yields`, follow 2.9 and flag the rows that it finds empty."""
     if bitmask is not None:
-        ban_zero_bits(logits, bitmask)
+        histories.columns.ban_zero_bits(logits, bitmask)
     if restricted := rows.where(lambda settings: settings.allowed is not None):
-        _ban_disallowed(logits, restricted)
+        _ban_disallowed(logits, restricted, histories.columns)
     if with_bad_words := rows.where(lambda settings: settings.bad_words):
         _ban_word_endings(logits, with_bad_words, histories)
     if with_ngram_ban := rows.where(lambda settings: settings.ngram_ban is not None):
         _ban_repeated_ngrams(logits, with_ngram_ban, histories)
     # These come last, so that 2.9 sees what every other ban has left.
-    if with_stop_ids := rows.where(lambda settings: len(settings.stop_ids)):
-        _ban_early_stops(logits, with_stop_ids, histories, yields)
+    places = _early_stops(rows, histories)
+    before = logits[places]
+    logits[places] = -math.inf
+    if not yields:
+        return torch.zeros(len(rows), dtype=torch.bool, device=rows.device)
+    is_lifted = logits.amax(1) == -math.inf
+    logits[places] = torch.where(is_lifted[places[0]], before, -math.inf)
+    return is_lifted
 
 
-def ban_zero_bits(logits: Tensor, words: Tensor) -> None:
-    covered = min(logits.shape[1], words.shape[1] * 32)
-    shifts = torch.arange(32, dtype=torch.int32, device=words.device)
-    bits = (words[:, : math.ceil(covered / 32), None] >> shifts).bitwise_and_(1).flatten(1)
-    logits[:, :covered].masked_fill_(bits[:, :covered].logical_not(), -math.inf)
-    logits[:, covered:] = -math.inf
-
-
-def _ban_disallowed(logits: Tensor, rows: Rows) -> None:
+def _ban_disallowed(logits: Tensor, rows: Rows, columns: Columns) -> None:
     words = np.stack([settings.allowed for settings in rows.settings if settings.allowed is not None])
     restricted = logits.index_select(0, rows.index)
-    ban_zero_bits(restricted, torch.from_numpy(words).to(rows.device))
+    columns.ban_zero_bits(restricted, torch.from_numpy(words).to(rows.device))
     logits[rows.index] = restricted
 
 
-def _ban_early_stops(logits: Tensor, rows: Rows, histories: Histories, yields: bool) -> None:
+def _early_stops(all_rows: Rows, histories: Histories) -> tuple[Tensor, Tensor]:
+    """Where the stop ids lie that `min_tokens` still bans."""
+    rows = all_rows.where(lambda settings: len(settings.stop_ids))
+    if not rows:
+        return rows.index, rows.index
     stop_ids = [settings.stop_ids for settings in rows.settings]
     owners = rows.owners(stop_ids)
     min_tokens = rows.column(lambda settings: settings.min_tokens, torch.int64)[:, 0]
     too_early = (histories.output_lengths(rows.slots) < min_tokens)[owners]
-    owners, ids = owners[too_early], rows.joined(stop_ids)[too_early]
-    before = logits[rows.index[owners], ids]
-    logits[rows.index[owners], ids] = -math.inf
-    if yields:
-        is_lifted = (rows.take(logits).amax(1) == -math.inf)[owners]
-        logits[rows.index[owners[is_lifted]], ids[is_lifted]] = before[is_lifted]
+    return histories.columns.find(rows.index[owners[too_early]], rows.joined(stop_ids)[too_early])[0]
 
 
 def _ban_word_endings(logits: Tensor, rows: Rows, histories: Histories) -> None:
@@ -68,7 +66,7 @@ def _ban_word_endings(logits: Tensor, rows: Rows, histories: Histories) -> None:
     is_missing = ~is_there & ~is_last
     is_matched[owners[is_missing], words[is_missing]] = False
     is_banned = is_last & is_matched[owners, words]
-    logits[rows.index[owners[is_banned]], tokens[is_banned]] = -math.inf
+    logits[histories.columns.find(rows.index[owners[is_banned]], tokens[is_banned])[0]] = -math.inf
 
 
 def _ban_repeated_ngrams(logits: Tensor, rows: Rows, histories: Histories) -> None:
@@ -76,4 +74,4 @@ def _ban_repeated_ngrams(logits: Tensor, rows: Rows, histories: Histories) -> No
     windows = read_windows(rows, histories, [each.window for each in bans])
     is_exempt = is_listed(windows, [each.exempt for each in bans])
     repeats = find_repeats(windows, [each.size - 1 for each in bans], spared=is_exempt)
-    logits[rows.index[repeats.rows], repeats.ids] = -math.inf
+    logits[histories.columns.find(rows.index[repeats.rows], repeats.ids)[0]] = -math.inf

@@ -1,11 +1,14 @@
 """Section 7: the requests' histories, which are all the state that lives on the device."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from sampling_core.backend import BackendConfig, ThinkingMarkers, TokenHistory
+
+from ._columns import Columns
 
 NO_TOKEN = -1
 """Stands for a placeholder (7.5), and for a place before a history begins. It matches nothing."""
@@ -22,18 +25,18 @@ class Seen(NamedTuple):
     """One entry for each distinct token in some histories."""
 
     rows: Tensor
-    ids: Tensor
+    columns: Tensor
     counts: Tensor
     """How often the output has the token, which is 0 if only the prompt has it."""
 
 
 class Histories:
-    """One history for each slot. A slot holds rubbish until `admit` fills it."""
+    """One history for each slot. A slot holds rubbish until `admit` fills it. Only `columns` are counted."""
 
-    def __init__(self, config: BackendConfig, device: torch.device) -> None:
+    def __init__(self, config: BackendConfig, columns: Columns, device: torch.device) -> None:
         slots, self._sees_prompt = config.max_requests, config.conventions.repetition_sees_prompt
-        self._markers = config.thinking
-        self._occurrences = torch.empty((slots, config.vocab_size), dtype=torch.int32, device=device)
+        self._markers, self._vocab_size, self.columns = config.thinking, config.vocab_size, columns
+        self._occurrences = torch.empty((slots, columns.width), dtype=torch.int32, device=device)
         # Token i of prompt and output together stands at place i, modulo the ring's length.
         self._ring_length = config.recent_length + config.max_pending
         self._rings = torch.empty((slots, self._ring_length), dtype=torch.int32, device=device)
@@ -45,12 +48,15 @@ class Histories:
 
     def admit(self, slot: int, history: TokenHistory) -> None:
         """Replace all that the slot held."""
-        occurrences, size = self._occurrences[slot].zero_(), self._occurrences.shape[1]
+        occurrences, size = self._occurrences[slot].zero_(), self._vocab_size
         given = (torch.as_tensor(ids, device=occurrences.device).long() for ids in history[1:])
         prompt, output = (torch.where((ids >= 0) & (ids < size), ids, NO_TOKEN) for ids in given)
+        in_prompt, in_output = (
+            ids[self.columns.holds(ids)] - self.columns.tokens.start for ids in (prompt, output)
+        )
         if self._sees_prompt:
-            occurrences[prompt[prompt != NO_TOKEN]] = _IN_PROMPT
-        occurrences += torch.bincount(output[output != NO_TOKEN], minlength=size) * _PER_OUTPUT
+            occurrences[in_prompt] = _IN_PROMPT
+        occurrences += torch.bincount(in_output, minlength=len(occurrences)) * _PER_OUTPUT
         both = torch.cat([prompt, output])
         recent = torch.arange(max(len(both) - self._ring_length, 0), len(both), device=both.device)
         self._rings[slot, recent % self._ring_length] = both[recent].int()
@@ -83,10 +89,21 @@ class Histories:
         if self._markers is not None:
             self._thought_starts[slots] = self._thought_starts_before_append[slots]
 
+    def save(self, slots: Tensor) -> Callable[[], None]:
+        """Returns a function that takes back all that is appended to these slots from now on."""
+        tensors = self._occurrences, self._rings, self._output_lengths, self._thought_starts
+        saved = [tensor[slots] for tensor in tensors]
+
+        def restore() -> None:
+            for tensor, before in zip(tensors, saved, strict=True):
+                tensor[slots] = before
+
+        return restore
+
     def seen(self, slots: Tensor) -> Seen:
         occurrences = self._occurrences.index_select(0, slots)
-        rows, ids = occurrences.nonzero(as_tuple=True)
-        return Seen(rows, ids, occurrences[rows, ids] // _PER_OUTPUT)
+        rows, columns = occurrences.nonzero(as_tuple=True)
+        return Seen(rows, columns, occurrences[rows, columns] // _PER_OUTPUT)
 
     def lengths(self, slots: Tensor) -> Tensor:
         """Of prompt and output together."""
@@ -115,8 +132,10 @@ class Histories:
 
     def _count(self, slots: Tensor, tokens: Tensor, wanted: Tensor, change: int) -> None:
         rows, columns = wanted.nonzero(as_tuple=True)
-        changes = self._occurrences.new_full(rows.shape, change)
-        self._occurrences.index_put_((slots[rows], tokens[rows, columns]), changes, accumulate=True)
+        places, _ = self.columns.find(slots[rows], tokens[rows, columns])
+        self._occurrences.index_put_(
+            places, self._occurrences.new_full(places[0].shape, change), accumulate=True
+        )
 
     def _follow_thoughts(
         self, slots: Tensor, tokens: Tensor, wanted: Tensor, markers: ThinkingMarkers

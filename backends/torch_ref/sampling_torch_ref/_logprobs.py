@@ -9,7 +9,7 @@ from sampling_core import StepResult
 
 from ._candidates import Candidates, collapse_infinite_rows
 from ._rows import Rows
-from ._weights import FIXED_POINT_ONE, fixed_weights, log_weights
+from ._weights import fixed_weights, log_weights, real_total
 
 
 def report_logprobs(result: StepResult[Tensor], rows: Rows, source: Candidates, temperature: Tensor) -> None:
@@ -18,10 +18,10 @@ def report_logprobs(result: StepResult[Tensor], rows: Rows, source: Candidates, 
     result.ranks[rows.index] = _ranks(source, tokens)
 
     source = Candidates(collapse_infinite_rows(source.logits), source.ids)
-    # Raw logits may be all -inf where the caller's own adjusted ones are not; these bounds keep NaN out.
+    # Raw logits may be all -inf where the caller's own adjusted ones are not; this bound keeps NaN out.
     best = source.logits.amax(1, keepdim=True).clamp(min=torch.finfo(torch.float32).min)
     total = fixed_weights(source.logits, best, temperature).sum(1, keepdim=True)
-    log_total = (total.float() / FIXED_POINT_ONE).clamp(min=1.0).log()
+    log_total = real_total(total).log()
     result.logprobs[rows.index] = (log_weights(_logit_of(source, tokens), best, temperature) - log_total)[
         :, 0
     ]

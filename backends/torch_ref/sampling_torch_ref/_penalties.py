@@ -6,6 +6,7 @@ from torch import Tensor
 
 from sampling_core import Conventions
 
+from ._columns import Columns
 from ._history import NO_TOKEN, Histories
 from ._repeats import find_repeats, is_listed, read_windows
 from ._rows import Rows
@@ -14,23 +15,23 @@ _LARGEST = torch.finfo(torch.float32).max
 
 
 def penalize(logits: Tensor, rows: Rows, histories: Histories, conventions: Conventions) -> None:
-    """Adjust float32 `[rows, vocab_size]` in place."""
+    """Adjust float32 logits, which have the histories' columns, in place."""
     if not conventions.bias_after_penalties:
-        _add_bias(logits, rows)
+        _add_bias(logits, rows, histories.columns)
     if penalized := rows.where(lambda settings: settings.has_penalties):
         _penalize_seen(logits, penalized, histories, conventions)
     if conventions.bias_after_penalties:
-        _add_bias(logits, rows)
+        _add_bias(logits, rows, histories.columns)
     if with_dry := rows.where(lambda settings: settings.dry is not None):
         _penalize_repeats(logits, with_dry, histories)
 
 
-def _add_bias(logits: Tensor, rows: Rows) -> None:
+def _add_bias(logits: Tensor, rows: Rows, columns: Columns) -> None:
     ids = [settings.bias_ids for settings in rows.settings]
     if any(map(len, ids)):
-        biased = rows.owners(ids), rows.joined(ids)
+        biased, is_held = columns.find(rows.owners(ids), rows.joined(ids))
         values = logits[biased]
-        biases = rows.joined([settings.bias_values for settings in rows.settings])
+        biases = rows.joined([settings.bias_values for settings in rows.settings])[is_held]
         logits[biased] = _saturated(values, values + biases)
 
 
@@ -39,7 +40,7 @@ def _penalize_seen(logits: Tensor, rows: Rows, histories: Histories, conventions
     repetition = rows.column(lambda settings: settings.repetition_penalty)[seen.rows, 0]
     frequency = rows.column(lambda settings: settings.frequency_penalty)[seen.rows, 0]
     presence = rows.column(lambda settings: settings.presence_penalty)[seen.rows, 0]
-    places = rows.index[seen.rows], seen.ids
+    places = rows.index[seen.rows], seen.columns
     values = logits[places]
     if not conventions.repetition_after_counts:
         values = _scale_repeated(values, repetition)
@@ -59,8 +60,8 @@ def _penalize_repeats(logits: Tensor, rows: Rows, histories: Histories) -> None:
     loss, quarter = (
         each.float().to(rows.device)[repeats.rows, repeats.lengths] for each in (tables, tables / 4)
     )
-    places = rows.index[repeats.rows], repeats.ids
-    logits[places] = _lowered(logits[places], loss, quarter)
+    places, is_held = histories.columns.find(rows.index[repeats.rows], repeats.ids)
+    logits[places] = _lowered(logits[places], loss[is_held], quarter[is_held])
 
 
 def _scale_repeated(values: Tensor, penalty: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Hashable, Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,19 +19,23 @@ from ._truncate import filters_of, truncate
 from ._weights import softmax
 
 
-def sample_rows(
-    adjusted: Tensor,
-    raw: Tensor | None,
-    had_nan: Tensor,
-    rows: Rows,
-    positions: Tensor,
-    config: BackendConfig,
-    chosen: Tensor | None = None,
-) -> StepResult[Tensor]:
-    """`adjusted` is float32 without NaN, and `raw` as the caller gave it; both are `[rows, vocab_size]`.
+class Adjusted(NamedTuple):
+    """One slice of rows after section 2."""
 
-    A row's entry of `chosen` takes the place of its draw, unless that entry is -1.
-    """
+    rows: Rows
+    logits: Tensor
+    """float32 without NaN, and without padding."""
+    raw: Tensor | None
+    """The same columns as the caller gave them."""
+    had_nan: Tensor
+    is_lifted: Tensor
+    """Whether 2.9 found nothing else left in these columns. Only shards need to know."""
+    positions: Tensor
+
+
+def sample_rows(part: Adjusted, config: BackendConfig, chosen: Tensor | None = None) -> StepResult[Tensor]:
+    """A row's entry of `chosen` takes the place of its draw, unless that entry is -1."""
+    rows, adjusted, raw, had_nan, _, positions = part
     result = idle_result(len(rows), config.max_logprobs, rows.device)
     adjusted = collapse_infinite_rows(adjusted)
     best = adjusted.amax(1, keepdim=True)
@@ -69,8 +74,13 @@ def kept_rows(adjusted: Tensor, rows: Rows, config: BackendConfig) -> Tensor:
     for group, kept in _kept_by_group(adjusted, rows, config):
         owners, places = (kept.logits > -math.inf).nonzero(as_tuple=True)
         flags[group.index[owners], kept.ids.expand_as(kept.logits)[owners, places]] = 1
-    shifts = torch.arange(32, dtype=torch.int32, device=rows.device)
-    return (flags.view(len(rows), words, 32) << shifts).sum(2, dtype=torch.int32)
+    return bitmask_of(flags)
+
+
+def bitmask_of(flags: Tensor) -> Tensor:
+    """`flags` is int32 `[rows, 32 * words]`."""
+    shifts = torch.arange(32, dtype=torch.int32, device=flags.device)
+    return (flags.view(len(flags), -1, 32) << shifts).sum(2, dtype=torch.int32)
 
 
 def probabilities(adjusted: Tensor, rows: Rows, config: BackendConfig) -> Tensor:

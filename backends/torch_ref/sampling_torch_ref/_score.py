@@ -7,33 +7,22 @@ from torch import Tensor
 
 from sampling_core.backend import ScoreResult, Status
 
-from ._bans import ban_zero_bits
 from ._candidates import collapse_infinite_rows
-from ._clean import clean
-from ._weights import FIXED_POINT_ONE, GREEDY_BELOW, fixed_weights, log_weights
+from ._weights import entropy_of, fixed_surprises, fixed_weights, log_weights, real_total
 
 
 def score_rows(
-    raw: Tensor, tokens: Tensor, temperature: Tensor, bitmask: Tensor | None, top: int
+    logits: Tensor, had_nan: Tensor, tokens: Tensor, temperature: Tensor, top: int
 ) -> ScoreResult[Tensor]:
-    """`raw` is `[rows, vocab_size]`, `tokens` int64 `[rows, m]` and `temperature` float32 `[rows, 1]`."""
-    logits, had_nan = clean(raw)
-    if bitmask is not None:
-        ban_zero_bits(logits, bitmask)
+    """`logits` are clean and masked, `tokens` int64 `[rows, m]` and `temperature` float32 `[rows, 1]`."""
     logits = collapse_infinite_rows(logits)
-    temperature = torch.where(temperature.isfinite() & (temperature >= GREEDY_BELOW), temperature, 1.0)
     best = logits.amax(1, keepdim=True)
     is_empty = best[:, 0] == -math.inf
-    # These two limits keep NaN out of an empty row.
+    # This limit keeps NaN out of an empty row.
     best = best.clamp(min=torch.finfo(torch.float32).min)
     weights = fixed_weights(logits, best, temperature)
-    total = (weights.sum(1, keepdim=True).float() / FIXED_POINT_ONE).clamp(min=1.0)
-
-    # This sum is in integers too, so that it does not depend on the batch (4.5). No term is above 1 / e.
-    surprises = -log_weights(logits, best, temperature).clamp(min=-40.0)
-    mean_surprise = (
-        (weights.float() * surprises).long().sum(1, keepdim=True).float() / FIXED_POINT_ONE / total
-    )
+    total = weights.sum(1, keepdim=True)
+    surprise = fixed_surprises(weights, log_weights(logits, best, temperature)).sum(1, keepdim=True)
 
     # A stable sort ranks equal logits by lower id. Adding 0 turns -0.0 into 0.0.
     ranked, ids = (logits + 0.0).sort(descending=True, stable=True)
@@ -46,10 +35,10 @@ def score_rows(
     spare = (0, max(top - ids.shape[1], 0))
     ranked = torch.nn.functional.pad(ranked[:, :top], spare, value=-math.inf)
     return ScoreResult(
-        logprobs=log_weights(own, best, temperature) - total.log(),
+        logprobs=log_weights(own, best, temperature) - real_total(total).log(),
         ranks=torch.where(own > -math.inf, places.gather(1, tokens) + 1, 0).int(),
         top_ids=torch.nn.functional.pad(ids[:, :top], spare).masked_fill(ranked == -math.inf, -1),
-        top_logprobs=log_weights(ranked, best, temperature) - total.log(),
-        entropy=(total.log() + mean_surprise)[:, 0],
+        top_logprobs=log_weights(ranked, best, temperature) - real_total(total).log(),
+        entropy=entropy_of(total, surprise)[:, 0],
         status=torch.where(is_empty, Status.EMPTY, torch.where(had_nan, Status.NAN, Status.OK)).int(),
     )

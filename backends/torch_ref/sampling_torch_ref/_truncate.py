@@ -10,7 +10,7 @@ from sampling_core import Conventions, Settings
 
 from ._candidates import Candidates
 from ._rows import Rows
-from ._weights import fixed_weights, log_weights
+from ._weights import fixed_weights, log_weights, top_p_limit
 
 
 def filters_of(settings: Settings) -> Hashable:
@@ -46,8 +46,7 @@ def _top_p(kept: Candidates, rows: Rows, best: Tensor) -> Candidates:
     temperature = rows.column(lambda settings: settings.temperature)
     weights = fixed_weights(kept.logits, best, temperature)
     total = weights.sum(1, keepdim=True)
-    # At least 1, so that the first-ranked token, with nothing before it, stays however small top-p is.
-    threshold = (total.float() * rows.column(lambda settings: settings.top_p_cut)).long().clamp(min=1)
+    threshold = top_p_limit(total, rows.column(lambda settings: settings.top_p_cut))
 
     # Top-p cuts off up to `total - threshold` of the weight. Tokens that each weigh at most a `width`-th of
     # that fit in it even all together, so they can be dropped without sorting. The best token is never among

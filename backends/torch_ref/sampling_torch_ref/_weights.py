@@ -23,7 +23,27 @@ def fixed_weights(logits: Tensor, best: Tensor, temperature: Tensor) -> Tensor:
     )
 
 
+def real_total(total: Tensor) -> Tensor:
+    """A sum of fixed weights in float32. It is 1 for an empty row, which keeps NaN out of its logprobs."""
+    return (total.float() / FIXED_POINT_ONE).clamp(min=1.0)
+
+
+def top_p_limit(total: Tensor, top_p_cut: Tensor) -> Tensor:
+    """Top-p keeps a token while the weight before it is under this. It is never 0, so the first stays."""
+    return (total.float() * top_p_cut).long().clamp(min=1)
+
+
+def fixed_surprises(weights: Tensor, log_weights: Tensor) -> Tensor:
+    """Each fixed weight times minus its logarithm, in integers too. None weighs more than 1 / e."""
+    return (weights.float() * -log_weights.clamp(min=-40.0)).long()
+
+
+def entropy_of(total: Tensor, surprise: Tensor) -> Tensor:
+    """From the sums of fixed weights and of fixed surprises."""
+    return real_total(total).log() + surprise.float() / FIXED_POINT_ONE / real_total(total)
+
+
 def softmax(logits: Tensor, best: Tensor, temperature: Tensor) -> Tensor:
     """The weights over their sum, in float32."""
-    total = fixed_weights(logits, best, temperature).sum(1, keepdim=True).float() / FIXED_POINT_ONE
+    total = real_total(fixed_weights(logits, best, temperature).sum(1, keepdim=True))
     return log_weights(logits, best, temperature).exp_().div_(total)
