@@ -1,4 +1,4 @@
-"""The Backend interface on Tenstorrent chips: it chooses each call's exchange, and records traces."""
+"""The Backend interface on Tenstorrent chips: it chooses each call's exchanges, and records traces."""
 
 import dataclasses
 import functools
@@ -11,6 +11,7 @@ from sampling_core.backend import (
     BackendConfig,
     Capabilities,
     Drafts,
+    Exchanges,
     RowParams,
     RowSelection,
     ScoreResult,
@@ -22,9 +23,10 @@ from sampling_core.backend import (
 )
 
 from ._chips import Chips, Tensor, Trace
-from ._exchange import Exchange, widest_exchange
 from ._launch import Draw, Launcher
 from ._layout import Arguments
+from ._mesh_launch import MeshLauncher
+from ._needs import Needs
 from ._patches import has_repeats
 from ._reserve import Reserve
 from ._results import Results
@@ -53,10 +55,12 @@ class TTBackend(Backend[Tensor]):
         self._owned: list[Tensor] = []
         self._reserve = Reserve(chips)
         self._traces: dict[Callable[[], StepResult[Tensor]], list[Trace]] = {}
-        self._forced_exchange: Exchange | None = None
+        self._needs = Needs(config, chips.shards)
+        self._being_warmed: Exchanges | None = None
         try:
             self._state = State(chips, config, self._owned)
-            self._launcher = Launcher(chips, config, self._state, self._reserve)
+            launcher_type = MeshLauncher if chips.shards > 1 else Launcher
+            self._launcher = launcher_type(chips, config, self._state, self._reserve)
             # Admission must never compile, since a request may come at any time. This changes no slot.
             self._launcher.apply_settings()
         except BaseException:
@@ -81,6 +85,7 @@ class TTBackend(Backend[Tensor]):
         for count in self._state.stage_patches(plan) if plan.settings else ():
             self._launcher.store_patches(count)
         self._state.set_rows(plan)
+        self._needs.follow(plan)
         if any(map(_follows_history, plan.settings.values())):
             self._launcher.apply_settings()
 
@@ -90,11 +95,11 @@ class TTBackend(Backend[Tensor]):
         self._state.idle_row(row)
 
     def apply_penalties(self, logits: Tensor, bitmask: Tensor | None) -> Tensor:
-        return self._launcher.adjust(self._batch_of(logits), self._draw_of(logits, bitmask), is_result=True)
+        return self._launcher.adjust(self._batch_of(logits), self._draw_of(logits, bitmask))
 
     def sample(self, adjusted: Tensor, raw: Tensor | None) -> StepResult[Tensor]:
         raw = None if raw is None else self._readable(raw)
-        return self._draw(Draw(self._readable(adjusted), adjust=False, raw=raw), self._exchange())
+        return self._draw(Draw(self._readable(adjusted), adjust=False, raw=raw), self._exchanges())
 
     def accumulate_counts(self, tokens: Tensor, status: Tensor | None = None, undo: bool = False) -> None:
         rows, *count = self.describe("tokens", tokens)[0]
@@ -104,16 +109,16 @@ class TTBackend(Backend[Tensor]):
             self._launcher.append(batch, tokens, count[0] if count else None, status, undo)
 
     def step(self, logits: Tensor, bitmask: Tensor | None, out: Tensor | None) -> StepResult[Tensor]:
-        return self._draw(self._draw_of(logits, bitmask, commit=True), self._exchange(), out)
+        return self._draw(self._draw_of(logits, bitmask, commit=True), self._exchanges(), out)
 
     def propose(self, logits: Tensor, pending: Tensor | None, bitmask: Tensor | None) -> StepResult[Tensor]:
-        exchange = self._exchange()  # If this refuses, it must do so before anything is appended.
+        exchanges = self._exchanges()  # If this refuses, it must do so before anything is appended.
         if pending is not None:
             return super().propose(logits, pending, bitmask)
-        return self._draw(self._draw_of(logits, bitmask), exchange)
+        return self._draw(self._draw_of(logits, bitmask), exchanges)
 
     def verify_drafts(self, logits: Tensor, drafts: Drafts, bitmask: Tensor | None) -> StepResult[Tensor]:
-        exchange, selection, is_packed = self._exchange(), self.row_selection, drafts.offsets is not None
+        exchanges, selection, is_packed = self._exchanges(), self.row_selection, drafts.offsets is not None
         if is_packed:
             rows = self.describe("offsets", drafts.offsets)[0][0] - 1
         else:
@@ -122,41 +127,40 @@ class TTBackend(Backend[Tensor]):
         result = self._results.of_runs(rows, drafts.max_length, is_packed)
         batch = self._launcher.select(rows, selection)
         self.begin_change()
-        self._launcher.verify(batch, draw, drafts, selection.positions, result, exchange)
+        self._launcher.verify(batch, draw, drafts, selection.positions, result, exchanges)
         return result
 
     def draw(self, logits: Tensor, params: RowParams, bitmask: Tensor | None) -> StepResult[Tensor]:
-        self._exchange()
+        self._refuse_impossible_trace()
         result = self._results.of_step(self.describe("logits", logits)[0][0])
         self._launcher.draw_with(params, self._draw_of(logits, bitmask), result)
         return result
 
     def kept(self, logits: Tensor, bitmask: Tensor | None) -> Tensor:
-        self._exchange()
-        batch = self._batch_of(logits)
+        exchanges, batch = self._exchanges(kept=True), self._batch_of(logits)
         kept = self._results.of_kept(batch.rows)
-        self._launcher.write_kept(batch, self._draw_of(logits, bitmask), kept)
+        self._launcher.write_kept(batch, self._draw_of(logits, bitmask), kept, exchanges)
         return kept
 
     def score(
         self, logits: Tensor, tokens: Tensor, temperature: float | Tensor, bitmask: Tensor | None, top: int
     ) -> ScoreResult[Tensor]:
-        self._exchange()
+        self._refuse_impossible_trace()
         result = self._results.of_score(self.describe("tokens", tokens)[0], top)
         self._launcher.score(self._draw_of(logits, bitmask), tokens, temperature, result)
         return result
 
     def warm_up(self, calls: Callable[[], object]) -> None:
-        """Each exchange has its own programs and tensors."""
+        """On a mesh, each size of an offer has its own programs and tensors."""
         self._refuse_while_recording("warm_up")
         try:
             with self._reserve.filling():
-                for exchange in self._exchanges():
-                    self._forced_exchange = exchange
+                for exchanges in self._needs.to_warm_up():
+                    self._being_warmed = exchanges
                     held = [calls() for _ in range(_HELD_RESULTS)]
                     held.clear()
         finally:
-            self._forced_exchange = None
+            self._being_warmed = None
 
     def capture(
         self, logits: Tensor, bitmask: Tensor | None, out: Tensor | None
@@ -165,29 +169,28 @@ class TTBackend(Backend[Tensor]):
         selection, rows = self.row_selection, self.describe("logits", logits)[0][0]
         result = self._results.of_step(rows, out)
 
-        def launch(exchange: Exchange, commit: bool, into: StepResult[Tensor]) -> None:
+        def launch(exchanges: Exchanges, commit: bool, into: StepResult[Tensor]) -> None:
             draw = self._draw_of(logits, bitmask, commit)
-            self._launcher.draw(self._launcher.select(rows, selection), draw, into, exchange)
+            self._launcher.draw(self._launcher.select(rows, selection), draw, into, exchanges)
 
-        # A mesh gets a trace for each exchange, and a replay takes the smallest that serves the batch.
         # ttnn cannot compile while it records, so each launch runs once before. That appends nothing, and
         # leaves `out` alone.
-        exchanges = self._exchanges()
         with self._reserve.filling():
-            for exchange in exchanges:
-                launch(exchange, False, result if out is None else self._results.of_step(rows))
+            for exchanges in self._needs.to_warm_up():
+                launch(exchanges, False, result if out is None else self._results.of_step(rows))
 
+        # A mesh gets a trace for each choice of exchanges, and a replay takes the one that the batch needs.
+        choices = self._needs.of_every_step()
         traces: list[Trace] = []
 
         def replay() -> StepResult[Tensor]:
-            needed = max(self._state.exchange(selection.slots is None), exchanges[0])
-            traces[exchanges.index(needed)].replay()
+            traces[choices.index(self._needs.of_rows(selection.slots is None))].replay()
             return result
 
         self._traces[replay] = traces
         try:
-            for exchange in exchanges:
-                traces.append(self._chips.record(functools.partial(launch, exchange, True, result)))
+            for exchanges in choices:
+                traces.append(self._chips.record(functools.partial(launch, exchanges, True, result)))
         except BaseException:
             self.release_capture(replay)
             raise
@@ -226,31 +229,28 @@ class TTBackend(Backend[Tensor]):
     def _draw_of(self, logits: Tensor, bitmask: Tensor | None, commit: bool = False) -> Draw:
         return Draw(self._readable(logits), adjust=True, force=True, commit=commit, bitmask=bitmask)
 
-    def _draw(self, draw: Draw, exchange: Exchange, out: Tensor | None = None) -> StepResult[Tensor]:
+    def _draw(self, draw: Draw, exchanges: Exchanges, out: Tensor | None = None) -> StepResult[Tensor]:
         batch = self._batch_of(draw.logits)
         result = self._results.of_step(batch.rows, out)
         if draw.commit:
             self.begin_change()
-        self._launcher.draw(batch, draw, result, exchange)
+        self._launcher.draw(batch, draw, result, exchanges)
         return result
 
-    def _exchanges(self) -> list[Exchange]:
-        """All that this sampler's requests can need. One chip exchanges nothing, so any one serves it."""
-        exchanges = [each for each in Exchange if each <= widest_exchange(self.config)]
-        return exchanges if self._chips.shards > 1 else exchanges[-1:]
+    def _exchanges(self, kept: bool = False) -> Exchanges:
+        """The present call's. The caller's own trace must serve whatever requests come later."""
+        self._refuse_impossible_trace()
+        if self._being_warmed is not None and not kept:
+            return self._being_warmed
+        if self._being_warmed is not None or self._chips.is_recording():
+            return self._needs.of_any_rows(kept)
+        return self._needs.of_rows(self.row_selection.slots is None, kept)
 
-    def _exchange(self) -> Exchange:
-        """The present call's. It refuses a call that is being recorded where that cannot work."""
-        if self._forced_exchange is not None:
-            return self._forced_exchange
-        if not self._chips.is_recording():
-            return self._state.exchange(self.row_selection.slots is None)
-        if not self._chips.can_capture:
+    def _refuse_impossible_trace(self) -> None:
+        if not self._chips.can_capture and self._chips.is_recording():
             raise Unsupported(
                 "a step cannot be recorded in a trace on a mock cluster, or on a mesh whose fabric is off"
             )
-        # The caller's trace must serve whatever requests come later.
-        return widest_exchange(self.config)
 
     def _refuse_while_recording(self, call: str) -> None:
         if self._chips.is_recording():

@@ -48,7 +48,7 @@ class Geometry:
     ring_length: int
     shard_blocks: Blocks
     vocabulary_blocks: Blocks
-    """These differ from the shard's on a mesh, whose chips scan whole rows once they have gathered them."""
+    """These differ from the shard's on a mesh, whose chips scan whole rows in `draw`."""
 
     @classmethod
     def of(cls, config: BackendConfig, shards: int, cores: int) -> "Geometry":

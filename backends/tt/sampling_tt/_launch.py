@@ -1,13 +1,15 @@
-"""The kernel launches that make up each call of the backend."""
+"""The kernel launches of each call on one chip. `_mesh_launch.py` has those that differ on a mesh."""
 
 import math
 import struct
+from collections.abc import Iterator
 from dataclasses import fields
 from typing import Any, NamedTuple
 
 from sampling_core.backend import (
     BackendConfig,
     Drafts,
+    Exchanges,
     RowParams,
     RowSelection,
     ScoreResult,
@@ -17,8 +19,7 @@ from sampling_core.backend import (
 
 from ._chips import Chips, Kernel, Tensor, TensorSpec
 from ._declarations import words_of
-from ._exchange import Exchange
-from ._layout import CANDIDATE_WORDS, MOST_PARTS, PENALTY_CHUNKS, TILE, Arguments, TokenScope, Update
+from ._layout import MOST_PARTS, PENALTY_CHUNKS, TILE, Arguments, ScanMode, TokenScope, Update
 from ._reserve import Reserve
 from ._state import State
 from ._views import Position, View, Views, tensor_of
@@ -31,6 +32,10 @@ KEEP = Kernel("keep", workspace_bytes=120 * 1024)
 SCORE = Kernel("score", workspace_bytes=120 * 1024)
 PENALTIES = Kernel("penalties", workspace_bytes=28 * 1024)
 UPDATE = Kernel("update", workspace_bytes=66 * 1024)
+
+# The two halves of the weighing's work.
+HASHES = ScanMode.HASHES
+WEIGHTS = ScanMode.WEIGHTS | ScanMode.RAW
 
 
 class Draw(NamedTuple):
@@ -89,37 +94,20 @@ class Launcher:
         )
         self._launch(UPDATE, arguments)
 
-    def adjust(self, batch: Arguments, draw: Draw, is_result: bool) -> Tensor:
-        """Each shard's adjusted logits. Those that are not the call's result keep NaNs, and lack 2.10."""
+    def adjust(self, batch: Arguments, draw: Draw) -> Tensor:
+        """Each shard's adjusted logits."""
         width = self._geometry.shard_width
-        adjusted = self._reserve.empty(TensorSpec((1, 1, batch.rows, width), "float32", True), is_result)
+        adjusted = self._reserve.empty(TensorSpec((1, 1, batch.rows, width), "float32", True), is_result=True)
         arguments = self._with_inputs(batch, draw, TokenScope.OWN_SHARD)._replace(
             adjusted=self._views.tiles(adjusted),
-            keep_nans=not is_result,
-            force=is_result,
             blocks=math.ceil(width / (TILE * PENALTY_CHUNKS)),
         )
         self._launch(PENALTIES, arguments)
         return adjusted
 
-    def draw(self, batch: Arguments, draw: Draw, result: StepResult[Tensor], exchange: Exchange) -> None:
-        """The summaries, and then the finish. On a mesh, the chips exchange logits or candidates too."""
-        if not batch.rows:
-            return
-        in_shards = self._chips.shards > 1 and exchange < Exchange.ADJUSTED_LOGITS
-        if not in_shards:
-            draw = self._whole_rows(batch, draw, exchange)
-        arguments = self._summarise(batch, draw, TokenScope.OWN_SHARD if in_shards else TokenScope.VOCABULARY)
-        if in_shards:
-            # Arguments hold only addresses, so these tensors must stay referenced until the last launch.
-            own = self._reserve.empty(TensorSpec((batch.rows, CANDIDATE_WORDS), "uint32", False))
-            arguments = arguments._replace(own_candidates=self._chips.buffer(own))
-            for _ in range(2 if exchange == Exchange.CANDIDATES_TWICE else 1):
-                self._launch(FINISH, arguments)
-                candidates = self._gather(own, 0)
-                arguments = arguments._replace(all_candidates=self._chips.buffer(candidates))
-            arguments = arguments._replace(scope=TokenScope.CANDIDATES)
-        self._launch(FINISH, self._with_outputs(arguments, result))
+    def draw(self, batch: Arguments, draw: Draw, result: StepResult[Tensor], exchanges: Exchanges) -> None:
+        if batch.rows:
+            self._launch(FINISH, self._with_outputs(self._summarise(batch, draw), result))
 
     def verify(
         self,
@@ -128,7 +116,7 @@ class Launcher:
         drafts: Drafts,
         positions: Tensor,
         result: StepResult[Tensor],
-        exchange: Exchange,
+        exchanges: Exchanges,
     ) -> None:
         """A step for each position, which passes over the requests whose run has ended."""
         views, is_packed = self._views, drafts.offsets is not None
@@ -151,13 +139,11 @@ class Launcher:
                 # No run is this long, so the finish only has to fill the result's places.
                 self._launch(FINISH, at_place)
             else:
-                self.draw(at_place, draw._replace(logits=logits, bitmask=bitmask), result, exchange)
+                self.draw(at_place, draw._replace(logits=logits, bitmask=bitmask), result, exchanges)
 
-    def write_kept(self, batch: Arguments, draw: Draw, kept: Tensor) -> None:
+    def write_kept(self, batch: Arguments, draw: Draw, kept: Tensor, exchanges: Exchanges) -> None:
         if batch.rows:
-            draw = self._whole_rows(batch, draw, Exchange.ADJUSTED_LOGITS)
-            arguments = self._summarise(batch, draw, TokenScope.VOCABULARY)
-            self._launch(KEEP, arguments._replace(kept=self._chips.buffer(kept)))
+            self._launch(KEEP, self._summarise(batch, draw)._replace(kept=self._chips.buffer(kept)))
 
     def score(
         self, draw: Draw, tokens: Tensor, temperature: float | Tensor, result: ScoreResult[Tensor]
@@ -170,7 +156,8 @@ class Launcher:
             scored_count=math.prod(count),
             max_logprobs=views.shape(result.top_ids)[1],
         )
-        self._launch_without_requests(SCORE, self._with_outputs(batch, result), draw, temperature)
+        for some in self._borrowing_slots(self._with_outputs(batch, result), temperature):
+            self._score_rows(some, draw)
 
     def draw_with(self, params: RowParams, draw: Draw, result: StepResult[Tensor]) -> None:
         views = self._views
@@ -184,29 +171,41 @@ class Launcher:
             min_p_after_top_p=self._config.conventions.min_p_after_top_p,
         )
         temperature = 1.0 if params.temperature is None else params.temperature
-        self._launch_without_requests(FINISH, self._with_outputs(batch, result), draw, temperature)
+        for some in self._borrowing_slots(self._with_outputs(batch, result), temperature):
+            self._launch(FINISH, self._summarise(some, draw))
 
-    def _launch_without_requests(
-        self, last_kernel: Kernel, batch: Arguments, draw: Draw, temperature: float | Tensor
-    ) -> None:
-        """The rows borrow slots, so as many go at a time as there are of those."""
+    def _score_rows(self, batch: Arguments, draw: Draw) -> None:
+        self._launch(SCORE, self._summarise(batch, draw))
+
+    def _borrowing_slots(self, batch: Arguments, temperature: float | Tensor) -> Iterator[Arguments]:
+        """Rows without requests borrow slots, so as many go at a time as there are of those."""
         batch = batch._replace(table_page=1, header_offset=self._geometry.second_header_offset)
         if isinstance(temperature, float):
             batch = batch._replace(temperature=struct.unpack("I", struct.pack("f", temperature))[0])
         else:
             batch = batch._replace(temperatures=self._views.buffer(temperature))
-        if batch.rows and self._chips.shards > 1:
-            draw = draw._replace(logits=self._gather(draw.logits, -1))
         for first in range(0, batch.rows, self._config.max_requests):
             some = batch._replace(first_row=first, rows=min(batch.rows, first + self._config.max_requests))
             self._launch(UPDATE, some._replace(update=Update.BORROW_SLOTS))
-            self._launch(last_kernel, self._summarise(some, draw, TokenScope.VOCABULARY))
+            yield some
 
-    def _summarise(self, batch: Arguments, draw: Draw, scope: TokenScope) -> Arguments:
+    def _summarise(
+        self,
+        batch: Arguments,
+        draw: Draw,
+        scope: TokenScope = TokenScope.VOCABULARY,
+        weighed_modes: ScanMode = HASHES | WEIGHTS,
+    ) -> Arguments:
         """Launches the scan, the shortlist and the weighing. Returns the arguments for the kernel after them.
 
         The launches depend on the sizes alone and not on the requests, so that one trace serves any requests.
         """
+        arguments = self._scan(batch, draw, scope)
+        self._launch(SHORTLIST, arguments)
+        self._weigh(arguments, draw, weighed_modes)
+        return arguments
+
+    def _scan(self, batch: Arguments, draw: Draw, scope: TokenScope) -> Arguments:
         geometry = self._geometry
         blocks = geometry.shard_blocks if scope == TokenScope.OWN_SHARD else geometry.vocabulary_blocks
         cores_per_row = self._chips.cores // (batch.rows - batch.first_row)
@@ -216,41 +215,19 @@ class Launcher:
             record_bytes=blocks.record_bytes,
             parts=max(1, min(MOST_PARTS, cores_per_row, blocks.total)),
         )
-
-        def launch_with_jobs(kernel: Kernel) -> None:
-            self._launch(kernel._replace(logit_dtype=self._views.dtype(draw.logits)), arguments)
-            if draw.raw is not None:
-                self._launch(
-                    kernel._replace(logit_dtype=self._views.dtype(draw.raw)),
-                    arguments._replace(raw_only=True),
-                )
-
-        launch_with_jobs(SCAN)
-        self._launch(SHORTLIST, arguments)
-        launch_with_jobs(WEIGH)
+        self._launch_with_jobs(SCAN, arguments, draw.logits)
+        if draw.raw is not None:
+            self._launch_with_jobs(SCAN, arguments._replace(raw_only=True), draw.raw)
         return arguments
 
-    def _whole_rows(self, batch: Arguments, draw: Draw, exchange: Exchange) -> Draw:
-        """The same draw, from the whole vocabulary's logits. On a mesh, every chip then makes it."""
-        if self._chips.shards == 1:
-            return draw
-        adjusted, raw = draw.logits, draw.raw
-        if draw.adjust:
-            adjusted = self.adjust(batch, draw, is_result=False)
-            raw = draw.logits if exchange == Exchange.ALL_LOGITS else None
-        if isinstance(raw, Position):
-            raw = raw._replace(tensor=self._gather(raw.tensor, -1))
-        elif raw is not None:
-            raw = self._gather(raw, -1)
-        return Draw(self._gather(adjusted, -1), adjust=False, force=draw.force, commit=draw.commit, raw=raw)
+    def _weigh(self, arguments: Arguments, draw: Draw, modes: int) -> None:
+        apart = 0 if draw.raw is None else modes & ScanMode.RAW
+        self._launch_with_jobs(WEIGH, arguments._replace(weighed_modes=modes ^ apart), draw.logits)
+        if apart:
+            self._launch_with_jobs(WEIGH, arguments._replace(weighed_modes=apart, raw_only=True), draw.raw)
 
-    def _gather(self, tensor: Tensor, axis: int) -> Tensor:
-        spec = self._chips.spec_of("a tensor", tensor)
-        shape = list(spec.shape)
-        shape[axis] *= self._chips.shards
-        gathered = self._reserve.empty(spec._replace(shape=tuple(shape)))
-        self._chips.gather(tensor, axis, gathered)
-        return gathered
+    def _launch_with_jobs(self, kernel: Kernel, arguments: Arguments, logits: View) -> None:
+        self._launch(kernel._replace(logit_dtype=self._views.dtype(logits)), arguments)
 
     def _with_inputs(self, batch: Arguments, draw: Draw, scope: TokenScope) -> Arguments:
         return batch._replace(

@@ -8,7 +8,7 @@ a named tuple is a struct with one 32-bit word for each number.
 import enum
 from typing import Annotated, NamedTuple
 
-from sampling_core.backend import BackendConfig, ThinkingMarkers
+from sampling_core.backend import BackendConfig, Exchanges, ThinkingMarkers
 
 Signed = Annotated[int, "int32_t"]
 """Every other number is unsigned."""
@@ -32,12 +32,20 @@ PENALTY_CHUNKS = 16
 
 MOST_SORTED = 1024
 """Up to this top-k, the kept tokens are sorted into a list. Beyond it, the finish searches for the cutoff."""
-MOST_CANDIDATES = 64
+MOST_CANDIDATES = Exchanges.candidates
 """The longest list of candidates that one core or chip hands to another."""
 CANDIDATE_WORDS = 2 * MOST_CANDIDATES + 16
-"""The size of such a list: two words for each key, and a few more for its length and status."""
+"""The size of a core's list: two words for each key, and a few more for its length and status."""
 MOST_PARTS = 4
 """The most cores that share the shortlist of one row."""
+
+# The sizes of the structs in `messages.hpp` and `findings.hpp`, and of the histograms in `cut.hpp`.
+MESSAGE_HEADER_BYTES = 64
+OFFERED_CANDIDATES_BYTES = 12 * MOST_CANDIDATES
+SUMS_BYTES = MESSAGE_HEADER_BYTES + 16 * MOST_CANDIDATES
+FINDINGS_BYTES = 192 + 12 * MOST_CANDIDATES
+CUT_ROUNDS = Exchanges.cut_rounds
+CUT_BITS = Exchanges.cut_bits
 
 PATCH_WORDS = 32
 """The host changes a slot in patches of this many words, so each part of a slot starts at a patch."""
@@ -205,7 +213,7 @@ class BlockSummary(NamedTuple):
 
 
 class RowPlan(NamedTuple):
-    """What the shortlist kernel tells the weighing about a row."""
+    """What the shortlist kernel tells the weighing about a row. On a mesh, the offers raise the bests."""
 
     best: int
     raw_best: int
@@ -278,11 +286,19 @@ class TokenScope(enum.IntEnum):
     """Which of a row's tokens a launch works on."""
 
     VOCABULARY = 0
-    """All of them: there is one chip, or the logits were gathered. The finish draws."""
+    """All of them: there is one chip, or `draw` has gathered the logits."""
     OWN_SHARD = 1
-    """Those of this chip's shard. The finish only writes out their candidates."""
-    CANDIDATES = 2
-    """The candidates that all shards wrote. The finish draws among them."""
+
+
+class Message(enum.IntEnum):
+    """What the shards of a mesh send each other in one exchange."""
+
+    NOTHING = 0
+    OFFER = 1
+    TOP_K_HISTOGRAM = 2
+    SUMS = 3
+    TOP_P_HISTOGRAM = 4
+    KEPT_SET = 5
 
 
 class Buffer(NamedTuple):
@@ -371,13 +387,15 @@ class Arguments(NamedTuple):
     parts: int = 1
     """How many cores share each row's shortlist."""
     scope: TokenScope = TokenScope.VOCABULARY
+    weighed_modes: int = 0
+    """Which of ScanMode's HASHES, WEIGHTS and RAW this launch of the weighing sees to."""
 
     # What to draw from.
     logits: Tiles = Tiles()
     adjust: bool = False
     """Whether section 2 is still to be applied to `logits`."""
     force: bool = False
-    """Whether 2.10 is. A mesh leaves that until it has gathered the logits, since it could hide a NaN."""
+    """Whether 2.10 is."""
     raw: Tiles = Tiles()
     """The raw logits, if `logits` are adjusted already."""
     raw_only: bool = False
@@ -390,7 +408,6 @@ class Arguments(NamedTuple):
 
     # Where the penalties kernel writes, and `kept`.
     adjusted: Tiles = Tiles()
-    keep_nans: bool = False
     kept: Buffer = Buffer()
 
     # The fields of a result.
@@ -431,9 +448,16 @@ class Arguments(NamedTuple):
     min_ps: Buffer = Buffer()
     min_p_after_top_p: bool = False
 
-    # On a mesh: each row's candidates from this shard, and those gathered from all shards.
-    own_candidates: Buffer = Buffer()
-    all_candidates: Buffer = Buffer()
+    # On a mesh. `offers` and `received` are gathered from all shards, and `sent` is this shard's message.
+    keeps: bool = False
+    """Whether the call is `kept`."""
+    offers: Buffer = Buffer()
+    offer_body_offset: int = 0
+    received: Buffer = Buffer()
+    received_kind: Message = Message.NOTHING
+    sent: Buffer = Buffer()
+    sent_kind: Message = Message.NOTHING
+    findings: Buffer = Buffer()
 
     # For the update kernel.
     update: Update = Update.APPEND

@@ -8,7 +8,6 @@ import torch
 from sampling_core.backend import BackendConfig, Settings, StepPlan
 
 from ._chips import Chips, Tensor, TensorSpec
-from ._exchange import Exchange, exchange_for, widest_exchange
 from ._geometry import Geometry
 from ._layout import MOST_SORTED, NONE, PATCH_WORDS, ROW_TABLE_HEADER, SLOT_SHIFT, Arguments, Buffer, ScanMode
 from ._patches import has_repeats, pack, phrases
@@ -24,8 +23,6 @@ class State:
         """Each tensor joins `owned` as it is allocated, so that the caller can free it even if this fails."""
         self._chips, self._config = chips, config
         self.geometry = Geometry.of(config, chips.shards, chips.cores)
-        self._slot_exchanges = np.full(config.max_requests, Exchange.CANDIDATES)
-        self._planned_exchange = widest_exchange(config)
 
         def allocate(dtype: str, *shape: int) -> Tensor:
             owned.append(chips.empty(TensorSpec(shape, dtype, False)))
@@ -74,10 +71,6 @@ class State:
             workers=self._chips.cores,
         )
 
-    def exchange(self, has_planned_rows: bool) -> Exchange:
-        """The smallest exchange that serves the last plan's rows, or else any rows that a tensor may name."""
-        return self._planned_exchange if has_planned_rows else Exchange(self._slot_exchanges.max())
-
     def stage_patches(self, plan: StepPlan) -> Iterator[int]:
         """Sends each chip its patches, a round at a time, and gives their number for the update kernel."""
         width = self.geometry.shard_width
@@ -96,19 +89,12 @@ class State:
     def set_rows(self, plan: StepPlan) -> None:
         for slot, settings in plan.settings.items():
             self._slot_entries[slot] = slot << SLOT_SHIFT | _scan_mode(settings, self._config)
-            self._slot_exchanges[slot] = exchange_for(settings, self._config)
         slots = np.array(plan.slots, dtype=np.int64)
         self._row_entries[:] = NONE
         self._row_entries[: len(slots)] = np.where(slots >= 0, self._slot_entries[slots], NONE)
         self._send_row_table()
-        # A caller's own trace uses the widest exchange. So does an empty batch, which lets them warm that up.
-        exchanges = self._slot_exchanges[slots[slots >= 0]]
-        self._planned_exchange = (
-            Exchange(exchanges.max()) if len(exchanges) else widest_exchange(self._config)
-        )
 
     def idle_row(self, row: int) -> None:
-        """The exchange stays as it is until the next plan, since it serves the rows that are left."""
         self._row_entries[row] = NONE
         self._send_row_table()
 

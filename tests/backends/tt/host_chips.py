@@ -36,6 +36,11 @@ KERNEL_NAMES = [
     "keep",
     "score",
     "update",
+    "offer",
+    "tally",
+    "conclude",
+    "join",
+    "score_shards",
 ]
 
 

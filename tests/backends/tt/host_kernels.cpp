@@ -8,12 +8,17 @@
 #include <memory>
 #include <vector>
 
+#include "conclude.hpp"
 #include "finish.hpp"
+#include "join.hpp"
 #include "keep.hpp"
+#include "offer.hpp"
 #include "penalties.hpp"
 #include "scan.hpp"
 #include "score.hpp"
+#include "score_shards.hpp"
 #include "shortlist.hpp"
+#include "tally.hpp"
 #include "update.hpp"
 #include "weigh.hpp"
 
@@ -112,7 +117,8 @@ int main() {
     constexpr void (*kKernels[])(const Arguments&) = {
         launch<scan::Kernel<1>, 1>, launch<scan::Kernel<2>, 2>, launch<weigh::Kernel, 2>, launch<penalties::Kernel>,
         launch<shortlist::Kernel>, launch<finish::Kernel>, launch<keep::Kernel>, launch<score::Kernel>,
-        launch<update::Kernel>};
+        launch<update::Kernel>, launch<offer::Kernel>, launch<tally::Kernel>, launch<conclude::Kernel>,
+        launch<join::Kernel>, launch<score_shards::Kernel>};
     for (uint32_t command[3];;) {
         receive(command, sizeof(command));
         const auto [kind, name, size] = command;

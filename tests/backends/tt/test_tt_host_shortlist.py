@@ -47,13 +47,12 @@ SHAPES = [spread, crowded_in_one_block, tied_across_parts, fewer_than_k, penalis
 @pytest.mark.parametrize("parts", [1, 2, 3, 4])
 @pytest.mark.parametrize("shape", SHAPES)
 def test_the_kept_tokens_do_not_depend_on_the_parts(host_mesh, shape, parts, vocab, shards):
-    # Logprobs show the whole kept set, but on a mesh they and a wider top-k would gather the logits.
-    top_ks, logprobs = (TOP_KS, MOST_CANDIDATES + 2) if shards == 1 else (TOP_KS[:-1], None)
-    logits = torch.randn(len(top_ks), vocab, generator=torch.Generator().manual_seed(parts)).bfloat16()
-    settings = {"temperature": 5, "repetition_penalty": 10, "logprobs": logprobs}
+    logits = torch.randn(len(TOP_KS), vocab, generator=torch.Generator().manual_seed(parts)).bfloat16()
+    # Logprobs show the whole kept set.
+    settings = {"temperature": 5, "repetition_penalty": 10, "logprobs": MOST_CANDIDATES + 2}
     requests = [
         Request(top_k, SamplingParams(seed=top_k, top_k=top_k, **settings), shape(row))
-        for top_k, row in zip(top_ks, logits, strict=True)
+        for top_k, row in zip(TOP_KS, logits, strict=True)
     ]
     with ShadowedSampler(
         "tt_host",

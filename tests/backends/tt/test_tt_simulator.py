@@ -27,6 +27,7 @@ CHECKS = (
     else {
         "simulated_one_chip.py": SLOW_DISPATCH,
         "simulated_traces.py": TRACKED,
+        "simulated_lone_shard.py": TRACKED,
         "simulated_beside_a_model.py": TRACKED,
     }
 )

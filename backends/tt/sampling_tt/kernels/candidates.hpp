@@ -1,4 +1,4 @@
-// The tokens that may be drawn from one share of a row: from a chip's shard, or from a core's part of that.
+// The tokens that may be drawn from one core's part of a row.
 #pragma once
 
 #include <algorithm>
@@ -14,18 +14,6 @@ struct alignas(64) Candidates {
     void take(const Key* list, uint32_t length, bool row_has_nan) {
         for (uint32_t i = 0; i < length; i++) keys[i] = list[i];
         keys[count = length] = kNoKey, has_nan = row_has_nan;
-    }
-
-    // Merges these into a sorted list of `length` keys, and returns its new length. The list is filled from its new
-    // end backwards, so no key is overwritten before it has moved.
-    uint32_t merge_into(Key* list, uint32_t length) const {
-        Key *old = list + length, *out = old + count;
-        for (const Key* own = keys + count; own != keys;) {
-            const Key key = *--own;
-            while (old != list && old[-1] < key) *--out = *--old;
-            *--out = key;
-        }
-        return length + count;
     }
 };
 static_assert(sizeof(Candidates) == 4 * kCandidateWords);

@@ -37,9 +37,9 @@ inline uint32_t count_in_top_p(
     return count;
 }
 
-// The sorter's first `count` keys include the row's best, and every token that could be drawn.
-[[gnu::noinline]] inline Drawn draw_from_list(Ranking& ranking, uint32_t count, const SlotHeader& header) {
-    const Key* keys = ranking.sorter.list();
+// The `count` sorted keys include the row's best, and every token that could be drawn. `weights` is room for as many.
+[[gnu::noinline]] inline Drawn draw_from_list(
+    const Key* keys, uint32_t count, const SlotHeader& header, Weight* weights) {
     const SlotSettings& settings = header.settings;
     if (!count) return {kNoKey, kNoKey, kNoKey};
     if (settings.flags & Flag::kGreedy || key_order(keys[0]) == kPlusInfinity) {
@@ -53,7 +53,7 @@ inline uint32_t count_in_top_p(
     }
     if (settings.top_p_cut.mantissa) {
         const uint32_t summed = settings.flags & Flag::kMinPAfterTopP ? in_top_k : kept;
-        kept = count_in_top_p(keys, kept, summed, settings.top_p_cut, log_weights, ranking.listed_weights);
+        kept = count_in_top_p(keys, kept, summed, settings.top_p_cut, log_weights, weights);
     }
     Race race{log_weights, Stream(header.progress)};
     for (uint32_t i = 0; i < kept; i++) race.enter(keys[i]);

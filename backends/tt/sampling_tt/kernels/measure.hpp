@@ -26,16 +26,17 @@ private:
     Weight weights_[kSize];
 };
 
-// A token's place in the ranking, from 1. A forced token's raw logit may be -inf. All lower ids then come before it,
-// and those of the higher ones that are above -inf.
-inline uint32_t rank_of(RowReader& row, Key key) {
+// How many of the tokens in `columns` rank before a key. A forced token's raw logit may be -inf. All lower ids then
+// come before it, and those of the higher ones that are above -inf.
+inline uint32_t count_before(RowReader& row, Key key, Span columns) {
     const bool is_impossible = key < kLowestKey;
-    uint32_t before = is_impossible ? key_token(key) : 0;
+    const uint32_t end = columns.first + columns.count;
+    uint32_t before = is_impossible ? std::clamp(key_token(key), columns.first, end) - columns.first : 0;
     for (row.start(key + 1); const uint32_t count = row.next();) {
         before += count;
         for (uint32_t i = 0; is_impossible && i < count; i++) before -= key_token(row.key(i)) < key_token(key);
     }
-    return 1 + before;
+    return before;
 }
 
 // A caller who only asks whether the total reaches `enough` lets this stop as soon as it does.

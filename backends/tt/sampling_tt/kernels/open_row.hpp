@@ -1,5 +1,5 @@
-// One row as the last kernel of a call sees it: it opens the row's logits and summaries when they are first needed,
-// sorts its first keys, and draws.
+// One row, or a shard of it, as the kernel after the weighing sees it. It opens the logits and the summaries when they
+// are first needed, sorts the first keys, and draws.
 #pragma once
 
 #include "candidates.hpp"
@@ -56,17 +56,17 @@ public:
     Drawn draw(bool needs_floor) {
         const uint32_t count = sort_list();
         if (!count || lists_all_kept() || key_order(list()[0]) == kPlusInfinity) {
-            return draw_from_list(ranking, count, header);
+            return draw_from_list(list(), count, header, ranking.listed_weights);
         }
         return draw_from_row(ranking, list()[0], header, row_.entry & ScanMode::kWeights, needs_floor);
     }
 
-    // Whether the list has every token that could be drawn.
-    bool lists_all_kept() const { return draws_from_a_list(header.settings) || forced != kNone; }
-
     Key* list() { return ranking.sorter.list(); }
 
 private:
+    // Whether the list has every token that could be drawn.
+    bool lists_all_kept() const { return draws_from_a_list(header.settings) || forced != kNone; }
+
     const Arguments* arguments_;
     Span columns_;
     Row row_;

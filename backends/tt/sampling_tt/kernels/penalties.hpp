@@ -1,5 +1,4 @@
-// The kernel of `apply_penalties`: it writes the adjusted logits out, as float32 tiles. A mesh also uses it before it
-// gathers logits, since only the chip that holds a token has its counts.
+// The kernel of `apply_penalties`: it writes the adjusted logits out, as float32 tiles.
 #pragma once
 
 #include "fetch.hpp"
@@ -36,15 +35,14 @@ private:
         const uint32_t page = first_page_of(out, row.number) + first, offset = TileLine::offset(row.number, kFloat32);
         for (uint32_t i = 0; i < count; i++) {
             for (uint32_t& bits : adjusted_[i]) bits = kMinusInfinityBits;
-            if (i < fetcher_.count()) adjust_chunk(fetcher_.line_at(i), first + i, arguments.keep_nans);
+            if (i < fetcher_.count()) adjust_chunk(fetcher_.line_at(i), first + i);
             write(out.buffer, page + i, offset, &adjusted_[i][0], 64);
             write(out.buffer, page + i, offset + 4 * index_of_lane(16), &adjusted_[i][16], 64);
         }
         wait_for_writes();
     }
 
-    // Logits that will be gathered keep their NaNs, so that every chip sees them and reports the row's status.
-    void adjust_chunk(TileLine line, uint32_t chunk, bool keep_nans) {
+    void adjust_chunk(TileLine line, uint32_t chunk) {
         uint32_t* out = adjusted_[chunk % kPenaltyChunks];
         if (const uint32_t forced = header_.forced(*arguments_); forced != kNone) {
             if (forced / kChunk == table_.columns.first / kChunk + chunk) out[forced % kChunk] = 0;
@@ -54,9 +52,7 @@ private:
         const ChunkMasks masks = adjuster.masks(chunk);
         for (uint32_t lane = 0, rest = table_.columns.lanes(chunk); rest; lane++, rest >>= 1) {
             const uint32_t bits = line[lane];
-            if (is_nan(bits)) {
-                if (keep_nans) out[lane] = bits;
-            } else if (masks.allowed >> lane & 1) {
+            if (!is_nan(bits) && masks.allowed >> lane & 1) {
                 const bool marked = masks.marked() >> lane & 1;
                 out[lane] = marked ? bits_of(adjuster.adjusted(bits, chunk, lane, masks)) : bits;
             }

@@ -31,6 +31,9 @@ struct Race {
         if (own > score || (own == score && key_token(key) < key_token(winner))) winner = key, score = own;
     }
 
+    // Of keys that enter in the order of the ranking, this is true for those on the staircase.
+    bool takes_lead(Key key) { return enter(key), winner == key; }
+
     // Whether a token with at most this logit, and at least this coarse hash, can still win.
     bool can_win(Order best, uint32_t least_hash) const { return log_weights(best) + noise_bound(least_hash) >= score; }
 

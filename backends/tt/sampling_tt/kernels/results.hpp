@@ -76,6 +76,9 @@ public:
         wait_for_writes();
     }
 
+    // A run that has ended keeps its status.
+    void close_without_logits(Status without_slot) { close(kNone, row_->entry == kNone ? without_slot : Status::kOk); }
+
 private:
     const Arguments* arguments_;
     const Row* row_;

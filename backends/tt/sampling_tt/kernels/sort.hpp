@@ -113,7 +113,7 @@ private:
     }
 
     bool saw_nan_;
-    Key list_[kMostSorted];
+    alignas(16) Key list_[kMostSorted];  // A shard writes it straight into its offer.
     Order block_bests_[kMostBlocks];
 };
 

@@ -3,6 +3,8 @@
 //
 // Every token's weight is rounded against the row's best, and all go through the vector unit, marked ones too. So a
 // weight depends on the token's adjusted logit alone, and a sum of them not on how the row was split (4.5).
+//
+// A mesh launches it twice: for the hashes before the offers, and for the weights once those have brought the best.
 #pragma once
 
 #include "masks.hpp"
@@ -18,7 +20,9 @@ public:
         arguments_ = &arguments;
         table_.open(arguments);
         const Tiles& tiles = arguments.raw_only ? arguments.raw : arguments.logits;
-        if (table_.may_have(kWantedModes)) piece_.for_each(arguments, tiles, table_, worker, [&] { weigh_piece(); });
+        if (table_.may_have(arguments.weighed_modes)) {
+            piece_.for_each(arguments, tiles, table_, worker, [&] { weigh_piece(); });
+        }
         start_job(job_of(JobKind::kNoMoreJobs, 0));
     }
 
@@ -51,25 +55,23 @@ public:
 private:
     using Vectors = VectorTile<2>;
     static_assert(2 * kPartBits == kWeightBits);
-    static constexpr uint32_t kWantedModes = ScanMode::kHashes | ScanMode::kWeights | ScanMode::kRaw;
 
     void weigh_piece() {
         const Arguments& arguments = *arguments_;
-        if (!(piece_.modes & kWantedModes)) return;
-        read_plans();
-        if (!arguments.raw_only) {
-            hash();
+        const uint32_t modes = piece_.modes & arguments.weighed_modes;
+        if (!modes) return;
+        read_plans(modes);
+        if (modes & ScanMode::kHashes) hash();
+        if (modes & ScanMode::kWeights) {
             weigh(JobKind::kWeigh, ScanMode::kWeights, SummarySet::kBests);
             // A scored row has no raw summaries, so their room takes the sums for its entropy.
             if (arguments.scores) weigh(JobKind::kWeighDepths, ScanMode::kWeights, SummarySet::kRawBests);
         }
-        if (arguments.raw_only || !arguments.raw.buffer.page_size) {
-            weigh(JobKind::kWeigh, ScanMode::kRaw, SummarySet::kRawBests);
-        }
+        if (modes & ScanMode::kRaw) weigh(JobKind::kWeigh, ScanMode::kRaw, SummarySet::kRawBests);
     }
 
-    void read_plans() {
-        choose([&](uint32_t place) { return piece_.rows[place].entry & kWantedModes; });
+    void read_plans(uint32_t modes) {
+        choose([&](uint32_t place) { return piece_.rows[place].entry & modes; });
         for_each_chosen([&](uint32_t place) {
             const Row& row = piece_.rows[place];
             read(arguments_->state, row.slot(), arguments_->plan_offset, &plans_[place], sizeof(RowPlan));

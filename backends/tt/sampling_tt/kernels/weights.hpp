@@ -3,7 +3,7 @@
 // A log-weight is log2 of a token's weight, (logit - best) * log2(e) / temperature, with 24 bits of fraction. It is
 // never above 0, and its negation is called a depth. Each logit is scaled and rounded by itself, and only then is the
 // best subtracted. Another best therefore shifts all log-weights by exactly the same amount, and the same token wins
-// the race. That lets a shard find its own winner before it knows the best of the whole row.
+// the race. That lets a shard find its own staircase before it knows the best of the whole row.
 //
 // Weights are integers too, so a sum of them does not depend on the order of its terms (4.5).
 #pragma once

@@ -1,6 +1,5 @@
 """Mock meshes with the fabric on: ttnn checks and compiles each collective, and moves nothing."""
 
-import math
 import types
 
 import pytest
@@ -18,12 +17,13 @@ from tt_setting import (
     ttnn,
 )
 
-from sampling_core import InvalidParams, Sampler
+from sampling_core import InvalidParams, Request, Sampler, SamplingParams
 from sampling_engines import tt_metal
-from sampling_tt._layout import CANDIDATE_WORDS
 from sampling_tt._mesh import Mesh
 
 VOCAB, ROWS = 250, 32
+# In bytes a row. An offer has room for the default `max_logprobs`.
+OFFER, SUMS, TOP_K_CUT, TOP_P_CUT = [1024], [1088], [1024] * 4, [2048] * 4
 # The shape of each mesh, and its vocab_axis, by the number of chips.
 MESHES = {2: [(1, 2, None), (2, 1, None)], 8: [(1, 8, None), (2, 4, 0), (2, 4, 1)]}
 
@@ -57,24 +57,24 @@ def shards(mesh_and_axis):
 
 
 @pytest.fixture
-def gathered(monkeypatch):
-    """The last two axes of each all_gather's result. Nothing may go through the host instead."""
-    shapes, all_gather = [], ttnn.all_gather
+def gathered(monkeypatch, shards):
+    """The bytes a row of each all_gather's message. Nothing may go through the host instead."""
+    sizes, all_gather = [], ttnn.all_gather
 
     def spy(*arguments, **options):
         result = all_gather(*arguments, **options)
-        shapes.append(tuple(result.shape)[-2:])
+        assert result.shape[0] == shards * arguments[0].shape[0] and result.dtype == ttnn.uint32
+        sizes.append(4 * result.shape[1])
         return result
 
     monkeypatch.setattr(ttnn, "all_gather", spy)
     monkeypatch.setattr(Mesh, "fetch", lambda *_: pytest.fail("a tensor went to the host"))
-    return shapes
+    return sizes
 
 
-def test_every_exchange_gathers_through_the_fabric(build, shards, gathered):
-    candidates = (shards * ROWS, CANDIDATE_WORDS)
-    whole = (ROWS, shards * 32 * math.ceil(VOCAB / shards / 32))
-    exchanges = {"top_k": [candidates], "min_p": [candidates] * 2, "top_p": [whole], "logprobs": [whole] * 2}
+def test_every_exchange_gathers_through_the_fabric(build, gathered):
+    exchanges = {"top_k": OFFER, "min_p": OFFER, "top_p": OFFER + SUMS, "logprobs": OFFER + SUMS}
+    exchanges["cut"] = OFFER + TOP_K_CUT + SUMS
     with build() as sampler:
         logits = sampler.from_torch(random_logits(ROWS, VOCAB))
         for kind, expected in exchanges.items():
@@ -84,10 +84,44 @@ def test_every_exchange_gathers_through_the_fabric(build, shards, gathered):
             assert gathered == expected, kind
 
 
+def test_processed_logprobs_kept_and_score_gather_through_the_fabric(build, gathered):
+    with build(logprobs_mode="processed") as sampler:
+        logits = sampler.from_torch(random_logits(ROWS, VOCAB))
+        sampler.prepare_step([Request(0, SamplingParams(top_k=65, top_p=0.9, logprobs=1))])
+        tokens = sampler.step(logits).tokens
+        assert gathered == OFFER + TOP_K_CUT + SUMS + TOP_P_CUT
+        gathered.clear()
+        assert list(sampler.kept(logits).shape) == [ROWS, 8]
+        assert gathered == [832, *TOP_K_CUT, *SUMS, *TOP_P_CUT, 64]
+        gathered.clear()
+        sampler.score(logits, tokens, top=8)
+        # The rows borrow the sampler's eight slots.
+        assert gathered == [192, 128] * (ROWS // 8)
+
+
+def test_a_message_may_be_longer_than_a_packet_of_the_fabric(mesh_and_axis, gathered):
+    mesh, axis = mesh_and_axis
+    sizes = {"vocab_size": 32_768, "max_requests": 2, "max_logprobs": 4096}
+    with Sampler(
+        "tt", device=mesh, backend_options={} if axis is None else {"vocab_axis": axis}, **sizes
+    ) as sampler:
+        sampler.prepare_step([Request(0, SamplingParams(logprobs=4096))])
+        sampler.step(sampler.from_torch(random_logits(2, 32_768)))
+    assert gathered == [832 + 8 * 4096, *SUMS]
+
+
+def test_draw_gathers_whole_rows(build):
+    with build() as sampler:
+        numbers = sampler.from_torch(torch.zeros(ROWS, dtype=torch.int32))
+        seeds = sampler.from_torch(torch.zeros(ROWS, 2, dtype=torch.int32))
+        result = sampler.draw(sampler.from_torch(random_logits(ROWS, VOCAB)), seeds=seeds, positions=numbers)
+        assert list(result.tokens.shape) == [ROWS]
+
+
 def test_close_frees_what_every_exchange_took(mesh_and_axis, build):
     def step_and_close():
         with build() as sampler:
-            for kind in ("greedy", "min_p", "top_p", "logprobs"):
+            for kind in KINDS:
                 sampler.prepare_step(requests(kind))
                 sampler.step(sampler.from_torch(random_logits(ROWS, VOCAB)))
         return sampler
@@ -103,7 +137,7 @@ def test_collectives_take_sub_core_grids(build, gathered):
         for kind in ("greedy", "top_p"):
             sampler.prepare_step(requests(kind))
             sampler.step(sampler.from_torch(random_logits(ROWS, VOCAB)))
-    assert len(gathered) == 2
+    assert len(gathered) == 3
 
 
 def test_collectives_are_told_the_sub_device(build, monkeypatch):
@@ -119,7 +153,7 @@ def test_collectives_are_told_the_sub_device(build, monkeypatch):
         for kind in ("greedy", "top_p"):
             sampler.prepare_step(requests(kind))
             sampler.step(sampler.from_torch(random_logits(ROWS, VOCAB)))
-    assert named == [ttnn.SubDeviceId(0)] * 2
+    assert named == [ttnn.SubDeviceId(0)] * 3
 
 
 def test_collectives_keep_their_semaphores_out_of_ordinary_l1(mesh_and_axis, build):
@@ -177,4 +211,5 @@ def test_tt_metals_generator_compiles_all_in_precompile_with_one_group_or_many(
                 [params] * groups, reload_sampling_params=True, reset_sampling_state=True
             )
             generator.sample(logits, enable_trace=False, tt_out_tok=tokens)
-    assert gathered == [(shards * ROWS, CANDIDATE_WORDS)] + [(ROWS, 256)] * 3
+    # This model has no top-n lists, so its offers have no room for one.
+    assert gathered == [832, 832, *SUMS, 832, *SUMS]

@@ -1,9 +1,11 @@
 """Two simulated chips. The simulator has no fabric, so they exchange through the host."""
 
 import pytest
+import torch
+from shard_cases import bits_of, staircase_row, strained_results
 from tt_setting import opened, random_logits, requests, ttnn
 
-from sampling_core import Sampler, Unsupported
+from sampling_core import Request, Sampler, SamplingParams, Status, Unsupported
 
 VOCAB = 1100
 
@@ -22,7 +24,7 @@ def test_every_chip_holds_the_tokens_that_one_would_give(mesh, shard_width):
         Sampler("torch_ref", vocab_size=VOCAB, device="cpu") as reference,
     ):
         logits = sampler.from_torch(values)
-        for kind in ("unfiltered", "min_p", "top_p", "logprobs"):
+        for kind in ("unfiltered", "min_p", "top_p", "logprobs", "cut"):
             for each in (sampler, reference):
                 each.prepare_step(requests("greedy", "top_k", kind))
             chips = ttnn.get_device_tensors(sampler.step(logits).tokens.cpu())
@@ -31,7 +33,28 @@ def test_every_chip_holds_the_tokens_that_one_would_give(mesh, shard_width):
             ] * 2
 
 
-def test_raw_logits_in_bfloat8_b_pass_through_the_host_unchanged(mesh):
+@pytest.mark.parametrize("mode", ["raw", "processed"])
+def test_two_chips_give_the_results_of_one_bit_for_bit(mesh, mode):
+    def results_along(axis):
+        sizes = {"vocab_size": 1500, "max_requests": 32, "logprobs_mode": mode}
+        with Sampler("tt", device=mesh, backend_options={"vocab_axis": axis}, **sizes) as sampler:
+            return list(strained_results(sampler, 1500, seed=mesh.shape[0]))
+
+    # Along one of the mesh's axes there is a single shard.
+    assert results_along(0) == results_along(1)
+
+
+def test_a_row_that_overflows_says_so(mesh):
+    # The first row fills an offer, the second overflows one, and the third has one finalist too many.
+    values = torch.stack([staircase_row(each, VOCAB, 3) for each in (range(64), range(65), range(544, 609))])
+    with Sampler("tt", vocab_size=VOCAB, max_requests=3, device=mesh) as sampler:
+        sampler.prepare_step([Request(row, SamplingParams(seed=3, top_p=0.999), [9]) for row in range(3)])
+        result = bits_of(sampler.step(sampler.from_torch(values)))
+    assert result["status"] == [Status.OK, Status.OVERFLOW, Status.OVERFLOW]
+    assert result["tokens"][1:] == [0, 0]
+
+
+def test_raw_logprobs_of_logits_in_bfloat8_b(mesh):
     mapper = ttnn.ShardTensorToMesh(mesh, dim=3)
     values = random_logits(32, 128)[None, None]
     logits = ttnn.from_torch(values, ttnn.bfloat8_b, layout=ttnn.TILE_LAYOUT, mesh_mapper=mapper).to(mesh)

@@ -52,8 +52,8 @@ def test_logits_in_each_form(mesh, sampler, form):
 
 def test_bfloat8_b_is_read_as_it_is(mesh):
     vocab, batch = 1000, requests(*KINDS)
-    logits = on_chips(mesh, random_logits(6, vocab)[None, None], ttnn.bfloat8_b)
-    with ShadowedSampler("tt", vocab_size=vocab, max_requests=6, device=mesh) as shadow:
+    logits = on_chips(mesh, random_logits(len(KINDS), vocab)[None, None], ttnn.bfloat8_b)
+    with ShadowedSampler("tt", vocab_size=vocab, max_requests=len(KINDS), device=mesh) as shadow:
         sampler = shadow.sampler
         sampler.warm_up(lambda: sampler.step(logits))
         shadow.prepare_step(batch)
@@ -73,13 +73,13 @@ def test_128_rows(mesh):
 
 def test_one_core_serves_every_kind_of_request(mesh):
     vocab, options = 2500, {"sub_core_grids": cores((0, 0, 0, 0))}
-    batch, values = requests(*KINDS, None), random_logits(7, vocab)
+    batch, values = requests(*KINDS, None), random_logits(len(KINDS) + 1, vocab)
     with ShadowedSampler(
-        "tt", vocab_size=vocab, max_requests=6, device=mesh, backend_options=options
+        "tt", vocab_size=vocab, max_requests=len(KINDS), device=mesh, backend_options=options
     ) as shadow:
         shadow.prepare_step(batch)
         for logits in (values, values.float()):
-            assert shadow.step(logits).status.tolist() == [Status.OK] * 6 + [Status.IDLE]
+            assert shadow.step(logits).status.tolist() == [Status.OK] * len(KINDS) + [Status.IDLE]
 
 
 def test_sub_core_grids_change_no_token(mesh):

@@ -1,12 +1,12 @@
 """Every kernel once, under ttnn's watcher. That slows the simulator a hundredfold, so the rows are short."""
 
+import pytest
 import torch
-from tt_setting import KINDS, random_logits, requests
+from tt_setting import KINDS, as_a_lone_shard, random_logits, requests, ttnn
 
 from sampling_conformance import ShadowedSampler
 from sampling_core import Request, SamplingParams, ThinkingMarkers
 
-VOCAB = 70
 # Token 1 is drawn and ends a repeat, so the finish has matches to list. The next token is forced.
 ORDERED = SamplingParams(
     temperature=0,
@@ -19,12 +19,22 @@ ORDERED = SamplingParams(
 )
 
 
-def test_every_kernel_gives_the_right_results():
+def assert_every_call_is_right(vocab_size):
     batch = [*requests(*KINDS), Request("ordered", ORDERED, prompt=[8, 2, 1, 2])]
-    logits, thinking = random_logits(len(batch), VOCAB), ThinkingMarkers([8], [9])
-    with ShadowedSampler("tt", vocab_size=VOCAB, max_requests=len(batch), thinking=thinking) as shadow:
+    logits, thinking = random_logits(len(batch), vocab_size), ThinkingMarkers([8], [9])
+    with ShadowedSampler("tt", vocab_size=vocab_size, max_requests=len(batch), thinking=thinking) as shadow:
         shadow.prepare_step(batch)
         shadow.apply_penalties(logits)
         shadow.kept(logits)
         shadow.score(logits.float(), torch.arange(len(batch)), top=2)
         assert not shadow.step(logits).status.any()
+
+
+def test_every_kernel_gives_the_right_results():
+    assert_every_call_is_right(70)
+
+
+@pytest.mark.skipif(ttnn.get_num_devices() > 1, reason="on a mesh, the test above runs these kernels")
+def test_so_does_every_kernel_of_a_mesh():
+    with as_a_lone_shard():
+        assert_every_call_is_right(96)

@@ -6,9 +6,13 @@ from unittest import mock
 import torch
 
 from sampling_core import Request, SamplingParams
+from sampling_tt import _backend
+from sampling_tt._mesh import Mesh
+from sampling_tt._mesh_launch import MeshLauncher
+from sampling_tt._needs import Needs
 from sampling_tt._ttnn import ttnn  # Loaded with the backend's quiet settings.
 
-# One request for each way of drawing, and so for each exchange on a mesh.
+# One request for each way of drawing, and so for each exchange of a mesh with raw logprobs.
 KINDS = {
     "greedy": SamplingParams(temperature=0, frequency_penalty=1.5),
     "unfiltered": SamplingParams(seed=1, presence_penalty=0.75),
@@ -16,6 +20,7 @@ KINDS = {
     "min_p": SamplingParams(seed=3, min_p=0.1, bad_words=[[3]]),
     "top_p": SamplingParams(seed=4, top_p=0.8, logit_bias={5: 2.0}),
     "logprobs": SamplingParams(seed=5, logprobs=2),
+    "cut": SamplingParams(seed=7, top_k=65, top_p=0.9),
 }
 
 
@@ -65,6 +70,16 @@ def recording(mesh):
         yield trace
     finally:
         ttnn.end_trace_capture(mesh, trace)
+
+
+@contextlib.contextmanager
+def as_a_lone_shard():
+    """A sampler on one chip then follows the shards' protocol. Its vocabulary must be a multiple of 32."""
+    with (
+        mock.patch.multiple(_backend, Launcher=MeshLauncher, Needs=lambda config, _: Needs(config, shards=2)),
+        mock.patch.object(Mesh, "gather", lambda _, tensor, axis, into: ttnn.copy(tensor, into)),
+    ):
+        yield
 
 
 def on_chips(mesh, values, dtype, layout=ttnn.TILE_LAYOUT, memory=ttnn.DRAM_MEMORY_CONFIG):
