@@ -1,5 +1,7 @@
 """One rank of test_core_ranks: rank_program.py SCENARIO RANK RANKS FOLDER. It saves what it saw."""
 
+import dataclasses
+import functools
 import os
 import sys
 from datetime import timedelta
@@ -10,6 +12,7 @@ import torch.distributed as dist
 
 from sampling_core import Request, Sampler, SamplingError, SamplingParams, SlotSampler
 from sampling_core._ranks import Ranks
+from sampling_torch_ref._backend import TorchRefBackend
 
 VOCAB = 70
 PARAMS = {
@@ -27,12 +30,12 @@ def drive(sampler, cut, params):
     def logits(*shape):
         values = (3 * torch.randn(5, *shape, VOCAB, generator=generator)).bfloat16()
         values[0, ..., 68] = torch.nan  # In one rank's shard alone.
-        return cut(values)
+        return sampler.from_torch(cut(values))
 
     sampler.prepare_step(
         [None if name is None else Request(name, params[name], [1]) for name in [*params, None]]
     )
-    bitmask = torch.full((5, 3), -2, dtype=torch.int32)
+    bitmask = sampler.from_torch(torch.full((5, 3), -2, dtype=torch.int32))
     results.append(sampler.step(logits(), bitmask).cpu())
     raw = logits()
     drawn = sampler.sample(sampler.apply_penalties(raw), raw)
@@ -74,17 +77,29 @@ def drive_slots(sampler, cut, params):
     return [*map(tensors_of, results), {"kept": sampler.kept(logits, rows, pending=drafts)}]
 
 
+def own_columns(values, rank, ranks, width):
+    if width is None:
+        return values
+    padded = torch.nn.functional.pad(values, (0, ranks * width - VOCAB), value=99)
+    return padded[..., rank * width : (rank + 1) * width]
+
+
+def sharing_a_gpu(rank, ranks):
+    options = {"process_group": dist.group.WORLD, "shard_width": 27}
+    with Sampler("triton", vocab_size=VOCAB, max_requests=4, **options) as sampler:
+        results = drive(sampler, functools.partial(own_columns, rank=rank, ranks=ranks, width=27), PARAMS)
+        return results, {name: sampler.seed_of(name) for name in PARAMS}
+
+
 def agreement(rank, ranks):
     seen, collectives, gather = {}, [], Ranks._gather
     Ranks._gather = lambda *arguments: (collectives.append(1), gather(*arguments))[1]
+    offered = TorchRefBackend.capabilities
     for backend, width in [("torch_ref", None), ("torch_ref", 35), ("torch_ref", 40), ("triton", 40)]:
-
-        def cut(values, width=width):
-            if width is None:
-                return values
-            padded = torch.nn.functional.pad(values, (0, ranks * width - VOCAB), value=99)
-            return padded[..., rank * width : (rank + 1) * width]
-
+        # At this width torch_ref stands in for a backend that needs gathered logits.
+        features = tuple(each for each in offered.features if width != 35 or each != "shard_summaries")
+        TorchRefBackend.capabilities = dataclasses.replace(offered, features=features)
+        cut = functools.partial(own_columns, rank=rank, ranks=ranks, width=width)
         options = {"process_group": dist.group.WORLD, "shard_width": width}
         with Sampler(backend, vocab_size=VOCAB, max_requests=4, device="cpu", **options) as sampler:
             collectives.clear()
@@ -132,4 +147,7 @@ if __name__ == "__main__":
     scenario, rank, ranks, folder = sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), Path(sys.argv[4])
     meeting = {"init_method": (folder / "meeting").as_uri(), "rank": rank, "world_size": ranks}
     dist.init_process_group("gloo", timeout=timedelta(seconds=60), **meeting)
-    torch.save({"agreement": agreement, "death": death}[scenario](rank, ranks), folder / f"{rank}.pt")
+    torch.save(
+        {"agreement": agreement, "death": death, "sharing_a_gpu": sharing_a_gpu}[scenario](rank, ranks),
+        folder / f"{rank}.pt",
+    )

@@ -15,10 +15,10 @@ from sampling_core import InvalidParams, Sampler, SlotSampler, Status
 ENVIRONMENT = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
 
 
-def run_ranks(scenario, ranks, folder):
+def run_ranks(scenario, ranks, folder, environment=ENVIRONMENT):
     program = Path(__file__).with_name("rank_program.py")
     commands = [[sys.executable, program, scenario, str(rank), str(ranks), folder] for rank in range(ranks)]
-    children = [subprocess.Popen(command, env=ENVIRONMENT) for command in commands]
+    children = [subprocess.Popen(command, env=environment) for command in commands]
     try:
         statuses = [child.wait(300) for child in children]
     finally:
@@ -66,6 +66,14 @@ def test_every_rank_gets_what_a_single_sampler_does(ranks, tmp_path):
         "pad the last shards",
     ]
     assert refusals == [expected] * ranks
+
+
+@pytest.mark.gpu
+def test_ranks_that_share_a_gpu_get_the_bits_of_a_single_sampler(tmp_path):
+    for results, seeds in run_ranks("sharing_a_gpu", 3, tmp_path, os.environ | {"GLOO_SOCKET_IFNAME": "lo"}):
+        params = {name: dataclasses.replace(each, seed=seeds[name]) for name, each in PARAMS.items()}
+        with Sampler("triton", vocab_size=VOCAB) as single:
+            torch.testing.assert_close(results, drive(single, lambda values: values, params), rtol=0, atol=0)
 
 
 def test_a_rank_that_dies_gives_the_others_an_error(tmp_path):

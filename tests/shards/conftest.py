@@ -13,3 +13,10 @@ def group_of():
 def spread(monkeypatch, group_of):
     """Gives the name of a backend that spreads another over so many ranks."""
     return lambda backend, ranks, *width: over_ranks.offer(monkeypatch, backend, group_of(ranks), *width)
+
+
+@pytest.fixture(params=["torch_ref", "triton"])
+def backend(request):
+    if request.param == "triton":
+        pytest.importorskip("triton")
+    return request.param

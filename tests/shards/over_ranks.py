@@ -24,6 +24,8 @@ _TURN = threading.Lock()
 class Group:
     def __init__(self, count):
         self.count, self.threads, self.sent = count, ThreadPoolExecutor(count), []
+        # If one rank raises, this frees the others, which would wait for it in the collective.
+        self._all_there = threading.Barrier(count)
         store, timeout = dist.HashStore(), timedelta(seconds=600)
         self._ranks = list(
             self.threads.map(lambda rank: dist.ProcessGroupGloo(store, rank, count, timeout), range(count))
@@ -37,6 +39,7 @@ class Group:
             given = own.contiguous().view(-1).view(torch.uint8)
             _TURN.release()
             try:
+                self._all_there.wait()
                 self._ranks[rank].allgather(
                     [list(parts.view(self.count, -1).view(torch.uint8))], [given]
                 ).wait()
@@ -53,10 +56,15 @@ class Group:
                 try:
                     return call(rank)
                 except BaseException:
-                    self._ranks[rank].abort()
+                    self._all_there.abort()
                     raise
 
-        return list(self.threads.map(in_turn, range(self.count)))
+        calls = [self.threads.submit(in_turn, rank) for rank in range(self.count)]
+        errors = [error for each in calls if (error := each.exception())]
+        self._all_there.reset()
+        if errors:
+            raise min(errors, key=lambda error: isinstance(error, threading.BrokenBarrierError))
+        return [each.result() for each in calls]
 
 
 def same_bits(first, second):

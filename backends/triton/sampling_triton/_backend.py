@@ -1,7 +1,9 @@
 """The Backend interface on top of the kernels."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -34,9 +36,14 @@ class TritonBackend(Backend[Tensor]):
         features=(
             *("caller_graphs", "device_rows", "positions", "device_counts", "min_tokens_yields"),
             *("verify_packed", "trees", "draft_probs", "kept", "score", "draw"),
-            *("ordered_history", "thinking"),
+            *("ordered_history", "thinking", "shard_summaries"),
         ),
     )
+
+    def __new__(cls, config: BackendConfig) -> "TritonBackend":
+        from ._shard_backend import ShardBackend
+
+        return super().__new__(cls if config.shard is None else ShardBackend)
 
     def __init__(self, config: BackendConfig) -> None:
         super().__init__(config)
@@ -50,7 +57,7 @@ class TritonBackend(Backend[Tensor]):
         self._results = Results(self.device, config.max_logprobs)
         self._slots_with_logprobs: set[int] = set()
         self._uploader = Uploader(config, self._state)
-        self._launcher = Launcher(config, self._state, nvidia_arch)
+        self._launcher = self._new_launcher(nvidia_arch)
 
     def prepare_step(self, plan: StepPlan) -> None:
         self._refuse_while_capturing("prepare_step, or a change of rows that are given as a list,")
@@ -70,11 +77,14 @@ class TritonBackend(Backend[Tensor]):
 
     def apply_penalties(self, logits: Tensor, bitmask: Tensor | None) -> Tensor:
         adjusted = self._empty(torch.float32, logits.shape[0], self.config.vocab_size)
-        self._launcher.write_adjusted(Draw(logits, self.row_selection, bitmask=bitmask), adjusted)
+        draw = self._draw_of(logits, bitmask)
+        self._launcher.write_adjusted(draw, adjusted)
+        if self.config.min_tokens_yields:
+            self._launcher.write_stop_ids(draw, adjusted)
         return adjusted
 
     def sample(self, adjusted: Tensor, raw: Tensor | None) -> StepResult[Tensor]:
-        return self._draw(Draw(adjusted, self.row_selection, raw=adjusted if raw is None else raw))
+        return self._draw(self._draw_of(adjusted, None, raw=adjusted if raw is None else raw))
 
     def accumulate_counts(self, tokens: Tensor, status: Tensor | None = None, undo: bool = False) -> None:
         self.begin_change()
@@ -83,11 +93,11 @@ class TritonBackend(Backend[Tensor]):
         )
 
     def step(self, logits: Tensor, bitmask: Tensor | None, out: Tensor | None) -> StepResult[Tensor]:
-        return self._draw(Draw(logits, self.row_selection, commit=True, bitmask=bitmask, out=out))
+        return self._draw(self._draw_of(logits, bitmask, commit=True, out=out))
 
     def propose(self, logits: Tensor, pending: Tensor | None, bitmask: Tensor | None) -> StepResult[Tensor]:
         pending = None if pending is None else _for_every_row(pending, len(logits))
-        return self._draw(Draw(logits, self.row_selection, bitmask=bitmask, pending=pending))
+        return self._draw(self._draw_of(logits, bitmask, pending=pending))
 
     def propose_with_probs(
         self, logits: Tensor, pending: Tensor | None, bitmask: Tensor | None, probs: Tensor
@@ -97,28 +107,21 @@ class TritonBackend(Backend[Tensor]):
             if pending is None
             else _for_every_row(pending, len(logits))
         )
-        return self._draw(Draw(logits, self.row_selection, bitmask=bitmask, pending=pending, probs_out=probs))
+        return self._draw(self._draw_of(logits, bitmask, pending=pending, probs_out=probs))
 
     def verify_drafts(self, logits: Tensor, drafts: Drafts, bitmask: Tensor | None) -> StepResult[Tensor]:
         tokens, max_length, offsets, parents, probs = drafts
         shape = logits.shape[0] if offsets is None else offsets.shape[0] - 1, max_length
         if parents is None:
-            draw = Draw(
-                logits,
-                self.row_selection,
-                commit=True,
-                bitmask=bitmask,
-                pending=tokens,
-                offsets=offsets,
-                draft_probs=probs,
+            draw = self._draw_of(
+                logits, bitmask, commit=True, pending=tokens, offsets=offsets, draft_probs=probs
             )
             return self._draw(draw, shape)
         result, draws = (
             self._new_result(shape, None, is_packed=True),
             self._new_result(logits.shape[:1], None),
         )
-        self.begin_change()
-        self._launcher.verify_trees(Draw(logits, self.row_selection, bitmask=bitmask), drafts, draws, result)
+        self._launcher.verify_trees(self._draw_of(logits, bitmask), drafts, draws, result, self.begin_change)
         return result
 
     def draw(self, logits: Tensor, params: RowParams, bitmask: Tensor | None) -> StepResult[Tensor]:
@@ -128,7 +131,7 @@ class TritonBackend(Backend[Tensor]):
 
     def kept(self, logits: Tensor, bitmask: Tensor | None) -> Tensor:
         kept = self._empty(torch.int32, logits.shape[0], math.ceil(self.config.vocab_size / 32))
-        self._launcher.write_kept(Draw(logits, self.row_selection, bitmask=bitmask), kept)
+        self._launcher.write_kept(self._draw_of(logits, bitmask), kept)
         return kept
 
     def score(
@@ -151,26 +154,10 @@ class TritonBackend(Backend[Tensor]):
     ) -> Callable[[], StepResult[Tensor]]:
         self._refuse_while_capturing("capture")
         result = self._results.new(logits.shape[:-1], out, has_logprobs=True)
-        draw = Draw(logits, self.row_selection, commit=True, bitmask=bitmask, out=out)
-
-        def launch() -> None:
-            self._launcher.draw(draw, logits.shape[:-1], lambda: result)
-
-        # The interpreter has no graphs, so there a replay launches the kernels again.
-        graph = None
-        if self._on_gpu and len(logits):
-            # Compile before recording, and leave the caller's `out` alone while doing so.
-            spare_out = None if out is None else torch.empty_like(out)
-            self._draw(draw._replace(commit=False, out=spare_out))
-            graph = torch.cuda.CUDAGraph()
-            stream = torch.cuda.Stream(self.device)  # type: ignore[no-untyped-call]
-            with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-                launch()
+        launch = self._recording(self._draw_of(logits, bitmask, commit=True, out=out), result)
 
         def replay() -> StepResult[Tensor]:
-            # Holding `launch` also keeps the recorded buffers alive.
-            self.begin_change()
-            (launch if graph is None else graph.replay)()
+            launch()
             return result
 
         return replay
@@ -180,6 +167,37 @@ class TritonBackend(Backend[Tensor]):
             # torch may hand the memory out again at once, while another stream still runs a step on it.
             torch.cuda.synchronize(self.device)
         del self._launcher, self._uploader, self._state
+
+    def _new_launcher(self, nvidia_arch: int | None) -> Launcher:
+        return Launcher(self.config, self._state, nvidia_arch)
+
+    def _draw_of(self, logits: Tensor, bitmask: Tensor | None, **others: Any) -> Draw:
+        return Draw(logits, self.row_selection, bitmask=bitmask, **others)
+
+    def _recording(self, draw: Draw, result: StepResult[Tensor]) -> Callable[[], object]:
+        launch = functools.partial(self._launch_into, draw, result)
+        # The interpreter has no graphs, so there a replay launches the kernels again.
+        if not (self._on_gpu and len(draw.logits)):
+            return launch
+        # Compile before recording, and leave the caller's `out` alone while doing so.
+        self._draw(draw._replace(commit=False, out=None if draw.out is None else torch.empty_like(draw.out)))
+        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(self.device)  # type: ignore[no-untyped-call]
+        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+            launch()
+
+        def replay(recorded: object = launch) -> None:
+            """Holding what was `recorded` keeps its buffers alive."""
+            self.begin_change()
+            graph.replay()
+
+        return replay
+
+    def _launch_into(self, draw: Draw, result: StepResult[Tensor]) -> None:
+        def given_result() -> StepResult[Tensor]:
+            self.begin_change()
+            return result
+
+        self._launcher.draw(draw, draw.logits.shape[:-1], given_result)
 
     def _draw(self, draw: Draw, shape: tuple[int, ...] = ()) -> StepResult[Tensor]:
         """By default the result has a place for each row of logits."""

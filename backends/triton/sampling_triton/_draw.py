@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import torch
 
-from sampling_core.backend import DraftProbs, RowParams, RowSelection
+from sampling_core.backend import DraftProbs, Exchanges, RowParams, RowSelection
 
 from ._compile import Arguments
 from ._groups import NO_LOGITS, Groups, group_logits, variant_of
-from ._kernels.arguments import Trees
+from ._kernels.arguments import Scratch, Trees
 from ._state import State
 
 Tensor = torch.Tensor
@@ -39,6 +39,12 @@ class Draw(NamedTuple):
     """Those of `draw`, whose rows have no slots."""
     out: Tensor | None = None
     """The caller's buffer for the tokens."""
+    tokens: range | None = None
+    """If `logits` and `raw` are a shard, the tokens of their columns."""
+    exchanges: Exchanges = Exchanges()
+    """Those that a shard makes."""
+    scratch: Scratch | None = None
+    """For a caller that will read it."""
 
 
 class DrawArguments(NamedTuple):
@@ -52,7 +58,8 @@ class DrawArguments(NamedTuple):
 def arguments_of(
     draw: Draw, row_count: int, positions: int, groups: Groups, state: State, overlaps: bool
 ) -> DrawArguments:
-    logits, raw = group_logits(draw.logits), NO_LOGITS if draw.raw is None else group_logits(draw.raw)
+    logits = group_logits(draw.logits, draw.tokens)
+    raw = NO_LOGITS if draw.raw is None else group_logits(draw.raw, draw.tokens)
     if draw.pending is None:
         pending = groups.nothing_pending
     elif draw.offsets is None:
@@ -63,7 +70,7 @@ def arguments_of(
     # A recorded call may later serve all rows that can have a request, so each of those needs room.
     has_row_per_slot = draw.trees is None and draw.params is None
     programs = (min(row_count, rows.row_count) if has_row_per_slot else row_count) * positions
-    scratch, probs = state.scratch_for(programs), draw.probs_out
+    scratch, probs = draw.scratch or state.scratch_for(programs), draw.probs_out
     params = drafted = None
     if draw.params is not None:
         params = groups.params(draw.params)
@@ -74,11 +81,12 @@ def arguments_of(
             draw.draft_probs.values,
         )
     optional = draw.trees, params, drafted, drafted is not None, draw.probs_out is not None
-    other = raw if probs is None else group_logits(probs)
-    aligned, speculates = groups.are_aligned(logits, other), draw.pending is not None
+    other = NO_LOGITS if probs is None else group_logits(probs)
+    aligned, speculates = groups.are_aligned(logits, raw, other), draw.pending is not None
     variant = (
         aligned,
         variant_of(logits),
+        variant_of(raw),
         variant_of(other),
         None if draw.pending is None else draw.pending.dtype,
         torch.int64 if draw.out is None else draw.out.dtype,

@@ -5,7 +5,7 @@ from collections.abc import Hashable
 
 import torch
 
-from sampling_core.backend import BackendConfig, DraftProbs, RowParams, RowSelection, StepResult
+from sampling_core.backend import BackendConfig, DraftProbs, RowParams, RowSelection, ScoreResult, StepResult
 
 from ._compile import Address
 from ._kernels import layout
@@ -19,6 +19,7 @@ from ._kernels.arguments import (
     Pending,
     Rows,
     Scored,
+    Scores,
     Scratch,
     Trees,
 )
@@ -27,7 +28,9 @@ from ._state import State
 
 Tensor = torch.Tensor
 
-NO_LOGITS = Logits(start=None, row_stride=0, position_stride=0, column_stride=None)
+NO_LOGITS = Logits(
+    start=None, row_stride=0, position_stride=0, column_stride=None, first_token=None, end_token=None
+)
 
 
 class Groups:
@@ -159,11 +162,27 @@ class Groups:
         strides, token_count = _strides_in_words(tokens), ranked_before.shape[1]
         return Scored(tokens, *strides, _words_in_element(tokens), token_count, *temperatures, ranked_before)
 
-    def are_aligned(self, logits: Logits, other: Logits) -> bool:
-        """The kernels' ALIGNED: whether every row of both tensors is made of whole, aligned pieces."""
-        sizes: int = self._vocab_size | logits.row_stride | logits.position_stride
-        sizes |= other.row_stride | other.position_stride
-        return not sizes % layout.PIECE.value and _starts_aligned(logits) and _starts_aligned(other)
+    def scores(self, result: ScoreResult[Tensor]) -> Scores:
+        return Scores(
+            logprobs=result.logprobs,
+            ranks=result.ranks,
+            top_ids=result.top_ids,
+            top_logprobs=result.top_logprobs,
+            top=result.top_ids.shape[1],
+            entropies=result.entropy,
+            statuses=result.status,
+        )
+
+    def are_aligned(self, *all_logits: Logits) -> bool:
+        """The kernels' ALIGNED: whether every row of these tensors is made of whole, aligned pieces."""
+        sizes = 0
+        for logits in all_logits:
+            if logits.start is not None:
+                tokens = (
+                    self._vocab_size if logits.first_token is None else logits.first_token | logits.end_token
+                )
+                sizes |= tokens | logits.row_stride | logits.position_stride | (not _starts_aligned(logits))
+        return not sizes % layout.PIECE.value
 
     def _temperatures(self, temperature: float | Tensor) -> tuple[Tensor, int, int]:
         if isinstance(temperature, Tensor):
@@ -171,20 +190,27 @@ class Groups:
         return self._unread_floats, 0, struct.unpack("i", struct.pack("f", temperature))[0]
 
 
-def group_logits(logits: Tensor) -> Logits:
+def group_logits(logits: Tensor, tokens: range | None = None) -> Logits:
+    """`tokens` are those of the columns, if these are a shard."""
     row_stride, position_stride, column_stride = _strides(logits)
-    return Logits(logits, row_stride, position_stride, None if column_stride == 1 else column_stride)
+    held = (None, None) if tokens is None else (tokens.start, tokens.stop)
+    return Logits(logits, row_stride, position_stride, None if column_stride == 1 else column_stride, *held)
 
 
 def variant_of(logits: Logits) -> Hashable:
     """All that a kernel's signature says about these logits."""
     if logits.start is None:
         return None
-    return logits.start.dtype, _starts_aligned(logits), logits.column_stride is None
+    return (
+        logits.start.dtype,
+        _starts_aligned(logits),
+        logits.column_stride is None,
+        logits.first_token is None,
+    )
 
 
 def _starts_aligned(logits: Logits) -> bool:
-    return logits.start is None or not logits.start.data_ptr() % 16
+    return not logits.start.data_ptr() % 16
 
 
 def _strides(tensor: Tensor) -> tuple[int, int, int]:

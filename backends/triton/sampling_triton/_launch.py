@@ -12,10 +12,10 @@ from sampling_core.backend import BackendConfig, Drafts, RowSelection, ScoreResu
 
 from ._compile import Arguments, Kernel, compile_together
 from ._draw import Draw, arguments_of
-from ._groups import NO_LOGITS, Groups, group_logits, variant_of
+from ._groups import Groups, group_logits, variant_of
 from ._kernels import layout
 from ._kernels.append import append
-from ._kernels.arguments import Outputs, Scores
+from ._kernels.arguments import Outputs
 from ._kernels.finish import finish
 from ._kernels.follow import follow
 from ._kernels.keep import keep
@@ -58,18 +58,15 @@ class Launcher:
         on_nvidia = device.type == "cuda" and nvidia_arch is not None
         self._processors = torch.cuda.get_device_properties(device).multi_processor_count if on_nvidia else 0
 
-        def row_kernel(function: Any, warps: int, registers: int, overlaps: bool = self._overlaps) -> Kernel:
-            options = {} if nvidia_arch is None else {"maxnreg": registers, "launch_pdl": overlaps}
-            return Kernel(function, num_warps=warps, **options)
-
-        self._scan = row_kernel(scan, _SCAN_WARPS, _SCAN_REGISTERS)
-        self._paired_finish = row_kernel(finish, _FINISH_WARPS, _PAIRED_FINISH_REGISTERS)
-        self._lone_finish = row_kernel(finish, _FINISH_WARPS, _LONE_FINISH_REGISTERS)
+        self._is_nvidia = nvidia_arch is not None
+        self._scan = self._row_kernel(scan, _SCAN_WARPS, _SCAN_REGISTERS)
+        self._paired_finish = self._row_kernel(finish)
+        self._lone_finish = self._row_kernel(finish, registers=_LONE_FINISH_REGISTERS)
         self._finish_constants = config.processed_logprobs, config.min_tokens_yields
-        self._keep = row_kernel(keep, _FINISH_WARPS, _PAIRED_FINISH_REGISTERS)
+        self._keep = self._row_kernel(keep)
         self._scan_scored = Kernel(scan_scored, num_warps=_SCAN_WARPS)
-        self._finish_scored = row_kernel(finish_scored, _FINISH_WARPS, _PAIRED_FINISH_REGISTERS, False)
-        self._follow = row_kernel(follow, 1, _LONE_FINISH_REGISTERS)
+        self._finish_scored = self._row_kernel(finish_scored, overlaps=False)
+        self._follow = self._row_kernel(follow, 1, _LONE_FINISH_REGISTERS)
         self._write_probs = Kernel(write_probs)
         self._write_from_history = Kernel(write_from_history, num_warps=_SCAN_WARPS)
         self._write_adjusted = Kernel(write_adjusted)
@@ -77,6 +74,16 @@ class Launcher:
         self._append = Kernel(append)
         self._write_plan = Kernel(write_plan)
         self._start_moving_bans = Kernel(start_moving_bans)
+
+    def _row_kernel(
+        self,
+        function: Any,
+        warps: int = _FINISH_WARPS,
+        registers: int = _PAIRED_FINISH_REGISTERS,
+        overlaps: bool = True,
+    ) -> Kernel:
+        options = {"maxnreg": registers, "launch_pdl": overlaps and self._overlaps} if self._is_nvidia else {}
+        return Kernel(function, num_warps=warps, **options)
 
     def write_plan(self, plan: SentPlan) -> None:
         arguments = plan.upload, self._slots
@@ -87,19 +94,26 @@ class Launcher:
                 self._start_moving_bans.launch((), (plan.slots_with_moving_bans, 1, 1), stream, arguments)
 
     def write_adjusted(self, draw: Draw, adjusted: Tensor) -> None:
-        groups, row_count = self._groups, adjusted.shape[0]
-        source, target, rows = group_logits(draw.logits), group_logits(adjusted), groups.rows(draw.selection)
-        yields, aligned = self._config.min_tokens_yields, groups.are_aligned(source, target)
-        scratch = self._state.scratch_for(min(row_count, rows.row_count))
-        bitmask, pending = groups.bitmask(draw.bitmask), groups.nothing_pending
-        arguments = target, source, bitmask, pending, scratch, rows, self._slots, aligned
-        variant = aligned, variant_of(source), variant_of(target)
-        programs = row_count * self._row_shares
+        """All of section 2 but 2.9."""
+        (variant, arguments), row_count = self._adjusted_arguments(draw, adjusted), adjusted.shape[0]
         with self._on_device as stream:
             self._write_from_history.launch(variant, (row_count, 1, 1), stream, arguments)
-            self._write_adjusted.launch(variant, (programs, 1, 1), stream, arguments)
-            if yields:
-                self._write_stop_ids.launch(variant, (row_count, 1, 1), stream, arguments)
+            self._write_adjusted.launch(variant, (row_count * self._row_shares, 1, 1), stream, arguments)
+
+    def write_stop_ids(self, draw: Draw, adjusted: Tensor) -> None:
+        """Clause 2.9, after `write_adjusted`."""
+        variant, arguments = self._adjusted_arguments(draw, adjusted)
+        with self._on_device as stream:
+            self._write_stop_ids.launch(variant, (adjusted.shape[0], 1, 1), stream, arguments)
+
+    def _adjusted_arguments(self, draw: Draw, adjusted: Tensor) -> tuple[Hashable, Arguments]:
+        groups, rows = self._groups, self._groups.rows(draw.selection)
+        source, target = group_logits(draw.logits, draw.tokens), group_logits(adjusted, draw.tokens)
+        aligned = groups.are_aligned(source, target)
+        bitmask, pending = groups.bitmask(draw.bitmask), groups.nothing_pending
+        scratch = self._state.scratch_for(min(adjusted.shape[0], rows.row_count))
+        arguments = target, source, bitmask, pending, scratch, rows, self._slots, aligned
+        return (aligned, variant_of(source), variant_of(target)), arguments
 
     def append(self, tokens: Tensor, selection: RowSelection, status: Tensor | None, undo: bool) -> None:
         """`tokens` is `[rows, m]`."""
@@ -143,7 +157,12 @@ class Launcher:
         compile_together(variant, [(self._scan, to_scan), *((each, to_finish) for each in finishers)])
 
     def verify_trees(
-        self, draw: Draw, drafts: Drafts, draws: StepResult[Tensor], result: StepResult[Tensor]
+        self,
+        draw: Draw,
+        drafts: Drafts,
+        draws: StepResult[Tensor],
+        result: StepResult[Tensor],
+        before_appending: Callable[[], None] = lambda: None,
     ) -> None:
         """Draw at every row of logits into `draws`, and then follow each request's run into `result`."""
         if not (requests := result.tokens.shape[0]):
@@ -154,6 +173,7 @@ class Launcher:
         self.draw(draw._replace(pending=paths, trees=trees), draws.tokens.shape, lambda: draws)
         outputs = groups.outputs(result, commit=True), groups.outputs(draws, commit=False)
         arguments = *outputs, trees, groups.rows(draw.selection), self._slots, self._overlaps
+        before_appending()
         with self._on_device as stream, phase("follow"):
             self._follow.launch((), (requests, 1, 1), stream, arguments)
 
@@ -177,26 +197,36 @@ class Launcher:
     ) -> None:
         if not (row_count := logits.shape[0]):
             return
-        groups, source = self._groups, group_logits(logits)
-        shape = row_count, math.prod(tokens.shape[1:]), self._blocks
+        variant, to_scan = self._score_arguments(logits, None, tokens, temperature, bitmask)
+        with self._on_device as stream:
+            self._scan_scored.launch(variant, (row_count, self._blocks, 1), stream, to_scan)
+            self._finish_scored.launch(
+                variant, (row_count, 1, 1), stream, (self._groups.scores(result), *to_scan)
+            )
+
+    def _score_arguments(
+        self,
+        logits: Tensor,
+        held: range | None,
+        tokens: Tensor,
+        temperature: float | Tensor,
+        bitmask: Tensor | None,
+    ) -> tuple[Hashable, Arguments]:
+        """The variant, and what `scan_scored` takes. `held` are the tokens of a shard's columns."""
+        groups, source, row_count = self._groups, group_logits(logits, held), logits.shape[0]
+        shape = row_count, math.prod(tokens.shape[1:]), self._blocks if held is None else 1
         scored = groups.scored(
             tokens, temperature, torch.empty(shape, dtype=torch.int32, device=self._device)
         )
-        aligned, scratch = groups.are_aligned(source, NO_LOGITS), self._state.scratch_for(row_count)
-        to_scan = source, groups.bitmask(bitmask), scored, scratch, self._slots, aligned
-        scores = Scores(
-            logprobs=result.logprobs,
-            ranks=result.ranks,
-            top_ids=result.top_ids,
-            top_logprobs=result.top_logprobs,
-            top=result.top_ids.shape[1],
-            entropies=result.entropy,
-            statuses=result.status,
+        aligned, scratch = groups.are_aligned(source), self._state.scratch_for(row_count)
+        return (aligned, variant_of(source)), (
+            source,
+            groups.bitmask(bitmask),
+            scored,
+            scratch,
+            self._slots,
+            aligned,
         )
-        variant = aligned, variant_of(source)
-        with self._on_device as stream:
-            self._scan_scored.launch(variant, (row_count, self._blocks, 1), stream, to_scan)
-            self._finish_scored.launch(variant, (row_count, 1, 1), stream, (scores, *to_scan))
 
 
 class _OnDevice:

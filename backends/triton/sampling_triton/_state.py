@@ -1,6 +1,8 @@
 """The backend's memory on the device. `_kernels/layout.py` describes a slot and a row's scratch space."""
 
+import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -18,6 +20,10 @@ class Geometry:
     """Sizes in int32 words. The memory holds all slots, each row's slot number, and then scratch space."""
 
     chunk_count: int
+    counted: range
+    """The tokens that COUNTS has a word for."""
+    breakers_start: int
+    biases_start: int
     ring_size: int
     slot_size: int
     row_slots_start: int
@@ -28,15 +34,20 @@ class Geometry:
     def of(cls, config: BackendConfig) -> "Geometry":
         chunk_count = _round_up(math.ceil(config.vocab_size / layout.CHUNK.value), layout.BLOCK_CHUNKS.value)
         span_count = chunk_count // layout.SPAN.value
-        biases_start = layout.ARRAYS.value + chunk_count * layout.BIAS_STARTS.value + span_count
+        counted = range(chunk_count * layout.CHUNK.value) if config.shard is None else config.shard.tokens
+        breakers_start = layout.ARRAYS.value + chunk_count * layout.COUNTS.value + _round_up(len(counted), 32)
+        biases_start = breakers_start + (0 if config.shard is None else chunk_count)
         reach = _round_up(config.recent_length, 32)
         ring_size = reach + MAX_APPENDED.value
-        slot_size = biases_start + _round_up(config.max_biased_ids, 32) + ring_size
+        slot_size = biases_start + span_count + _round_up(config.max_biased_ids, 32) + ring_size
         losses_start = layout.SCRATCH_ARRAYS.value + chunk_count * layout.LOSS_STARTS.value + span_count
         matches_start = losses_start + min(reach, chunk_count * layout.CHUNK.value)
         slots_end = slot_size * config.max_requests
         return cls(
             chunk_count=chunk_count,
+            counted=counted,
+            breakers_start=breakers_start,
+            biases_start=biases_start,
             ring_size=ring_size,
             slot_size=slot_size,
             row_slots_start=slots_end,
@@ -67,10 +78,17 @@ class State:
             markers=Address.of(memory if thinking is None else _marker_table(thinking).to(device)),
             last_of_start=-1 if thinking is None else thinking.start[-1],
             last_of_end=-1 if thinking is None else thinking.end[-1],
+            first_counted=geometry.counted.start,
+            end_counted=geometry.counted.stop,
         )
         self._scratch = Scratch(
             start=Address.of(memory[geometry.scratch_start :]), size=geometry.scratch_size
         )
+
+    def save_slots(self) -> Callable[[], object]:
+        """Returns a function that puts every slot back as it is now."""
+        slots = self.memory[: self.geometry.row_slots_start]
+        return functools.partial(slots.copy_, slots.clone())
 
     def scratch_for(self, programs: int) -> Scratch:
         """We keep room for as many programs as there are slots. A larger call gets its own."""

@@ -12,7 +12,7 @@ import numpy as np
 import triton.language as tl
 from numpy.typing import NDArray
 
-from sampling_core.backend import BackendConfig, Dry, NgramBan, Settings, StepPlan, TokenHistory
+from sampling_core.backend import BackendConfig, Dry, Exchanges, NgramBan, Settings, StepPlan, TokenHistory
 
 from ._kernels import layout
 from ._kernels.arguments import Upload
@@ -97,7 +97,9 @@ class Uploader:
             span_starts = np.arange(0, chunk_count, layout.SPAN.value) * layout.CHUNK.value
             table = ids.searchsorted(span_starts).astype(np.int32).tobytes() + settings.bias_values.tobytes()
             pieces.append((self._array_start(layout.HAS_BIAS), has_bias.tobytes()))
-            pieces.append((self._array_start(layout.BIAS_STARTS), table))
+            pieces.append((self._geometry.biases_start, table))
+        if self._config.shard is not None and settings.dry is not None and settings.dry.breakers is not None:
+            pieces.append((self._geometry.breakers_start, settings.dry.breakers.tobytes()))
         if settings.has_repeat_rules or settings.thinking_budget is not None:
             pieces += _pieces_of_history_rules(settings)
         return pieces
@@ -114,7 +116,9 @@ class Uploader:
             settings.has_biases,
             settings.may_raise_logits,
         )
-        draws_among_candidates = settings.keeps_at_most(layout.MAX_GATHERED_K.value)
+        draws_among_candidates = settings.keeps_at_most(
+            layout.MAX_GATHERED_K.value if config.shard is None else Exchanges.candidates
+        )
         # Processed logprobs weigh chunks against their best logits, for which upper bounds will not do.
         reports_processed = settings.logprobs is not None and config.processed_logprobs
         only_lowers_logits = (penalties or biases) and not may_raise

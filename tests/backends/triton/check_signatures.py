@@ -112,6 +112,7 @@ def make_every_call(launcher, logits, tokens, bitmask=None):
         draw(Draw(stacked, selection, True, pending=tokens))
         draw(Draw(logits, selection, True, pending=tokens[:, 0], offsets=tokens[0]))
         launcher.write_adjusted(Draw(logits, selection, bitmask=bitmask), adjusted)
+        launcher.write_stop_ids(Draw(logits, selection, bitmask=bitmask), adjusted)
         launcher.write_kept(Draw(logits, selection, bitmask=bitmask), result.ranks[:, None])
         draw(Draw(adjusted, selection, raw=logits))
         launcher.append(tokens, selection, None, undo=True)

@@ -1,9 +1,10 @@
-"""Compiles every kernel for a GPU that need not be there: compile_ahead.py BACKEND ARCH WARP_SIZE [optional].
+"""Compiles every kernel for a GPU that need not be there: compile_ahead.py BACKEND ARCH WARP_SIZE [SET].
 
 It drives the real launch code up to the point where it has a binary, so no signature is repeated here.
 It prints the size of each binary as JSON.
 """
 
+import dataclasses
 import json
 import sys
 
@@ -14,9 +15,10 @@ from triton.backends.compiler import GPUTarget
 from sampling_core import DraftProbs, SamplingParams, ScoreResult, StepPlan, StepResult
 from sampling_core._configure import configure
 from sampling_core._requests.encode import encode_settings
-from sampling_core.backend import Drafts, RowParams, RowSelection, TokenHistory
+from sampling_core.backend import Drafts, Exchanges, RowParams, RowSelection, Shard, TokenHistory
 from sampling_triton._draw import Draw
 from sampling_triton._launch import Launcher
+from sampling_triton._shard_launch import ShardLauncher
 from sampling_triton._state import State
 from sampling_triton._upload import Uploader
 
@@ -58,6 +60,15 @@ def make_launcher(config, nvidia_arch):
     return Launcher(config, State(config, torch.device("cpu")), nvidia_arch)
 
 
+def make_shard_launcher(nvidia_arch, rank=1, **options):
+    def gather(own):
+        return own.expand(8, *own.shape).contiguous()
+
+    shard = Shard(rank=rank, count=8, width=VOCAB_SIZE // 8, vocab_size=VOCAB_SIZE, gather=gather)
+    config = dataclasses.replace(make_config(**options), shard=shard)
+    return ShardLauncher(config, State(config, torch.device("cpu")), nvidia_arch, shard)
+
+
 def make_sent_plan(config, requests=1):
     slots, tokens = tuple(range(requests)), torch.ones(1, dtype=torch.int32)
     plan = StepPlan(
@@ -93,6 +104,7 @@ def launch_everything(nvidia_arch):
     launcher.write_plan(make_sent_plan(make_config()))
     launcher.draw(Draw(logits, PLANNED, commit=True), (1,), make_result)
     launcher.write_adjusted(Draw(logits, PLANNED), logits.float())
+    launcher.write_stop_ids(Draw(logits, PLANNED), logits.float())
     launcher.write_kept(Draw(logits, PLANNED), result.ranks[:, None])
     launcher.score(logits, result.tokens, 1.0, None, make_scores())
     launcher.append(result.tokens[:, None], PLANNED, result.status, undo=False)
@@ -115,6 +127,33 @@ def launch_the_optional_parts(nvidia_arch):
     make_launcher(make_config(), nvidia_arch).verify_trees(draw, trees, make_result(), make_result())
 
 
+def launch_on_a_shard(nvidia_arch):
+    logits, result = torch.zeros(1, VOCAB_SIZE // 8, dtype=torch.bfloat16), make_result()
+    launcher = make_shard_launcher(nvidia_arch, min_tokens_yields=True)
+    draw = Draw(logits, PLANNED, tokens=launcher.tokens, exchanges=Exchanges(5, True, True, True))
+    launcher.draw(draw, (1,), make_result)
+    launcher.write_adjusted(draw, logits.float())
+    launcher.write_stop_ids(draw, logits.float())
+    launcher.write_kept(draw, result.ranks[:, None])
+    launcher.score(logits, result.tokens, 1.0, None, make_scores())
+
+
+def launch_the_rest_on_a_shard(nvidia_arch):
+    """The other side of each compile-time branch."""
+    logits, ids = torch.zeros(1, VOCAB_SIZE // 8), torch.zeros(2, dtype=torch.int32)
+    launcher = make_shard_launcher(nvidia_arch, logprobs_mode="processed")
+    draw = Draw(logits, PLANNED, raw=logits.half(), tokens=launcher.tokens)
+    launcher.verify_trees(draw, Drafts(ids[:1], 1, ids, ids[:1]), make_result(), make_result())
+
+
+SETS = {
+    "all": launch_everything,
+    "optional": launch_the_optional_parts,
+    "shard": launch_on_a_shard,
+    "rest-of-shard": launch_the_rest_on_a_shard,
+}
+
+
 def parse_target(backend, arch, warp_size):
     """Returns the target, and the `nvidia_arch` that goes with it."""
     arch = int(arch) if arch.isdigit() else arch
@@ -124,5 +163,5 @@ def parse_target(backend, arch, warp_size):
 if __name__ == "__main__":
     target, nvidia_arch = parse_target(*sys.argv[1:4])
     kernels = compile_only(target)
-    (launch_the_optional_parts if sys.argv[4:] else launch_everything)(nvidia_arch)
+    SETS[sys.argv[4] if sys.argv[4:] else "all"](nvidia_arch)
     print(json.dumps({kernel.name: len(kernel.kernel) for kernel in kernels}))

@@ -20,7 +20,6 @@ from .layout import (
     BITMASK,
     CHUNK,
     COUNT_PENALTIES,
-    COUNTS,
     FREQUENCY,
     HAS_BIAS,
     IN_PROMPT,
@@ -37,7 +36,7 @@ from .layout import (
     UPPER_BOUNDS,
 )
 from .numerics import FLOAT_MAX, INF, as_float, as_mask, lowest_bit, without_nans
-from .row import Row, load_bitmask, load_logits, pending_token, slot_array
+from .row import Row, is_scanned, load_bitmask, load_counts, load_logits, pending_token, slot_array
 from .tables import biases_of, find_values, losses_of
 
 # How many marked tokens of each chunk one call of `adjust_next_marked` takes.
@@ -85,9 +84,8 @@ def marked_words(row: Row, chunks: tl.tensor, mask: tl.tensor) -> tuple[tl.tenso
 
 
 @triton.jit
-def _load_counts(row: Row, tokens: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """These tokens' words of COUNTS, with the pending tokens added."""
-    counts = tl.load(slot_array(row, COUNTS) + tokens, mask=mask, other=0)
+def _counts_with_pending(row: Row, tokens: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    counts = load_counts(row, tokens, mask)
     place = 0
     while place < row.pending.length:
         counts += tl.where(tokens == pending_token(row, place), ONE_IN_OUTPUT, 0)
@@ -121,7 +119,7 @@ def _apply_count_penalties(row: Row, values: tl.tensor, counts: tl.tensor) -> tl
 @triton.jit
 def _apply_losses(row: Row, values: tl.tensor, chunks: tl.tensor, lanes: tl.tensor) -> tl.tensor:
     """2.7 and 2.8, from the table of repeats.py. Another program's losses may share a line of the cache."""
-    is_chunk = (chunks >= 0) & (chunks < row.chunk_count)
+    is_chunk = is_scanned(row, chunks)
     losses = losses_of(row)
     words = tl.load(losses.bitset + chunks, mask=is_chunk, other=0, cache_modifier=PAST_L1)
     pointers = find_values(losses, chunks, lanes, words, is_chunk, PAST_L1)
@@ -173,9 +171,9 @@ def read_tokens(row: Row, chunks: tl.tensor, lanes: tl.tensor, mask: tl.tensor) 
     seen, biased = marked_words(row, chunks, mask)
     if len(tokens.shape) == 1:
         # For single tokens, loading counts that may be zero is quicker than waiting for `seen`.
-        counts = _load_counts(row, tokens, mask & as_mask((row.flags & PENALTIES) != 0))
+        counts = _counts_with_pending(row, tokens, mask & as_mask((row.flags & PENALTIES) != 0))
     else:
-        counts = _load_counts(row, tokens, seen != 0)
+        counts = _counts_with_pending(row, tokens, seen != 0)
     values = tl.where((allowed & (1 << lanes)) != 0, without_nans(values), -INF)
     if (row.flags & (PENALTIES | BIASES)) != 0:
         values = adjust(row, values, chunks, lanes, counts, biased)
@@ -214,6 +212,6 @@ def adjust_next_marked(
     lanes = lowest_bit(words)
     tokens = chunks[:, None] * CHUNK + lanes
     values = without_nans(load_logits(row.logits, tokens, words != 0).to(tl.float32))
-    counts = _load_counts(row, tokens, (words != 0) & (seen != 0)[:, None])
+    counts = _counts_with_pending(row, tokens, (words != 0) & (seen != 0)[:, None])
     values = adjust(row, values, chunks[:, None], lanes, counts, biased[:, None])
     return values, tokens, without_first & (without_first - 1)

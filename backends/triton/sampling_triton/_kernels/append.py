@@ -6,15 +6,16 @@ import triton.language as tl
 from .arguments import NewTokens, Rows, Slots
 from .bans import update_moving_bans
 from .batch import program_of_row, slot_at, slot_of
-from .history import MAX_APPENDED, append_tokens, store_end
-from .layout import ARRAYS, COUNTS, FLAGS, NAN, ONE_IN_OUTPUT, THOUGHT_START, THOUGHT_START_BEFORE
+from .history import MAX_APPENDED, append_tokens, find_counts, store_end
+from .layout import FLAGS, NAN, ONE_IN_OUTPUT, THOUGHT_START, THOUGHT_START_BEFORE
 from .recent import End, load_end, wrap_down
 
 
 @triton.jit
 def _take_back(slot: tl.tensor, slots: Slots, end: End, ids: tl.tensor, mask: tl.tensor) -> End:
     """SEEN keeps its bits, since a marked token with a count of zero is adjusted by nothing."""
-    tl.atomic_add(slot + ARRAYS + slots.chunk_count * COUNTS + ids, -ONE_IN_OUTPUT, mask=mask, sem="relaxed")
+    counts, is_counted = find_counts(slot, slots, ids, mask)
+    tl.atomic_add(counts, -ONE_IN_OUTPUT, mask=is_counted, sem="relaxed")
     count = tl.sum(mask.to(tl.int32))
     end = End(end.output_length - count, wrap_down(end.head - count, slots.ring_size))
     tl.debug_barrier()

@@ -30,6 +30,8 @@ class Slots(NamedTuple):
     markers: Pointer  # int32: the thinking markers
     last_of_start: Int32  # the last token of each marker, or -1 if the sampler has none
     last_of_end: Int32
+    first_counted: Int32  # COUNTS has a word for each token from this one
+    end_counted: Int32  # up to this one.
 
 
 class Rows(NamedTuple):
@@ -51,6 +53,8 @@ class Logits(NamedTuple):
     row_stride: Int64
     position_stride: Int64
     column_stride: Int64  # None stands for 1, which the compiler then knows.
+    first_token: Int32  # The columns of a shard are the tokens from this one
+    end_token: Int32  # up to this one. Both are None for whole rows.
 
 
 class Bitmask(NamedTuple):
@@ -101,12 +105,14 @@ class Trees(NamedTuple):
 
 
 class Drafted(NamedTuple):
-    """The `draft_probs` of a verification (8.2). Its first four members are those of `Logits`."""
+    """The `draft_probs` of a verification (8.2). Its first six members are those of `Logits`."""
 
     start: AlignedPointer  # [entry_count, draft_count, at least vocab_size]
     row_stride: Int64
     position_stride: Int64
     column_stride: Int64
+    first_token: Int32
+    end_token: Int32
     entry_count: Int64
     draft_count: Int64
     entries_are: Int32  # REQUESTS, SLOTS or PACKED_ROWS: see layout.py
@@ -194,6 +200,36 @@ class Scores(NamedTuple):
     top: Int32
     entropies: Pointer  # float32 [rows]
     statuses: Pointer  # int32 [rows]
+
+
+class Messages(NamedTuple):
+    """What the shards exchange for each position of each row. `shards/layout.py` describes the words."""
+
+    offers: Pointer  # int64 [shards, programs, offer_size]. While it is still to be sent, this rank's alone.
+    offer_size: Int32
+    top_start: Int32  # where in an offer the top-n list starts
+    sums: Pointer  # int64 [shards, programs, sums_size], or this rank's alone likewise
+    sums_size: Int32
+    notes: Pointer  # int64 [programs, NOTE_SIZE], which stay on this rank
+    rank: Int32
+    shard_count: Int32
+    shard_width: Int32
+
+
+class Stages(NamedTuple):
+    """What one launch of `settle` does. Top-k's cut comes between the two."""
+
+    chooses: Int32
+    adds_up: Int32
+
+
+class CutRound(NamedTuple):
+    """One launch of `cut`. There is one more than there are exchanges."""
+
+    number: Int32
+    by_weight: Int32  # Whether it is top-p's cut. If not, it is top-k's.
+    received: Pointer  # int64 [shards, programs, BINS], from the round before
+    sent: Pointer  # int64 [programs, BINS]
 
 
 class Upload(NamedTuple):

@@ -60,6 +60,8 @@ from .row import (
     lanes_in_pieces,
     load_bitmask,
     load_logits,
+    scanned_block,
+    scanned_chunks,
     scratch_array,
     widen,
 )
@@ -126,7 +128,10 @@ def _summarise_raw(row: Row, chunks: tl.tensor, values: tl.tensor) -> None:
     if (row.flags & SCAN_RAW) != 0:
         bests = bests_of_chunks(values)
         tl.store(scratch_array(row, RAW_CHUNK_BEST) + chunks, bests.to(tl.int32, bitcast=True))
-        best_order, best_pointer = tl.max(to_order(bests)), row.scratch + RAW_BLOCK_BEST + tl.program_id(1)
+        best_order, best_pointer = (
+            tl.max(to_order(bests)),
+            row.scratch + RAW_BLOCK_BEST + scanned_block(row.logits),
+        )
         tl.store(best_pointer, best_order)
         weights = weights_of_chunks(half_gaps_in_chunks(values, bests), 2.0)
         store_block_weight(best_pointer, best_order, bests, weights, 2.0)
@@ -189,7 +194,7 @@ def summarise(
     Marked tokens are adjusted twice: before the others for the chunks' best logits, and after them for the
     weights and the scores. At both times few registers are in use, so this costs less than keeping them.
     """
-    block = tl.program_id(1)
+    block = scanned_block(row.logits)
     chunks, marked = (
         block * BLOCK_CHUNKS + tl.arange(0, BLOCK_CHUNKS),
         (marks.seen | marks.biased) & marks.allowed,
@@ -235,7 +240,7 @@ def summarise_thoroughly(
 
     It loads the logits again, so that no value outlives the call and costs other blocks a register.
     """
-    block = tl.program_id(1)
+    block = scanned_block(row.logits)
     first_chunk = block * BLOCK_CHUNKS
     end_chunk, chunks = first_chunk + BLOCK_CHUNKS, first_chunk + tl.arange(0, BLOCK_CHUNKS)
     if ((row.flags & MOVING_BANS) != 0) & SPECULATES:
@@ -243,7 +248,7 @@ def summarise_thoroughly(
     if scan_writes_losses(row):
         is_alone = (row.flags & UPPER_BOUNDS) != 0
         write_losses(
-            row, recent_of_row(row, slots), first_chunk, tl.where(is_alone, row.chunk_count, end_chunk)
+            row, recent_of_row(row, slots), first_chunk, tl.where(is_alone, scanned_chunks(row)[1], end_chunk)
         )
     loaded = load_logits(row.logits, chunks[:, None, None] * CHUNK + lanes_in_pieces(), True)
     marks = find_marks(row, chunks, load_bitmask(row.bitmask, chunks, chunks >= 0))

@@ -97,10 +97,12 @@ def _narrow_range(
     only steers the search: the ends move by exact measurements alone.
     """
     row, places = ranking.row, tl.arange(0, FEW)
-    sample = read_keys(row, places * row.logits.length // FEW, places >= 0)
+    first_token = row.logits.first.to(tl.int32)
+    width = row.logits.end - first_token
+    sample = read_keys(row, first_token + places * width // FEW, places >= 0)
     tl.store(candidates(row) + places, sample)
     tl.debug_barrier()
-    sample_ranks, spacing = count_keys_above(row, FEW, sample), row.logits.length // FEW
+    sample_ranks, spacing = count_keys_above(row, FEW, sample), width // FEW
     amount_before, above_high = tl.zeros_like(low), tl.zeros_like(low)
     reaching_low = tl.full((), INT32_MAX, tl.int64)  # This stands until `low` has been measured.
     aim, passes = target // spacing, tl.zeros_like(spacing)
@@ -140,12 +142,11 @@ def find_cutoff(ranking: Ranking, floor: tl.tensor, target: tl.tensor, BY_WEIGHT
 
 
 @triton.jit
-def kept_floor(ranking: Ranking, filters: Filters, drawn: Drawn, drawn_key: tl.tensor) -> tl.tensor:
+def kept_floor(ranking: Ranking, filters: Filters, drawn: Drawn) -> tl.tensor:
     """The exact cutoff of all filters, which the draw could do without. `ranking.best` must be exact too."""
     floor = drawn.floor
     if (filters.top_k > 1) & (filters.top_k <= MAX_GATHERED_K) & (ranking.best < INF):
         floor = find_cutoff(ranking, floor, filters.top_k.to(tl.int64), BY_WEIGHT=False)
     if (filters.top_p_cut < 1) & (ranking.best < INF):
-        # These sums may round differently from the draw's, which must not cut off the token that was drawn.
-        floor = tl.minimum(find_cutoff(ranking, floor, drawn.weight_limit, BY_WEIGHT=True), drawn_key)
+        floor = find_cutoff(ranking, floor, drawn.weight_limit, BY_WEIGHT=True)
     return floor

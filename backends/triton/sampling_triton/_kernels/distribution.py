@@ -8,7 +8,7 @@ import triton.language as tl
 from .adjust import read_key
 from .cutoff import kept_floor
 from .filters import Drawn, Filters
-from .keys import HIGHEST_KEY, LOWEST_KEY, make_key
+from .keys import HIGHEST_KEY, make_key
 from .layout import BLOCK_BEST, DRAWN_FROM, GREEDY, SCAN_WEIGHTS
 from .measure import measure
 from .numerics import INF, as_float
@@ -24,12 +24,10 @@ class Distribution(NamedTuple):
 
 
 @triton.jit
-def weigh_kept(
-    ranking: Ranking, filters: Filters, drawn: Drawn, drawn_key: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
+def weigh_kept(ranking: Ranking, filters: Filters, drawn: Drawn) -> tuple[tl.tensor, tl.tensor]:
     """The floor of all filters, and the weight that reaches it. The row may not have UPPER_BOUNDS."""
-    floor = kept_floor(ranking, filters, drawn, drawn_key)
-    if (floor == LOWEST_KEY) & ((ranking.row.flags & SCAN_WEIGHTS) != 0):
+    floor = kept_floor(ranking, filters, drawn)
+    if (filters.top_p_cut == 1) & ((ranking.row.flags & SCAN_WEIGHTS) != 0):
         total = row_weight(ranking, BLOCK_BEST)
     else:
         total = measure(ranking, floor, BY_WEIGHT=True)
@@ -41,7 +39,7 @@ def distribution_of(ranking: Ranking, filters: Filters, drawn: Drawn) -> Distrib
     """That of a row which is not empty, and was opened `for_weighing`."""
     floor, total = read_key(ranking.row, drawn.token), tl.full((), WEIGHT_ONE, tl.float32).to(tl.int64)
     if ((ranking.row.flags & GREEDY) == 0) & (ranking.best < INF):
-        floor, total = weigh_kept(ranking, filters, drawn, floor)
+        floor, total = weigh_kept(ranking, filters, drawn)
     return Distribution(floor, ranking.best, total.to(tl.float32) * (1 / WEIGHT_ONE))
 
 

@@ -20,7 +20,7 @@ from .floors import GROUPS, MAX_RANK_BY_GROUPS, floor_by_chunks, floor_by_groups
 from .gather import gather_few, gather_many, gather_range, read_candidates
 from .keys import HIGHEST_KEY, LOWEST_KEY, make_key, orders_of
 from .layout import BLOCK_BEST, CHUNK, FEW, GREEDY, MAX_CANDIDATES, MAX_GATHERED_K, SCAN_WEIGHTS, UPPER_BOUNDS
-from .measure import measure
+from .measure import ROUGH_BITS, measure
 from .numerics import INF
 from .race import race
 from .summaries import Ranking, first_best_chunk, row_weight
@@ -37,7 +37,7 @@ def _nothing_drawn() -> Drawn:
 
 
 @triton.jit
-def _rank_to_gather(ranking: Ranking, k: tl.tensor) -> tl.tensor:
+def rank_to_gather(ranking: Ranking, k: tl.tensor) -> tl.tensor:
     """Penalties push some tokens under a floor that came from upper bounds, so such a floor is set lower."""
     return k + tl.where((ranking.row.flags & UPPER_BOUNDS) != 0, tl.minimum(k // 3 + 3, MAX_SPARE_RANKS), 0)
 
@@ -69,7 +69,7 @@ def _groups_hold_most_of(weight_limit: tl.tensor, ranking: Ranking, groups: tl.t
 def _draw_among_few(ranking: Ranking, filters: Filters, stream: tl.tensor) -> Drawn:
     """Try a small top-k, or top-p without a top-k. This fails if the kept tokens are not among FEW."""
     row, k, drawn = ranking.row, filters.top_k, _nothing_drawn()
-    rank, lowest_floor = _rank_to_gather(ranking, k), drawn.floor
+    rank, lowest_floor = rank_to_gather(ranking, k), drawn.floor
     if k == 0:
         rank = tl.zeros_like(k) + NUCLEUS_RANK
         lowest_floor = apply_min_p(ranking, filters, ranking.best, drawn.floor)[0]
@@ -101,7 +101,7 @@ def _draw_among_few(ranking: Ranking, filters: Filters, stream: tl.tensor) -> Dr
 def _draw_among_many(ranking: Ranking, filters: Filters, stream: tl.tensor) -> Drawn:
     """Draw under a top-k of up to MAX_GATHERED_K, lowering the floor until k tokens reach it."""
     k, drawn, highest = filters.top_k, _nothing_drawn(), tl.full((), HIGHEST_KEY, tl.int64)
-    rank = tl.maximum(_rank_to_gather(ranking, k), 2 * MAX_RANK_BY_GROUPS)
+    rank = tl.maximum(rank_to_gather(ranking, k), 2 * MAX_RANK_BY_GROUPS)
     while drawn.token < 0:
         floor = floor_by_chunks(ranking, rank)
         length = gather_many(ranking, floor, highest, adjusts_marked=(ranking.row.flags & UPPER_BOUNDS) == 0)
@@ -135,7 +135,10 @@ def _draw_from_row(ranking: Ranking, filters: Filters, stream: tl.tensor) -> Dra
         token = race(ranking, stream, floor)
         if filters.top_p_cut < 1:
             floor = read_key(ranking.row, token) + 1
-            token = tl.where(measure(ranking, floor, BY_WEIGHT=True) < weight_limit, token, -1)
+            before = measure(ranking, floor, BY_WEIGHT=True, ROUGHLY=True)
+            if tl.abs(before - weight_limit) <= weight_limit >> ROUGH_BITS:
+                before = measure(ranking, floor, BY_WEIGHT=True)
+            token = tl.where(before < weight_limit, token, -1)
     return Drawn(token, kept_floor, weight_limit)
 
 
@@ -160,7 +163,7 @@ def draw(ranking: Ranking, filters: Filters, stream: tl.tensor) -> Drawn:
     elif (filters.top_k == 0) & (filters.top_p_cut == 1):
         floor = apply_min_p(ranking, filters, ranking.best, drawn.floor)[0]
         drawn = Drawn(race(ranking, stream, floor), floor, drawn.weight_limit)
-    if (drawn.token < 0) & (_rank_to_gather(ranking, filters.top_k) <= MAX_RANK_BY_GROUPS):
+    if (drawn.token < 0) & (rank_to_gather(ranking, filters.top_k) <= MAX_RANK_BY_GROUPS):
         drawn = _draw_among_few(ranking, filters, stream)
     if drawn.token < 0:
         drawn = _draw_thoroughly(ranking, filters, stream)

@@ -9,13 +9,11 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from .adjust import chunk_bests_are_raw
 from .arguments import Bitmask, Drafted, Logits, Outputs, Params, Pending, Rows, Scratch, Slots, Trees
-from .bans import update_moving_bans
-from .batch import locate, slot_of
+from .batch import slot_of
 from .distribution import distribution_of, no_distribution, store_distribution
 from .drafted import next_draft
 from .draw import draw
 from .filters import Drawn, load_filters
-from .history import append_tokens
 from .layout import (
     EMPTY,
     IDLE,
@@ -28,15 +26,14 @@ from .layout import (
 )
 from .logprobs import clear_report, report_forced, report_of, report_processed, report_raw
 from .noise import noise_stream
-from .numerics import INF, as_float, as_mask
+from .numerics import INF, as_float
 from .params import slot_from_params
 from .recent import count_pending, load_end
 from .rejection import judge
 from .rescan import rank_row
 from .row import bitmask_of, for_weighing, logits_of, open_row, unadjusted
-from .speculation import accept_drafts
 from .thinking import forced_token
-from .trees import in_its_tree, with_path
+from .turn import find_program, hand_back, hand_back_nothing
 
 
 @triton.jit
@@ -63,15 +60,10 @@ def finish(
     """The grid is (rows * positions,)."""
     if OVERLAPS:
         gdc_launch_dependents()
-    program = locate(pending, SPECULATES and trees is None)
-    verifies = (outputs.commit != 0) & SPECULATES
-    is_packed = as_mask(pending.offset_words != 0) & SPECULATES
-    report = report_of(outputs, program.number)
+    report = report_of(outputs, tl.program_id(0).to(tl.int64))
     if outputs.has_reports != 0:
         clear_report(report)
-    result_row = program.row  # In a tree, each node has a result of its own.
-    if trees is not None:
-        program = with_path(trees, pending, in_its_tree(trees, program))
+    program, result_row = find_program(pending, trees, SPECULATES)
     slot_number = (
         slot_of(rows, slots, program) if params is None else slot_from_params(params, slots, program)
     )
@@ -95,7 +87,7 @@ def finish(
             gdc_wait()  # All of the above ran beside the scan, which writes nothing that it reads.
 
         token, is_forced = tl.maximum(forced, 0), forced >= 0
-        ranking, has_nan = rank_row(row, slots, is_forced, scale, stream, length, YIELDS and ADJUSTS)
+        ranking, has_nan, _ = rank_row(row, slots, is_forced, scale, stream, length, YIELDS and ADJUSTS)
         status = tl.where((ranking.best == -INF) & ~is_forced, EMPTY, tl.where(has_nan, NAN, OK))
         if JUDGES_DRAFTS:
             tl.store(row.scratch + POSITION_REJECTED, 0)
@@ -124,34 +116,24 @@ def finish(
             else:
                 own_raw = logits_of(raw, program, slots.vocab_size, ALIGNED)
                 report_raw(report, unadjusted(row, own_raw), token, top_n, False)
-        tl.store(outputs.tokens + program.number * outputs.token_stride, token)
-        tl.store(outputs.statuses + result_row, status, mask=~verifies)
-
-        if SPECULATES:
-            if verifies:
-                accept_drafts(
-                    outputs,
-                    row,
-                    slots,
-                    end,
-                    program,
-                    scratch.size,
-                    status,
-                    top_n >= 0,
-                    is_packed,
-                    JUDGES_DRAFTS,
-                )
-        elif (outputs.commit != 0) & (status != EMPTY):
-            one = tl.full((), 1, tl.int32)
-            update_moving_bans(
-                row.slot, slots, row.flags, append_tokens(row.slot, slots, end, token, 0, None, one)
-            )
+        hand_back(
+            outputs,
+            program,
+            result_row,
+            row,
+            end,
+            token,
+            status,
+            top_n >= 0,
+            pending,
+            scratch,
+            slots,
+            SPECULATES,
+            JUDGES_DRAFTS,
+        )
     else:
         if OVERLAPS:
             gdc_wait()  # Without this, the next launch could start while the scan still reads the logits.
-        tl.store(outputs.tokens + program.number * outputs.token_stride, tl.where(verifies, -1, 0))
-        tl.store(outputs.reached + program.number, -1, mask=is_packed)
-        tl.store(
-            outputs.statuses + result_row, IDLE if params is None else INVALID, mask=program.position == 0
+        hand_back_nothing(
+            outputs, program, result_row, pending, IDLE if params is None else INVALID, SPECULATES
         )
-        tl.store(outputs.lengths + program.row, 0, mask=verifies & (program.position == 0))

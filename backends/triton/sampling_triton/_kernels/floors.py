@@ -9,8 +9,8 @@ import triton
 import triton.language as tl
 
 from .keys import LOWEST_KEY, MINUS_INF_ORDER, from_order, to_order
-from .numerics import INF, count, count_below, midpoint
-from .row import Row
+from .numerics import INF, as_float, count, count_below, midpoint
+from .row import Row, scanned_chunks
 from .summaries import SEGMENT, THREADS, Ranking, read_bests
 
 GROUPS = tl.constexpr(128)
@@ -26,12 +26,20 @@ def group_bests(row: Row, chunk_bests: tl.tensor) -> tl.tensor:
 
     A group takes chunks from all over the row, since a model's likely tokens crowd at low ids.
     """
-    found = tl.full((THREADS,), -INF, tl.float32)
-    start = 0
-    while start < row.chunk_count:
-        found = tl.maximum(found, tl.max(read_bests(row, chunk_bests, start), 1))
-        start += SEGMENT
-    return tl.max(tl.reshape(found, (GROUPS, THREADS // GROUPS)), 1)
+    start, end = scanned_chunks(row)
+    if row.logits.first.dtype != tl.int1:
+        # A shard may have few chunks, which must not be paired up while there are groups to spare.
+        groups = tl.full((GROUPS,), -INF, tl.float32)
+        while start < end:
+            groups = tl.maximum(groups, as_float(tl.load(chunk_bests + start + tl.arange(0, GROUPS))))
+            start += GROUPS
+    else:
+        found = tl.full((THREADS,), -INF, tl.float32)
+        while start < end:
+            found = tl.maximum(found, tl.max(read_bests(row, chunk_bests, start), 1))
+            start += SEGMENT
+        groups = tl.max(tl.reshape(found, (GROUPS, THREADS // GROUPS)), 1)
+    return groups
 
 
 @triton.jit

@@ -5,6 +5,7 @@ import triton.language as tl
 
 from .arguments import Slots
 from .layout import ARRAYS, CHUNK, COUNTS, ONE_IN_OUTPUT, OUTPUT_LENGTH, RING_HEAD, SEEN
+from .numerics import as_mask
 from .recent import End, ring_of, wrap_down
 from .thinking import update_thought_start
 
@@ -19,6 +20,16 @@ def store_end(slot: tl.tensor, end: End) -> None:
 
 
 @triton.jit
+def find_counts(
+    slot: tl.tensor, slots: Slots, tokens: tl.tensor, mask: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """Pointers to these tokens' words of COUNTS, and `mask` without the tokens of other shards."""
+    is_counted = as_mask(tokens >= slots.first_counted) & as_mask(tokens < slots.end_counted)
+    pointers = slot + ARRAYS + slots.chunk_count * COUNTS + (tokens - slots.first_counted)
+    return pointers, is_counted if mask is None else is_counted & mask
+
+
+@triton.jit
 def append_tokens(
     slot: tl.tensor,
     slots: Slots,
@@ -30,9 +41,10 @@ def append_tokens(
 ) -> End:
     # Other threads may still be reading what this changes.
     tl.debug_barrier()
-    counts, seen = slot + ARRAYS + slots.chunk_count * COUNTS, slot + ARRAYS + slots.chunk_count * SEEN
-    tl.atomic_add(counts + tokens, ONE_IN_OUTPUT, mask=mask, sem="relaxed")
-    tl.atomic_or(seen + tokens // CHUNK, 1 << tokens % CHUNK, mask=mask, sem="relaxed")
+    counts, is_counted = find_counts(slot, slots, tokens, mask)
+    seen = slot + ARRAYS + slots.chunk_count * SEEN
+    tl.atomic_add(counts, ONE_IN_OUTPUT, mask=is_counted, sem="relaxed")
+    tl.atomic_or(seen + tokens // CHUNK, 1 << tokens % CHUNK, mask=is_counted, sem="relaxed")
     size = slots.ring_size
     tl.store(ring_of(slot, slots) + wrap_down(end.head + places - size, size), tokens, mask=mask)
     end = End(end.output_length + count, wrap_down(end.head + count - size, size))

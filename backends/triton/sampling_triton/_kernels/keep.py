@@ -9,7 +9,7 @@ from triton.language.extra.cuda import gdc_wait
 
 from .adjust import read_chunks, read_key
 from .arguments import Bitmask, Logits, Pending, Rows, Scratch, Slots
-from .batch import program_of_row, slot_of
+from .batch import Program, program_of_row, slot_of
 from .cutoff import find_cutoff, kept_floor
 from .draw import draw
 from .filters import Filters, load_filters
@@ -38,12 +38,12 @@ def _find_floor(ranking: Ranking, filters: Filters, stream: tl.tensor) -> tl.ten
         if (row.flags & UPPER_BOUNDS) != 0:
             # The draw weighed its candidates against the first-ranked token, not against the upper bound.
             best = key_value(find_cutoff(ranking, floor, tl.full((), 1, tl.int64), BY_WEIGHT=False))
-        floor = kept_floor(Ranking(row, ranking.chunk_bests, best, ranking.scale), filters, drawn, floor)
+        floor = kept_floor(Ranking(row, ranking.chunk_bests, best, ranking.scale), filters, drawn)
     return floor
 
 
 @triton.jit
-def _write_words(words: tl.tensor, ranking: Ranking, floor: tl.tensor) -> None:
+def write_words(words: tl.tensor, ranking: Ranking, floor: tl.tensor) -> None:
     """Write the word of every chunk that may hold a kept token."""
     row = ranking.row
     tl.debug_barrier()
@@ -54,6 +54,17 @@ def _write_words(words: tl.tensor, ranking: Ranking, floor: tl.tensor) -> None:
         bits = tl.where(make_key(values, tokens) >= floor, 1 << (tokens & 31), 0)
         tl.store(words + chunks, tl.sum(bits, 1), mask=chunks >= 0)
         start += CHUNKS_PER_ROUND
+
+
+@triton.jit
+def cleared_words(kept: Bitmask, program: Program) -> tl.tensor:
+    """A pointer to the row's words of the result."""
+    words, start = bitmask_of(kept, program).start, 0
+    while start < kept.word_count:
+        places = start + tl.arange(0, WORDS_CLEARED)
+        tl.store(words + places, 0, mask=places < kept.word_count)
+        start += WORDS_CLEARED
+    return words
 
 
 @triton.jit
@@ -76,12 +87,7 @@ def keep(
     if OVERLAPS:
         gdc_wait()
     program = program_of_row(tl.program_id(0))
-    words, start = bitmask_of(kept, program).start, 0
-    while start < kept.word_count:
-        places = start + tl.arange(0, WORDS_CLEARED)
-        tl.store(words + places, 0, mask=places < kept.word_count)
-        start += WORDS_CLEARED
-    slot_number = slot_of(rows, slots, program)
+    words, slot_number = cleared_words(kept, program), slot_of(rows, slots, program)
     if slot_number >= 0:
         own_logits = logits_of(logits, program, slots.vocab_size, ALIGNED)
         own_bitmask = bitmask_of(bitmask, program)
@@ -94,4 +100,4 @@ def keep(
             tl.debug_barrier()
             tl.store(words + (forced >> 5), 1 << (forced & 31))
         elif ranking.best > -INF:
-            _write_words(words, ranking, _find_floor(ranking, load_filters(row.slot), stream))
+            write_words(words, ranking, _find_floor(ranking, load_filters(row.slot), stream))

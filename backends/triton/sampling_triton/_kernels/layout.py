@@ -21,6 +21,7 @@ PIECES = tl.constexpr(CHUNK.value // PIECE.value)
 OK = tl.constexpr(int(Status.OK))
 NAN = tl.constexpr(int(Status.NAN))
 EMPTY = tl.constexpr(int(Status.EMPTY))
+OVERFLOW = tl.constexpr(int(Status.OVERFLOW))
 IDLE = tl.constexpr(int(Status.IDLE))
 INVALID = tl.constexpr(int(Status.INVALID))
 GREEDY_BELOW = tl.constexpr(1e-5)
@@ -111,9 +112,9 @@ ARRAYS = tl.constexpr(BAD_WORDS.value + BackendConfig.max_bad_word_tokens)
 ALLOWED = tl.constexpr(0)  # a bitset of the tokens that are not banned
 HAS_BIAS = tl.constexpr(1)  # a bitset of the tokens that have a bias
 SEEN = tl.constexpr(2)  # a bitset of the tokens of prompt and output, and of any that were taken back
-COUNTS = tl.constexpr(3)  # a word for each token
-# How many biased tokens come before each span. The biases follow, in the order of their tokens.
-BIAS_STARTS = tl.constexpr(COUNTS.value + CHUNK.value)
+# A word for each token, or on a shard for each of its own, rounded up to whole chunks. Only a shard then has
+# a bitset of all breakers. The table of biases comes last: see tables.py.
+COUNTS = tl.constexpr(3)
 
 # A word of COUNTS. Its two *roles* come from the parameters, and are read only if the flags say so.
 IS_BREAKER = tl.constexpr(1)

@@ -101,13 +101,22 @@ def _write_page(
 
 
 @triton.jit
-def _rank_at_minus_inf(row: Row, token: tl.tensor) -> tl.tensor:
-    """A forced token may have a raw logit of -inf. Every lower id and higher logit then ranks before it."""
-    rank, start = token + 1, token + 1
-    while start < row.logits.length:
-        rank += count(load_logits(row.logits, start + tl.arange(0, SEGMENT), True).to(tl.float32) > -INF, 0)
-        start += SEGMENT
-    return rank
+def count_before(ranking: Ranking, key: tl.tensor) -> tl.tensor:
+    """How many tokens rank before this one.
+
+    A forced token may have a raw logit of -inf. Then every higher logit does, and every lower id.
+    """
+    logits = ranking.row.logits
+    if key >= LOWEST_KEY:
+        found = measure(ranking, key + 1, BY_WEIGHT=False).to(tl.int32)
+    else:
+        first = logits.first.to(tl.int32)
+        start = tl.minimum(tl.maximum(key_token(key), first), logits.end)
+        found = start - first
+        while start < logits.end:
+            found += count(load_logits(logits, start + tl.arange(0, SEGMENT), True).to(tl.float32) > -INF, 0)
+            start += SEGMENT
+    return found
 
 
 @triton.jit(noinline=True)
@@ -120,11 +129,7 @@ def _write_thoroughly(report: Report, ranking: Ranking, listing: Listing) -> tl.
         length = gather_range(ranking, low, high)
         _write_page(report, ranking, listing, written, length, read_candidates(ranking.row, length, FEW))
         written, high = end, low - 1
-    if listing.drawn_key < LOWEST_KEY:
-        rank = _rank_at_minus_inf(ranking.row, key_token(listing.drawn_key))
-    else:
-        rank = measure(ranking, listing.drawn_key + 1, BY_WEIGHT=False).to(tl.int32) + 1
-    return rank
+    return count_before(ranking, listing.drawn_key) + 1
 
 
 @triton.jit
@@ -147,24 +152,29 @@ def write_top(report: Report, ranking: Ranking, listing: Listing) -> tl.tensor:
 
 
 @triton.jit
-def _write(report: Report, ranking: Ranking, listing: Listing) -> None:
-    rank = write_top(report, ranking, listing)
+def write_drawn(report: Report, ranking: Ranking, listing: Listing, rank: tl.tensor) -> None:
+    """Write the drawn token's own rank and logprob."""
     tl.store(report.rank, rank)
     logprob = logprobs_of(ranking, listing.log_total, listing.drawn_key, rank)
     tl.store(report.logprob, tl.where(ranking.best == -INF, -INF, logprob))
 
 
 @triton.jit
+def raw_ranking(row: Row, chunk_bests_are_raw: tl.tensor) -> Ranking:
+    """If CHUNK_BEST serves for the raw logits too, it is taken, since the draw has just read it."""
+    bests = tl.where(chunk_bests_are_raw, scratch_array(row, CHUNK_BEST), scratch_array(row, RAW_CHUNK_BEST))
+    return Ranking(row, bests, best_of_blocks(row, RAW_BLOCK_BEST)[0], 2.0)
+
+
+@triton.jit
 def report_raw(
     report: Report, row: Row, token: tl.tensor, top_n: tl.tensor, chunk_bests_are_raw: tl.tensor
 ) -> None:
-    """6.1. If CHUNK_BEST serves for the raw logits too, it is taken, since the draw has just read it."""
+    """6.1."""
     drawn_key = read_key(row, token)
-    bests = tl.where(chunk_bests_are_raw, scratch_array(row, CHUNK_BEST), scratch_array(row, RAW_CHUNK_BEST))
-    ranking = Ranking(row, bests, best_of_blocks(row, RAW_BLOCK_BEST)[0], 2.0)
-    floor = tl.full((), LOWEST_KEY, tl.int64)
-    log_total = log_of_weight(row_weight(ranking, RAW_BLOCK_BEST))
-    _write(report, ranking, Listing(drawn_key, top_n, floor, log_total))
+    ranking, floor = raw_ranking(row, chunk_bests_are_raw), tl.full((), LOWEST_KEY, tl.int64)
+    listing = Listing(drawn_key, top_n, floor, log_of_weight(row_weight(ranking, RAW_BLOCK_BEST)))
+    write_drawn(report, ranking, listing, write_top(report, ranking, listing))
 
 
 @triton.jit(noinline=True)
@@ -173,8 +183,9 @@ def report_processed(
 ) -> None:
     """6.2."""
     drawn_key = read_key(ranking.row, drawn.token)
-    floor, total = weigh_kept(ranking, filters, drawn, drawn_key)
-    _write(report, ranking, Listing(drawn_key, top_n, floor, log_of_weight(total)))
+    floor, total = weigh_kept(ranking, filters, drawn)
+    listing = Listing(drawn_key, top_n, floor, log_of_weight(total))
+    write_drawn(report, ranking, listing, write_top(report, ranking, listing))
 
 
 @triton.jit

@@ -17,7 +17,6 @@ from .layout import (
     BANNED,
     BLOCK_CHUNKS,
     BREAKERS,
-    COUNTS,
     DRY_ALLOWED_LENGTH,
     DRY_WINDOW,
     EXEMPTIONS,
@@ -29,7 +28,7 @@ from .layout import (
 )
 from .numerics import INT32_MAX, INT32_MIN, as_mask, lowest_bit, prefetch
 from .recent import Recent, tokens_back, wrap_down
-from .row import Row, slot_array
+from .row import Row, load_counts, past_counts
 
 # A program of the scan has a thread for each chunk of its block.
 THREADS = BLOCK_CHUNKS
@@ -68,7 +67,12 @@ def _token_back(recent: Recent, distance: tl.tensor) -> tl.tensor:
 @triton.jit
 def _has_role(row: Row, ROLE: tl.constexpr, FLAG: tl.constexpr, tokens: tl.tensor) -> tl.tensor:
     mask = (tokens >= 0) & as_mask((row.flags & FLAG) != 0)
-    return (tl.load(slot_array(row, COUNTS) + tokens, mask=mask, other=0) & ROLE) != 0
+    if row.logits.first.dtype != tl.int1 and ROLE == IS_BREAKER:
+        # A breaker ends a match whichever shard it belongs to.
+        roles = tl.load(past_counts(row) + (tokens >> 5), mask=mask, other=0) >> (tokens & 31) & 1
+    else:
+        roles = load_counts(row, tokens, mask) & ROLE
+    return roles != 0
 
 
 @triton.jit

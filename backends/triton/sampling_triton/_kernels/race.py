@@ -50,7 +50,7 @@ def _bound_keys(packed: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _highest_in_team(values: tl.tensor) -> tl.tensor:
+def highest_in_team(values: tl.tensor) -> tl.tensor:
     """For each thread, the highest value in its *team*: the CHUNK threads that score one chunk together."""
     by_team = tl.reshape(values, (THREADS // CHUNK, CHUNK))
     return tl.reshape(tl.broadcast_to(tl.max(by_team, 1)[:, None], by_team.shape), (THREADS,))
@@ -70,7 +70,7 @@ def race(ranking: Ranking, stream: tl.tensor, floor: tl.tensor) -> tl.tensor:
         bounds = _packed_bounds(ranking, start, floor)
         thread_bound, winner = tl.max(bounds, 1), -1
         while winner < 0:
-            team_bound = _highest_in_team(thread_bound)
+            team_bound = highest_in_team(thread_bound)
             chunks = start + (team_bound & (SEGMENT - 1))
             values, tokens = read_tokens(ranking.row, chunks, lanes, team_bound >= 0), chunks * CHUNK + lanes
             bounds = tl.where(bounds == team_bound[:, None], -1, bounds)

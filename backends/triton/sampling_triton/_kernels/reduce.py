@@ -47,16 +47,21 @@ def magnitudes_of_chunks(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def weights_in_block(
+    weights: tl.tensor, bests: tl.tensor, block_best: tl.tensor, scale: tl.tensor
+) -> tl.tensor:
+    """Chunks' weights relative to their block's best logit."""
+    log_weights = tl.where(tl.abs(block_best) == INF, -INF, log_weight(bests, block_best, scale))
+    return rescale_chunk_weight(weights, log_weights)
+
+
+@triton.jit
 def store_block_weight(
     best_pointer: tl.tensor, best_order: tl.tensor, bests: tl.tensor, weights: tl.tensor, scale: tl.tensor
 ) -> None:
     """Add up the chunks' weights, relative to the block's best logit, which lies at `best_pointer`."""
-    block_best = from_order(best_order)
-    log_weights = tl.where(tl.abs(block_best) == INF, -INF, log_weight(bests, block_best, scale))
-    tl.store(
-        best_pointer + MAX_BLOCKS,
-        tl.sum(rescale_chunk_weight(weights, log_weights)).to(tl.float32).to(tl.int32, bitcast=True),
-    )
+    total = tl.sum(weights_in_block(weights, bests, from_order(best_order), scale))
+    tl.store(best_pointer + MAX_BLOCKS, total.to(tl.float32).to(tl.int32, bitcast=True))
 
 
 @triton.jit

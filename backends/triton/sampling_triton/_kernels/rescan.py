@@ -29,7 +29,7 @@ from .layout import (
     UPPER_BOUNDS,
 )
 from .numerics import INF, as_float
-from .row import Row, scratch_array, with_own_bans
+from .row import Row, holds, scanned_chunks, scratch_array, with_own_bans
 from .summaries import Ranking, best_of_blocks
 
 
@@ -48,7 +48,9 @@ def allow_stop_ids(row: Row, slots: Slots) -> None:
 def _best_with_stop_ids(row: Row, slots: Slots, scale: tl.tensor, stream: tl.tensor) -> tl.tensor:
     allow_stop_ids(row, slots)
     stop_ids = load_stop_ids(row.slot)
-    blocks = tl.where(stop_ids >= 0, stop_ids // (BLOCK_CHUNKS * CHUNK), MAX_BLOCKS)
+    blocks = tl.where(
+        (stop_ids >= 0) & holds(row.logits, stop_ids), stop_ids // (BLOCK_CHUNKS * CHUNK), MAX_BLOCKS
+    )
     block = tl.min(blocks)
     while block < MAX_BLOCKS:
         summarise_in_parts(row, block, scale, stream)
@@ -59,16 +61,17 @@ def _best_with_stop_ids(row: Row, slots: Slots, scale: tl.tensor, stream: tl.ten
 @triton.jit(noinline=True)
 def _best_after_bans(row: Row, best: tl.tensor) -> tl.tensor:
     """A finite bound may stand if some chunk holds a token that is left, and none that repeats."""
-    is_left, start = tl.zeros((), tl.int32), 0
-    while (is_left == 0) & (row.chunk_count > start):
+    first, end = scanned_chunks(row)
+    is_left, start = tl.zeros((), tl.int32), first
+    while (is_left == 0) & (end > start):
         chunks = start + tl.arange(0, BLOCK_CHUNKS)
         bests = as_float(tl.load(scratch_array(row, CHUNK_BEST) + chunks))
         repeated = tl.load(scratch_array(row, REPEATED) + chunks, cache_modifier=PAST_L1)
         is_left = tl.max(((bests > -INF) & (repeated == 0)).to(tl.int32))
         start += BLOCK_CHUNKS
     if (is_left == 0) | (best == INF):
-        block = tl.zeros((), tl.int32)
-        while block < row.chunk_count // BLOCK_CHUNKS:
+        block = first // BLOCK_CHUNKS
+        while block < end // BLOCK_CHUNKS:
             if tl.load(row.scratch + BLOCK_BEST + block) > MINUS_INF_ORDER:
                 # A row with UPPER_BOUNDS has neither weights nor scores, so it needs no scale and no stream.
                 summarise_in_parts(row, block, tl.zeros((), tl.float32), tl.zeros((), tl.uint32))
@@ -86,14 +89,18 @@ def rank_row(
     stream: tl.tensor,
     output_length: tl.tensor,
     YIELDS: tl.constexpr,
-) -> tuple[Ranking, tl.tensor]:
-    """The distribution that a scanned row is drawn from, unless it is forced, and whether it has a NaN."""
+) -> tuple[Ranking, tl.tensor, tl.tensor]:
+    """The distribution that a scanned row is drawn from, unless it is forced.
+
+    It also returns whether the row has a NaN, and whether 2.9 has lifted the ban on its stop ids.
+    """
     best, has_nan = best_of_blocks(row, BLOCK_BEST)
     if (row.flags & (NGRAM_BAN | UPPER_BOUNDS)) == NGRAM_BAN | UPPER_BOUNDS:
         best = _best_after_bans(row, best)
+    lifts = tl.zeros((), tl.int1)
     if YIELDS:
         lifts = (best == -INF) & ~is_forced & bans_stop_ids(row, output_length)
         row = with_own_bans(row, lifts)
         if lifts:
             best = _best_with_stop_ids(row, slots, scale, stream)
-    return Ranking(row, scratch_array(row, CHUNK_BEST), best, scale), has_nan
+    return Ranking(row, scratch_array(row, CHUNK_BEST), best, scale), has_nan, lifts

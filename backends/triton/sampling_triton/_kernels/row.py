@@ -13,7 +13,9 @@ from .layout import (
     ARRAYS,
     BANS,
     BITMASK,
+    BLOCK_CHUNKS,
     CHUNK,
+    COUNTS,
     FLAGS,
     MOVING_BANS,
     OWN_ALLOWED,
@@ -31,18 +33,30 @@ TWO_MINUS_INFS = tl.constexpr(0xFF80FF80 - 2**32)  # in bfloat16, as one int32
 
 
 class Strided(NamedTuple):
-    """Evenly spaced elements: one row of logits, of a bitmask or of pending tokens."""
+    """Evenly spaced elements: one row of a bitmask or of pending tokens."""
 
     start: tl.tensor
-    # The type int1 says that the stride is 1. A constant here would not reach functions that are not inlined.
     stride: tl.tensor
     length: tl.tensor
+
+
+class Columns(NamedTuple):
+    """One row of logits, or a shard of it. Either way, tokens and chunks go by their numbers in the whole row.
+
+    A constant would not reach functions that are not inlined, so two facts are told by a member's type.
+    """
+
+    start: tl.tensor  # where token 0 is, or would be
+    stride: tl.tensor  # The type int1 says that it is 1.
+    length: tl.tensor  # of the vocabulary
+    first: tl.tensor  # the first token that is there. The type int1 says that all are.
+    end: tl.tensor
 
 
 class Row(NamedTuple):
     """One position of one row, with its request."""
 
-    logits: Strided  # Its length is the vocabulary's.
+    logits: Columns
     bitmask: Strided
     pending: Strided
     slot: tl.tensor  # a pointer to the slot's first word
@@ -53,14 +67,57 @@ class Row(NamedTuple):
 
 
 @triton.jit
-def logits_of(logits: Logits, program: Program, vocab_size: tl.tensor, ALIGNED: tl.constexpr) -> Strided:
+def logits_of(logits: Logits, program: Program, vocab_size: tl.tensor, ALIGNED: tl.constexpr) -> Columns:
     """ALIGNED says that every row is made of whole pieces, and starts at a multiple of 16 bytes."""
     offset = program.source_row * logits.row_stride + program.position * logits.position_stride
+    stride = tl.full((), 1, tl.int1) if logits.column_stride is None else logits.column_stride.to(tl.int64)
+    if logits.first_token is None:
+        first, end = tl.full((), 0, tl.int1), vocab_size
+    else:
+        first, end = logits.first_token.to(tl.int32), logits.end_token.to(tl.int32)
+        offset -= first * stride.to(tl.int64)
+        first = first // PIECE * PIECE if ALIGNED else first
     if ALIGNED:
         # These are the same numbers, in a form from which the compiler can tell that wide loads are safe.
-        offset, vocab_size = offset // PIECE * PIECE, vocab_size // PIECE * PIECE
-    stride = tl.full((), 1, tl.int1) if logits.column_stride is None else logits.column_stride.to(tl.int64)
-    return Strided(logits.start + offset, stride, vocab_size)
+        offset, end = offset // PIECE * PIECE, end // PIECE * PIECE
+    return Columns(
+        logits.start + offset, stride, end if logits.first_token is None else vocab_size, first, end
+    )
+
+
+@triton.jit
+def holds(logits: Columns, tokens: tl.tensor) -> tl.tensor:
+    """Whether these tokens, which are not negative, have a column."""
+    is_held = tokens < logits.end
+    if logits.first.dtype != tl.int1:
+        is_held &= tokens >= logits.first
+    return is_held
+
+
+@triton.jit
+def first_block(logits: Columns) -> tl.tensor:
+    return logits.first.to(tl.int32) // (BLOCK_CHUNKS * CHUNK)
+
+
+@triton.jit
+def scanned_block(logits: Columns) -> tl.tensor:
+    """The block of this program of a scan."""
+    return first_block(logits) + tl.program_id(1)
+
+
+@triton.jit
+def scanned_chunks(row: Row) -> tuple[tl.tensor, tl.tensor]:
+    """The first chunk and the end of the blocks that a scan summarises. Other summaries are rubbish."""
+    end = row.chunk_count
+    if row.logits.first.dtype != tl.int1:
+        end = tl.cdiv(row.logits.end, BLOCK_CHUNKS * CHUNK) * BLOCK_CHUNKS
+    return first_block(row.logits) * BLOCK_CHUNKS, end
+
+
+@triton.jit
+def is_scanned(row: Row, chunks: tl.tensor) -> tl.tensor:
+    first, end = scanned_chunks(row)
+    return (chunks >= first) & (chunks < end)
 
 
 @triton.jit
@@ -72,7 +129,7 @@ def bitmask_of(bitmask: Bitmask, program: Program) -> Strided:
 @triton.jit
 def open_row(
     program: Program,
-    logits: Strided,
+    logits: Columns,
     bitmask: Strided,
     pending: Pending,
     scratch: Scratch,
@@ -102,7 +159,7 @@ def open_row(
 
 @triton.jit
 def open_row_without_request(
-    program: Program, logits: Strided, bitmask: Strided, scratch: Scratch, slots: Slots
+    program: Program, logits: Columns, bitmask: Strided, scratch: Scratch, slots: Slots
 ) -> Row:
     """No flag but BITMASK is set, so the pointers that stand in for a request's are never read."""
     nothing_pending = Strided(slots.start, program.row * 0, program.pending_count)
@@ -153,7 +210,7 @@ def for_weighing(row: Row) -> Row:
 
 
 @triton.jit
-def unadjusted(row: Row, logits: Strided) -> Row:
+def unadjusted(row: Row, logits: Columns) -> Row:
     """The same request over `logits`, which are read as they are."""
     flags = tl.zeros_like(row.flags)
     return Row(logits, row.bitmask, row.pending, row.slot, row.scratch, row.allowed, row.chunk_count, flags)
@@ -162,6 +219,23 @@ def unadjusted(row: Row, logits: Strided) -> Row:
 @triton.jit
 def slot_array(row: Row, which: tl.constexpr) -> tl.tensor:
     return row.slot + ARRAYS + row.chunk_count * which
+
+
+@triton.jit
+def load_counts(row: Row, tokens: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """These tokens' words of COUNTS. Those of another shard's tokens read as 0."""
+    if row.logits.first.dtype != tl.int1:
+        tokens, mask = tokens - row.logits.first, mask & holds(row.logits, tokens)
+    return tl.load(slot_array(row, COUNTS) + tokens, mask=mask, other=0)
+
+
+@triton.jit
+def past_counts(row: Row) -> tl.tensor:
+    """A pointer to what follows COUNTS."""
+    chunks = row.chunk_count
+    if row.logits.first.dtype != tl.int1:
+        chunks = tl.cdiv(row.logits.end - row.logits.first, CHUNK)
+    return slot_array(row, COUNTS) + chunks * CHUNK
 
 
 @triton.jit
@@ -185,13 +259,13 @@ def lanes_in_pieces() -> tl.tensor:
 
 
 @triton.jit
-def load_logits(logits: Strided, tokens: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """Logits in their own type, with -inf where `mask` is off and past the vocabulary."""
+def load_logits(logits: Columns, tokens: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Logits in their own type, with -inf where `mask` is off and for a token without a column."""
     if logits.stride.dtype == tl.int1:
         pointers = logits.start + tokens
     else:
         pointers = logits.start + tokens.to(tl.int64) * logits.stride
-    mask = (tokens < logits.length) & mask
+    mask = holds(logits, tokens) & mask
     if INTERPRETED and logits.start.dtype.element_ty == tl.bfloat16:
         # The interpreter's own conversion loses denormals, so the bits are widened by hand.
         bits = tl.load(pointers.to(tl.pointer_type(tl.int16)), mask=mask, other=-0x80)
@@ -202,7 +276,7 @@ def load_logits(logits: Strided, tokens: tl.tensor, mask: tl.tensor) -> tl.tenso
 
 
 @triton.jit
-def load_block(logits: Strided, chunks: tl.tensor, mask: tl.tensor, ALIGNED: tl.constexpr) -> tl.tensor:
+def load_block(logits: Columns, chunks: tl.tensor, mask: tl.tensor, ALIGNED: tl.constexpr) -> tl.tensor:
     """These chunks' logits, for `widen`. Aligned bfloat16 stays in pairs, which take half the registers."""
     IS_DENSE: tl.constexpr = ALIGNED and logits.stride.dtype == tl.int1
     if IS_DENSE and logits.start.dtype.element_ty == tl.bfloat16:
@@ -211,7 +285,9 @@ def load_block(logits: Strided, chunks: tl.tensor, mask: tl.tensor, ALIGNED: tl.
             chunks[:, None, None] * (CHUNK // 2) + in_chunk,
             logits.start.to(tl.pointer_type(tl.int32)),
         )
-        mask &= pairs < logits.length // PIECE * (PIECE // 2)
+        mask &= pairs < logits.end // PIECE * (PIECE // 2)
+        if logits.first.dtype != tl.int1:
+            mask &= pairs >= logits.first // PIECE * (PIECE // 2)
         loaded = tl.load(tl.multiple_of(start, 16) + pairs, mask=mask, other=TWO_MINUS_INFS)
     else:
         loaded = load_logits(logits, chunks[:, None, None] * CHUNK + lanes_in_pieces(), mask)

@@ -43,6 +43,7 @@ from .row import (
     load_block,
     logits_of,
     open_row,
+    scanned_block,
     with_bans_alone,
     without_ordered_history,
 )
@@ -80,8 +81,7 @@ def scan(
         gdc_launch_dependents()
     program = locate(pending, SPECULATES and trees is None)
     own_logits = logits_of(logits, program, slots.vocab_size, ALIGNED)
-    first_chunk = tl.program_id(1) * BLOCK_CHUNKS
-    chunks = first_chunk + tl.arange(0, BLOCK_CHUNKS)
+    chunks = scanned_block(own_logits) * BLOCK_CHUNKS + tl.arange(0, BLOCK_CHUNKS)
     own_bitmask = bitmask_of(bitmask, program)
     has_logits = as_mask(program.position < program.positions)
     loaded = load_block(own_logits, chunks, has_logits, ALIGNED)
@@ -109,7 +109,7 @@ def scan(
             row = for_weighing(row)
         reads_history = scan_writes_losses(row)
         if SPECULATES:
-            tl.store(row.scratch + POSITIONS_DRAWN, 0, mask=first_chunk == 0)
+            tl.store(row.scratch + POSITIONS_DRAWN, 0, mask=tl.program_id(1) == 0)
             reads_history |= _reads_pending(row.flags)
         stream = tl.full((), 0, tl.uint32)
         if ADJUSTS and not JUDGES_DRAFTS:  # noqa: SIM102

@@ -39,10 +39,12 @@ from .reduce import (
 from .row import (
     Row,
     bitmask_of,
+    is_scanned,
     lanes_in_pieces,
     load_logits,
     logits_of,
     open_row_without_request,
+    scanned_block,
     scratch_array,
 )
 from .summaries import Ranking, best_of_blocks, row_weight
@@ -54,46 +56,79 @@ TOKENS_PER_ROUND = tl.constexpr(8)
 
 
 @triton.jit
-def _scale_of(scored: Scored, program: Program) -> tl.tensor:
+def scale_of(scored: Scored, program: Program) -> tl.tensor:
     temperature = load_temperature(scored, program.row)
     return tl.div_rn(2.0, tl.where((temperature >= GREEDY_BELOW) & (temperature < INF), temperature, 1.0))
 
 
 @triton.jit
-def _load_tokens(scored: Scored, program: Program, columns: tl.tensor) -> tl.tensor:
+def load_scored(scored: Scored, program: Program, columns: tl.tensor) -> tl.tensor:
     """A negative id stands for one that is past the columns or does not fit."""
     places = program.row * scored.row_stride + columns.to(tl.int64) * scored.token_stride
     return load_integers(scored.tokens, places, scored.token_words, as_mask(columns < scored.token_count))
 
 
 @triton.jit
-def _sum_surprises(
+def shift_surprises(
     bests: tl.tensor, weights: tl.tensor, surprises: tl.tensor, best: tl.tensor, scale: tl.tensor
 ) -> tl.tensor:
-    """Add up sets of tokens, whose float sums are each relative to their own best, relative to `best`.
+    """Make the float sums of sets of tokens, which are each relative to their own best, relative to `best`.
 
     Against `best`, every token of a set is more surprising by the surprise of the set's best.
     """
     shifts = tl.maximum(without_nans(log_weight(bests, best, scale)), LEAST_LOG_WEIGHT)
-    return tl.sum(((surprises - shifts * weights) * tl.exp2(shifts * LOG2_E)).to(tl.int64))
+    return ((surprises - shifts * weights) * tl.exp2(shifts * LOG2_E)).to(tl.int64)
+
+
+@triton.jit
+def surprises_in_block(
+    weights: tl.tensor, surprises: tl.tensor, bests: tl.tensor, block_best: tl.tensor, scale: tl.tensor
+) -> tl.tensor:
+    """As `weights_in_block`."""
+    unit: tl.constexpr = WEIGHT_ONE / CHUNK_WEIGHT_ONE
+    return shift_surprises(
+        bests, weights.to(tl.float32) * unit, surprises.to(tl.float32) * unit, block_best, scale
+    )
+
+
+@triton.jit
+def sum_chunks(values: tl.tensor, bests: tl.tensor, scale: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Each chunk's weight and surprise, relative to its best logit."""
+    gaps = half_gaps_in_chunks(values, bests)
+    log_weights = tl.maximum(without_nans(gaps) * scale, LEAST_LOG_WEIGHT)
+    surprises = per_chunk(in_chunk_units(tl.exp2(log_weights * LOG2_E) * -log_weights), tl.sum)
+    return weights_of_chunks(gaps, scale), surprises
+
+
+@triton.jit
+def without_banned(row: Row, chunks: tl.tensor, values: tl.tensor) -> tl.tensor:
+    if (row.flags & BITMASK) != 0:
+        is_allowed = (allowed_words(row, chunks, chunks >= 0)[:, None, None] & (1 << lanes_in_pieces())) != 0
+        values = tl.where(is_allowed, values, -INF)
+    return values
+
+
+@triton.jit
+def open_scored_row(
+    logits: Logits, bitmask: Bitmask, scratch: Scratch, slots: Slots, ALIGNED: tl.constexpr
+) -> tuple[Program, Row]:
+    program = program_of_row(tl.program_id(0))
+    own_logits = logits_of(logits, program, slots.vocab_size, ALIGNED)
+    return program, open_row_without_request(
+        program, own_logits, bitmask_of(bitmask, program), scratch, slots
+    )
 
 
 @triton.jit
 def _summarise(
     row: Row, chunks: tl.tensor, values: tl.tensor, magnitudes: tl.tensor, scale: tl.tensor
 ) -> None:
-    block, bests = tl.program_id(1), bests_of_chunks(values)
+    block, bests = scanned_block(row.logits), bests_of_chunks(values)
     tl.store(scratch_array(row, CHUNK_BEST) + chunks, bests.to(tl.int32, bitcast=True))
     best_order = store_block_best(row, block, bests, magnitudes)
-    gaps = half_gaps_in_chunks(values, bests)
-    weights = weights_of_chunks(gaps, scale)
+    weights, surprises = sum_chunks(values, bests, scale)
     store_block_weight(row.scratch + BLOCK_BEST + block, best_order, bests, weights, scale)
-    log_weights = tl.maximum(without_nans(gaps) * scale, LEAST_LOG_WEIGHT)
-    surprises = per_chunk(in_chunk_units(tl.exp2(log_weights * LOG2_E) * -log_weights), tl.sum)
-    unit: tl.constexpr = WEIGHT_ONE / CHUNK_WEIGHT_ONE
-    total = _sum_surprises(
-        bests, weights.to(tl.float32) * unit, surprises.to(tl.float32) * unit, from_order(best_order), scale
-    )
+    total = tl.sum(surprises_in_block(weights, surprises, bests, from_order(best_order), scale))
     tl.store(row.scratch + BLOCK_SURPRISE + block, total.to(tl.float32).to(tl.int32, bitcast=True))
 
 
@@ -101,57 +136,83 @@ def _summarise(
 def scan_scored(
     logits: Logits, bitmask: Bitmask, scored: Scored, scratch: Scratch, slots: Slots, ALIGNED: tl.constexpr
 ) -> None:
-    """The grid is (rows, blocks)."""
-    program = program_of_row(tl.program_id(0))
-    own_logits = logits_of(logits, program, slots.vocab_size, ALIGNED)
-    row = open_row_without_request(program, own_logits, bitmask_of(bitmask, program), scratch, slots)
-    chunks = tl.program_id(1) * BLOCK_CHUNKS + tl.arange(0, BLOCK_CHUNKS)
+    """The grid is (rows, blocks). A shard cannot count ranks yet, since it lacks the other shards' logits."""
+    program, row = open_scored_row(logits, bitmask, scratch, slots, ALIGNED)
+    chunks = scanned_block(row.logits) * BLOCK_CHUNKS + tl.arange(0, BLOCK_CHUNKS)
     tokens = chunks[:, None, None] * CHUNK + lanes_in_pieces()
-    values = load_logits(row.logits, tokens, True).to(tl.float32)
-    magnitudes = magnitudes_of_chunks(values)
-    if (row.flags & BITMASK) != 0:
-        is_allowed = (allowed_words(row, chunks, chunks >= 0)[:, None, None] & (1 << lanes_in_pieces())) != 0
-        values = tl.where(is_allowed, values, -INF)
-    _summarise(row, chunks, values, magnitudes, _scale_of(scored, program))
-    column = 0
-    while column < scored.token_count:
-        token = _load_tokens(scored, program, tl.zeros((1, 1, 1), tl.int32) + column)
-        value = load_logits(row.logits, token, token >= 0).to(tl.float32)
-        ranks_before = tl.where(tokens < token, values >= value, values > value)
-        place = (program.row * scored.token_count + column) * tl.num_programs(1) + tl.program_id(1)
-        tl.store(scored.ranked_before + place, tl.sum(per_chunk(ranks_before.to(tl.int32), tl.sum)))
-        column += 1
+    loaded = load_logits(row.logits, tokens, True).to(tl.float32)
+    magnitudes, values = magnitudes_of_chunks(loaded), without_banned(row, chunks, loaded)
+    _summarise(row, chunks, values, magnitudes, scale_of(scored, program))
+    if logits.first_token is None:
+        column = 0
+        while column < scored.token_count:
+            token = load_scored(scored, program, tl.zeros((1, 1, 1), tl.int32) + column)
+            value = load_logits(row.logits, token, token >= 0).to(tl.float32)
+            ranks_before = tl.where(tokens < token, values >= value, values > value)
+            place = (program.row * scored.token_count + column) * tl.num_programs(1) + tl.program_id(1)
+            tl.store(scored.ranked_before + place, tl.sum(per_chunk(ranks_before.to(tl.int32), tl.sum)))
+            column += 1
 
 
 @triton.jit
-def _entropy(ranking: Ranking, total: tl.tensor) -> tl.tensor:
+def row_surprise(ranking: Ranking) -> tl.tensor:
+    """As `row_weight`."""
     row, blocks = ranking.row, tl.arange(0, MAX_BLOCKS)
-    is_block = blocks < row.chunk_count // BLOCK_CHUNKS
+    is_block = is_scanned(row, blocks * BLOCK_CHUNKS)
     bests = from_order(tl.load(row.scratch + BLOCK_BEST + blocks, mask=is_block, other=MINUS_INF_ORDER))
     weights = as_float(tl.load(row.scratch + BLOCK_BEST + MAX_BLOCKS + blocks, mask=is_block, other=0))
     surprises = as_float(tl.load(row.scratch + BLOCK_SURPRISE + blocks, mask=is_block, other=0))
-    surprise = _sum_surprises(bests, weights, surprises, ranking.best, ranking.scale)
+    return tl.sum(shift_surprises(bests, weights, surprises, ranking.best, ranking.scale))
+
+
+@triton.jit
+def write_row(
+    scores: Scores, ranking: Ranking, has_nan: tl.tensor, total: tl.tensor, surprise: tl.tensor
+) -> Report:
+    """Write the status and the entropy. Returns a report of which only the top-n list, still blank, is used."""
+    row, best = tl.program_id(0).to(tl.int64), ranking.best
+    tl.store(scores.statuses + row, tl.where(best == -INF, EMPTY, tl.where(has_nan, NAN, OK)))
     entropy = log_of_weight(total) + surprise.to(tl.float32) / total.to(tl.float32)
-    return tl.where(tl.abs(ranking.best) == INF, 0.0, entropy)
+    tl.store(scores.entropies + row, tl.where(tl.abs(best) == INF, 0.0, entropy))
+    top = row * scores.top
+    report = Report(
+        scores.logprobs, scores.ranks, scores.top_ids + top, scores.top_logprobs + top, scores.top
+    )
+    clear_top(report)
+    return report
+
+
+@triton.jit
+def write_columns(
+    scores: Scores,
+    scored: Scored,
+    ranking: Ranking,
+    total: tl.tensor,
+    columns: tl.tensor,
+    keys: tl.tensor,
+    ranks: tl.tensor,
+) -> None:
+    """Write the logprobs and the ranks of the scored tokens in these columns."""
+    places = tl.program_id(0).to(tl.int64) * scored.token_count + columns
+    is_possible = (keys >= LOWEST_KEY) & ((ranks == 1) | as_mask(ranking.best < INF))  # 6.4
+    logprobs = tl.where(is_possible, logprobs_of(ranking, log_of_weight(total), keys, ranks), -INF)
+    tl.store(scores.logprobs + places, logprobs, mask=columns < scored.token_count)
+    tl.store(scores.ranks + places, tl.where(is_possible, ranks, 0), mask=columns < scored.token_count)
 
 
 @triton.jit
 def _write_tokens(
-    scores: Scores, scored: Scored, program: Program, ranking: Ranking, log_total: tl.tensor
+    scores: Scores, scored: Scored, program: Program, ranking: Ranking, total: tl.tensor
 ) -> None:
     row, blocks, start = ranking.row, tl.arange(0, MAX_BLOCKS)[None, :], 0
     block_count = row.chunk_count // BLOCK_CHUNKS
     while start < scored.token_count:
         columns = start + tl.arange(0, TOKENS_PER_ROUND)
-        tokens, places = _load_tokens(scored, program, columns), program.row * scored.token_count + columns
+        tokens, places = load_scored(scored, program, columns), program.row * scored.token_count + columns
         is_token = (tokens >= 0) & (tokens < row.logits.length)
-        keys = read_keys(row, tokens, is_token)
         pointers = scored.ranked_before + places[:, None] * block_count + blocks
         ranks = tl.sum(tl.load(pointers, mask=is_token[:, None] & (blocks < block_count), other=0), 1) + 1
-        is_possible = (keys >= LOWEST_KEY) & ((ranks == 1) | as_mask(ranking.best < INF))  # 6.4
-        logprobs = tl.where(is_possible, logprobs_of(ranking, log_total, keys, ranks), -INF)
-        tl.store(scores.logprobs + places, logprobs, mask=columns < scored.token_count)
-        tl.store(scores.ranks + places, tl.where(is_possible, ranks, 0), mask=columns < scored.token_count)
+        write_columns(scores, scored, ranking, total, columns, read_keys(row, tokens, is_token), ranks)
         start += TOKENS_PER_ROUND
 
 
@@ -166,22 +227,13 @@ def finish_scored(
     ALIGNED: tl.constexpr,
 ) -> None:
     """The grid is (rows,)."""
-    program = program_of_row(tl.program_id(0))
-    own_logits = logits_of(logits, program, slots.vocab_size, ALIGNED)
-    row = open_row_without_request(program, own_logits, bitmask_of(bitmask, program), scratch, slots)
+    program, row = open_scored_row(logits, bitmask, scratch, slots, ALIGNED)
     best, has_nan = best_of_blocks(row, BLOCK_BEST)
-    ranking = Ranking(row, scratch_array(row, CHUNK_BEST), best, _scale_of(scored, program))
+    ranking = Ranking(row, scratch_array(row, CHUNK_BEST), best, scale_of(scored, program))
     total = row_weight(ranking, BLOCK_BEST)
-    tl.store(scores.statuses + program.row, tl.where(best == -INF, EMPTY, tl.where(has_nan, NAN, OK)))
-    tl.store(scores.entropies + program.row, _entropy(ranking, total))
-    _write_tokens(scores, scored, program, ranking, log_of_weight(total))
-
-    # Only the report's top-n list is written. No token was drawn, so the best logit stands in for one.
-    top = program.row * scores.top
-    report = Report(
-        scores.logprobs, scores.ranks, scores.top_ids + top, scores.top_logprobs + top, scores.top
-    )
-    clear_top(report)
+    report = write_row(scores, ranking, has_nan, total, row_surprise(ranking))
+    _write_tokens(scores, scored, program, ranking, total)
     if (scores.top > 0) & (best > -INF):
+        # No token was drawn, so the best logit stands in for one.
         best_key, floor = make_key(best, program.position), tl.full((), LOWEST_KEY, tl.int64)
         write_top(report, ranking, Listing(best_key, scores.top, floor, log_of_weight(total)))

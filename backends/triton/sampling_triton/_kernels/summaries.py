@@ -7,9 +7,9 @@ import triton.language as tl
 
 from .keys import MINUS_INF_ORDER, from_order, key_token, least_logit_reaching
 from .layout import BLOCK_CHUNKS, BLOCK_NAN, MAX_BLOCKS
-from .numerics import LOG2_E, MINUS_INF_BITS, as_float
-from .row import Row
-from .weights import log_weight
+from .numerics import MINUS_INF_BITS, as_float
+from .row import Row, is_scanned
+from .weights import log_weight, rescale_block_weight
 
 THREADS = tl.constexpr(256)  # in a program of `finish`
 WARP = tl.constexpr(32)
@@ -43,9 +43,12 @@ def segment_places() -> tl.tensor:
 
 @triton.jit
 def read_segment(row: Row, words: tl.tensor, start: tl.tensor, other: tl.constexpr) -> tl.tensor:
-    """`words[start + segment_places()]`, with `other` past the row's end."""
+    """`words[start + segment_places()]`, with `other` where nothing was scanned."""
     firsts = start + tl.arange(0, THREADS)[:, None]
-    if start + SEGMENT <= row.chunk_count:
+    if row.logits.first.dtype != tl.int1:
+        chunks = firsts + _thread_offsets()
+        segment = tl.load(words + chunks, mask=is_scanned(row, chunks), other=other)
+    elif start + SEGMENT <= row.chunk_count:
         segment = tl.load(words + firsts + _thread_offsets())
     else:
         segment = tl.load(
@@ -86,7 +89,7 @@ def first_best_chunk(ranking: Ranking) -> tl.tensor:
 def _read_blocks(row: Row, WORDS: tl.constexpr, START: tl.constexpr, other: tl.constexpr) -> tl.tensor:
     """The words of WARP blocks. Every warp can reduce so few on its own, without a barrier."""
     blocks = tl.arange(START, START + WARP)
-    return tl.load(row.scratch + WORDS + blocks, mask=blocks < row.chunk_count // BLOCK_CHUNKS, other=other)
+    return tl.load(row.scratch + WORDS + blocks, mask=is_scanned(row, blocks * BLOCK_CHUNKS), other=other)
 
 
 @triton.jit
@@ -105,7 +108,7 @@ def _block_weights(ranking: Ranking, BESTS: tl.constexpr, START: tl.constexpr) -
     """The weights of WARP blocks, relative to the row's best logit."""
     bests = from_order(_read_blocks(ranking.row, BESTS, START, MINUS_INF_ORDER))
     weights = as_float(_read_blocks(ranking.row, BESTS + MAX_BLOCKS, START, 0))
-    return (weights * tl.exp2(log_weight(bests, ranking.best, ranking.scale) * LOG2_E)).to(tl.int64)
+    return rescale_block_weight(weights, log_weight(bests, ranking.best, ranking.scale))
 
 
 @triton.jit

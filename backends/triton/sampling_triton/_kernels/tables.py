@@ -9,9 +9,9 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .layout import BIAS_STARTS, HAS_BIAS, LOSS_STARTS, REPEATED, SPAN
+from .layout import HAS_BIAS, LOSS_STARTS, REPEATED, SPAN
 from .numerics import count_bits
-from .row import Row, scratch_array, slot_array
+from .row import Row, past_counts, scratch_array, slot_array
 
 
 class Table(NamedTuple):
@@ -22,7 +22,9 @@ class Table(NamedTuple):
 
 @triton.jit
 def biases_of(row: Row) -> Table:
-    starts = slot_array(row, BIAS_STARTS)
+    starts = past_counts(row)
+    if row.logits.first.dtype != tl.int1:
+        starts += row.chunk_count
     return Table(slot_array(row, HAS_BIAS), starts, starts + row.chunk_count // SPAN)
 
 

@@ -12,11 +12,10 @@ import triton.language as tl
 from .arguments import Slots, Upload
 from .bans import update_moving_bans
 from .batch import load_integers, slot_at
-from .history import store_end
+from .history import find_counts, store_end
 from .layout import (
     ARRAYS,
     CHUNK,
-    COUNTS,
     FLAGS,
     IN_PROMPT,
     IS_BREAKER,
@@ -32,7 +31,7 @@ from .numerics import as_mask
 from .recent import End, load_end, ring_of
 from .thinking import find_thought_start
 
-# How many words or tokens a program takes at a time. It divides a block, so COUNTS is made of whole rounds.
+# How many words or tokens a program takes at a time. It divides a block, so a row is made of whole rounds.
 ROUND = tl.constexpr(2048)
 
 
@@ -117,18 +116,19 @@ def _role_bits(plan: tl.tensor, bitset: tl.tensor, tokens: tl.tensor, mask: tl.t
 @triton.jit
 def _rewrite_own_counts(plan: tl.tensor, change: Change, slot: tl.tensor, slots: Slots) -> None:
     """Set the roles, and clear all else if a new history comes."""
-    seen, counts = slot + ARRAYS + slots.chunk_count * SEEN, slot + ARRAYS + slots.chunk_count * COUNTS
+    seen = slot + ARRAYS + slots.chunk_count * SEEN
     start = tl.program_id(1) * ROUND
     while start < slots.chunk_count * CHUNK:
         tokens, words = start + tl.arange(0, ROUND), tl.zeros((ROUND,), tl.int32)
+        counts, is_counted = find_counts(slot, slots, tokens, None)
         if change.has_history != 0:
             tl.store(seen + start // CHUNK + tl.arange(0, ROUND // CHUNK), 0)
         else:
-            words = tl.load(counts + tokens) & ~(IS_BREAKER | IS_EXEMPT)
+            words = tl.load(counts, mask=is_counted, other=0) & ~(IS_BREAKER | IS_EXEMPT)
         if (change.breakers >= 0) | (change.exempt >= 0):
             words |= IS_BREAKER * _role_bits(plan, change.breakers, tokens, tokens < slots.vocab_size)
             words |= IS_EXEMPT * _role_bits(plan, change.exempt, tokens, tokens < slots.vocab_size)
-        tl.store(counts + tokens, words)
+        tl.store(counts, words, mask=is_counted)
         start += tl.num_programs(1) * ROUND
 
 
@@ -164,17 +164,19 @@ def _count_own_tokens(ids: Ids, slot: tl.tensor, slots: Slots, counts_prompt: tl
 
     A prompt sets a bit of its own, and an output adds to the bits above it, so their order is free.
     """
-    seen, counts = slot + ARRAYS + slots.chunk_count * SEEN, slot + ARRAYS + slots.chunk_count * COUNTS
+    seen = slot + ARRAYS + slots.chunk_count * SEEN
     start = tl.zeros((), tl.int64)
     while start < ids.length:
         places = start + tl.arange(0, ROUND)
         tokens = _load_ids(ids, slots.vocab_size, places, places >= 0)
-        is_own = (tokens >= 0) & (tokens // ROUND % tl.num_programs(1) == tl.program_id(1))
+        counts, is_own = find_counts(
+            slot, slots, tokens, tokens // ROUND % tl.num_programs(1) == tl.program_id(1)
+        )
         tl.atomic_or(seen + (tokens >> 5), 1 << (tokens & 31), mask=is_own, sem="relaxed")
         if counts_prompt is None:
-            tl.atomic_add(counts + tokens, ONE_IN_OUTPUT, mask=is_own, sem="relaxed")
+            tl.atomic_add(counts, ONE_IN_OUTPUT, mask=is_own, sem="relaxed")
         else:
-            tl.atomic_or(counts + tokens, IN_PROMPT, mask=is_own & as_mask(counts_prompt != 0), sem="relaxed")
+            tl.atomic_or(counts, IN_PROMPT, mask=is_own & as_mask(counts_prompt != 0), sem="relaxed")
         start += ROUND
 
 

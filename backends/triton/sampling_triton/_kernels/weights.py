@@ -2,6 +2,9 @@
 
 A sum of floats depends on its order, and so on how the work was shared out. A sum of integers does not, which
 keeps a token independent of the batch and of the strides (4.5).
+
+A row's total is rounded once for each chunk and each block, since the scan does not know the row's best logit.
+Every other sum that decides anything is that of `fixed_weight`, token by token.
 """
 
 import triton
@@ -52,4 +55,10 @@ def weights_in_chunk(half_gaps: tl.tensor, scale: tl.tensor) -> tl.tensor:
 def rescale_chunk_weight(chunk_weight: tl.tensor, log_weight_of_best: tl.tensor) -> tl.tensor:
     """Bring a sum of `weights_in_chunk` to the units of `fixed_weight`, relative to the overall best."""
     own = chunk_weight.to(tl.float32) * (WEIGHT_ONE / CHUNK_WEIGHT_ONE)
-    return (own * tl.exp2(log_weight_of_best * LOG2_E)).to(tl.int64)
+    return rescale_block_weight(own, log_weight_of_best)
+
+
+@triton.jit
+def rescale_block_weight(block_weight: tl.tensor, log_weight_of_best: tl.tensor) -> tl.tensor:
+    """The same for a float32 that is in those units already."""
+    return (block_weight * tl.exp2(log_weight_of_best * LOG2_E)).to(tl.int64)

@@ -12,7 +12,7 @@ from .numerics import INF
 from .recent import output_length, recent_of_row
 from .repeats import write_losses
 from .rescan import allow_stop_ids, bans_stop_ids
-from .row import Row, bitmask_of, load_logits, logits_of, open_row, with_own_bans
+from .row import Row, bitmask_of, holds, load_logits, logits_of, open_row, scanned_chunks, with_own_bans
 from .thinking import forced_token, stored_forced_token
 
 PROGRAM_CHUNKS = tl.constexpr(32)
@@ -56,7 +56,8 @@ def write_from_history(
     if slot_number >= 0:
         row = _open(program, logits, bitmask, pending, scratch, slots, slot_number, ALIGNED)
         if (row.flags & REPEATS) != 0:
-            write_losses(row, recent_of_row(row, slots), tl.zeros_like(row.chunk_count), row.chunk_count)
+            first_chunk, end_chunk = scanned_chunks(row)
+            write_losses(row, recent_of_row(row, slots), first_chunk, end_chunk)
         forced_token(row, slots)
 
 
@@ -86,7 +87,7 @@ def write_adjusted(
         else:
             values = read_chunks(row, chunks, chunks < slots.chunk_count)[0]
     target = logits_of(adjusted, program, slots.vocab_size, ALIGNED)
-    tl.store(target.start + tokens, values, mask=tokens < target.length)
+    tl.store(target.start + tokens, values, mask=holds(target, tokens))
 
 
 @triton.jit
@@ -114,4 +115,8 @@ def write_stop_ids(
             lifted = with_own_bans(row, lifts)
             allow_stop_ids(lifted, slots)
             ids = load_stop_ids(row.slot)
-            tl.store(target.start + ids, read_tokens(lifted, ids >> 5, ids & 31, ids >= 0), mask=ids >= 0)
+            tl.store(
+                target.start + ids,
+                read_tokens(lifted, ids >> 5, ids & 31, ids >= 0),
+                mask=(ids >= 0) & holds(target, ids),
+            )

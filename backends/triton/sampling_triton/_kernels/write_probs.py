@@ -38,7 +38,8 @@ def write_probs(
     if slot_number >= 0:
         own_logits = logits_of(logits, program, slots.vocab_size, ALIGNED)
         own_bitmask = bitmask_of(bitmask, program)
-        row = open_row(program, own_logits, own_bitmask, pending, scratch, slots, slot_number, True, True)
+        ADJUSTS: tl.constexpr = raw.start is None
+        row = open_row(program, own_logits, own_bitmask, pending, scratch, slots, slot_number, ADJUSTS, True)
         forced = stored_forced_token(row)
         if forced >= 0:
             shares = tl.where(tokens == forced, 1.0, 0.0)

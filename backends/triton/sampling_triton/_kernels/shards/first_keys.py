@@ -1,0 +1,116 @@
+"""Lists a ranking's first keys in order: those of one shard, and those of all shards' lists together."""
+
+import triton
+import triton.language as tl
+
+from ..cutoff import count_keys_above, find_cutoff
+from ..draw import rank_to_gather
+from ..floors import MAX_RANK_BY_GROUPS, floor_by_chunks, floor_by_groups, group_bests
+from ..gather import candidates, gather_few, gather_range, read_candidates
+from ..keys import HIGHEST_KEY, LOWEST_KEY, NO_KEY
+from ..layout import FEW, UPPER_BOUNDS
+from ..logprobs import PAGE
+from ..numerics import INF, count
+from ..row import Row
+from ..summaries import Ranking
+from .messages import Received, counts, read
+
+# Gathering a few tokens costs no less than gathering this many, and penalties may push the first ones down.
+LEAST_RANK = tl.constexpr(24)
+
+
+@triton.jit
+def _write_in_order(
+    target: tl.tensor, row: Row, length: tl.tensor, keys: tl.tensor, wanted: tl.tensor
+) -> None:
+    places = count_keys_above(row, length, keys)
+    tl.store(target + places, keys, mask=(keys > NO_KEY) & (places < wanted))
+
+
+@triton.jit(noinline=True)
+def _write_in_pages(target: tl.tensor, ranking: Ranking, wanted: tl.tensor) -> tl.tensor:
+    written, end, high = tl.zeros_like(wanted), tl.zeros_like(wanted), tl.full((), HIGHEST_KEY, tl.int64)
+    while (written == end) & (end < wanted):
+        end, floor = tl.minimum(wanted, end + PAGE), tl.full((), LOWEST_KEY, tl.int64)
+        if (ranking.row.flags & UPPER_BOUNDS) == 0:
+            floor = floor_by_chunks(ranking, end)
+        low = find_cutoff(ranking, floor, end.to(tl.int64), BY_WEIGHT=False)
+        length = gather_range(ranking, low, high)
+        keys = read_candidates(ranking.row, length, FEW)
+        _write_in_order(target + written, ranking.row, length, keys, end - written)
+        written, high = written + count(keys > NO_KEY, 0), low - 1
+    return written
+
+
+@triton.jit
+def write_first_keys(target: tl.tensor, ranking: Ranking, wanted: tl.tensor) -> tl.tensor:
+    """Returns how many of the `wanted` keys the shard has. It may not be empty."""
+    row, written = ranking.row, tl.full((), -1, tl.int32)
+    rank = tl.maximum(rank_to_gather(ranking, wanted), LEAST_RANK)
+    while (written < 0) & (rank <= MAX_RANK_BY_GROUPS):
+        tl.debug_barrier()
+        floor = floor_by_groups(group_bests(row, ranking.chunk_bests), rank, INF)
+        length, keys = gather_few(ranking, floor, adjusts_marked=(row.flags & UPPER_BOUNDS) == 0)
+        found = count(keys > NO_KEY, 0)
+        if (length <= FEW) & ((found >= wanted) | (floor == LOWEST_KEY)):
+            _write_in_order(target, row, length, keys, wanted)
+            written = tl.minimum(found, wanted)
+        # Too few tokens may have reached a floor that came from upper bounds, so the lowest is tried too.
+        rank = tl.where((length <= FEW) & (rank < MAX_RANK_BY_GROUPS), MAX_RANK_BY_GROUPS, FEW)
+    if written < 0:
+        written = _write_in_pages(target, ranking, wanted)
+    return written
+
+
+@triton.jit
+def read_listed(
+    offers: Received,
+    COUNT: tl.constexpr,
+    start: tl.tensor,
+    standing: tl.tensor,
+    entries: tl.tensor,
+    mask: tl.tensor,
+) -> tl.tensor:
+    """Keys from the list at `start` in the offers. Entries take each shard's first key, then each one's second."""
+    shards, places = entries % offers.shard_count, entries // offers.shard_count
+    shards = tl.where(mask, shards, 0)
+    is_there = mask & counts(offers, shards, standing) & (places < read(offers, shards, COUNT, True, 0))
+    return read(offers, shards, places + start, is_there, NO_KEY)
+
+
+@triton.jit
+def merge_first_keys(
+    row: Row,
+    offers: Received,
+    COUNT: tl.constexpr,
+    start: tl.tensor,
+    standing: tl.tensor,
+    wanted: tl.tensor,  # up to PAGE
+    high: tl.tensor,
+) -> tl.tensor:
+    """The first keys up to `high` of the shards' ordered lists, as `[FEW]` with NO_KEY at the end.
+
+    The keys found so far stay among the row's candidates, and a page of entries at a time competes with them.
+    That ends once every shard has been seen to offer nothing better than the last one wanted.
+    """
+    places, keys = tl.arange(0, FEW), tl.full((FEW,), NO_KEY, tl.int64)
+    length, floor = tl.zeros((), tl.int32), tl.full((), LOWEST_KEY, tl.int64)
+    first_entry, end_entry = tl.zeros((), tl.int32), offers.shard_count.to(tl.int32)
+    while first_entry < end_entry:
+        entries, is_new = first_entry + places - length, (places >= length) & (places < length + PAGE)
+        new = read_listed(offers, COUNT, start, standing, entries, is_new)
+        last_reaching = tl.max(tl.where(new >= floor, entries, -1))
+        if last_reaching >= 0:
+            end_entry = last_reaching + offers.shard_count + 1
+            keys = tl.where((new >= floor) & (new <= high), new, keys)
+            tl.debug_barrier()
+            tl.store(candidates(row) + places, keys)
+            tl.debug_barrier()
+            ranks = count_keys_above(row, last_reaching - first_entry + length + 1, keys)
+            tl.store(candidates(row) + FEW + ranks, keys, mask=keys > NO_KEY)
+            length = tl.minimum(count(keys > NO_KEY, 0), wanted)
+            tl.debug_barrier()
+            keys = tl.load(candidates(row) + FEW + places, mask=places < length, other=NO_KEY)
+            floor = tl.load(candidates(row) + FEW + wanted - 1, mask=length == wanted, other=LOWEST_KEY)
+        first_entry += PAGE
+    return keys
