@@ -2,10 +2,12 @@
 
 All ranks run on one device, so the collectives cannot be timed. Each rank's messages are recorded first. The timed
 rank is then handed all of them at no cost, and fixed positions keep them valid from one replay to the next.
+On a GPU the step is in a CUDA graph, so it makes every exchange that the sampler's requests could need.
 """
 
 import argparse
 import contextlib
+import dataclasses
 import functools
 import itertools
 import math
@@ -16,20 +18,22 @@ from unittest import mock
 import torch
 
 from sampling_core import SlotSampler
-from sampling_core.backend import Shard
+from sampling_core.backend import Exchanges, Shard
 from sampling_tools.bench.timing import Graph, calls_in_a_graph, time_on_the_host
 from sampling_tools.bench.workloads import MODES, Batch, make_batch
 
 Tensor = torch.Tensor
 Call = Callable[..., Any]
-SHARD_MODES = {
+MODES_WITHOUT_CUTS = {
     **{
         name: MODES[name]
         for name in ("full", "greedy", "temperature", "top-p", "top-p-flat", "full+logprobs")
     },
     "top-p+logprob": MODES["top-p"].changed(logprobs=0),
-    "k-1000": MODES["k-1000"],
 }
+# These have `extra_exchanges=True`. The first does not need the cut, and the second does.
+MODES_WITH_CUTS = {"full+cuts": MODES["full"], "k-1000": MODES["k-1000"]}
+SHARD_MODES = MODES_WITHOUT_CUTS | MODES_WITH_CUTS
 
 
 class NotSentYet(Exception):
@@ -67,7 +71,7 @@ class Wire:
 
 
 def calls_on(
-    stack: contextlib.ExitStack, backend: str, batch: Batch, shard: Shard | None
+    stack: contextlib.ExitStack, backend: str, batch: Batch, shard: Shard | None, **options: Any
 ) -> tuple[Call, Call]:
     """A `propose` and a `step`."""
     logits, (rows, vocab_size) = batch.logits, batch.logits.shape
@@ -77,7 +81,7 @@ def calls_on(
         logits = padded[:, shard.rank * shard.width : (shard.rank + 1) * shard.width].contiguous()
         sizes |= {"shard_width": shard.width, "process_group": mock.Mock(shard=lambda *_: shard)}
     with mock.patch("sampling_core._open_backend.Ranks", lambda group: group):
-        sampler = stack.enter_context(SlotSampler(backend, **sizes))
+        sampler = stack.enter_context(SlotSampler(backend, **sizes, **options))
     for slot, request in enumerate(batch.requests):
         sampler.admit(slot, request.params, output=request.output)
     sampler.prepare_step()
@@ -91,30 +95,35 @@ def calls_on(
 
 
 def steps_of(
-    stack: contextlib.ExitStack, backend: str, batch: Batch, shards: int, rank: int
+    stack: contextlib.ExitStack, backend: str, batch: Batch, shards: int, rank: int, cuts: bool
 ) -> tuple[Call, Call, list[int]]:
     """One rank's step, the unsharded one, and the bytes a row of each exchange."""
     rows, vocab_size = batch.logits.shape
     wire, width = Wire(), math.ceil(vocab_size / shards)
+    first = Shard(
+        rank=0, count=shards, width=width, vocab_size=vocab_size, gather=wire.gather, can_record=True
+    )
+    propose, step = calls_on(stack, backend, batch, None)
     with contextlib.ExitStack() as others:
+        if batch.logits.is_cuda:
+            # The messages must be those that a graph will ask for.
+            in_graph = Exchanges(top=20, top_k_cut=cuts, sums=True)
+            others.enter_context(mock.patch.object(Exchanges, "serving", lambda _: in_graph))
         ranks = [
             calls_on(
                 stack if each == rank else others,
                 backend,
                 batch,
-                Shard(rank=each, count=shards, width=width, vocab_size=vocab_size, gather=wire.gather),
+                dataclasses.replace(first, rank=each),
+                extra_exchanges=cuts,
             )
             for each in range(shards)
         ]
-        wire.record([propose for propose, _ in ranks])
-    propose, step = calls_on(stack, backend, batch, None)
-    if not torch.equal(wire.run(ranks[rank][0]).tokens, propose().tokens):
-        raise SystemExit("the shards and one sampler drew different tokens")
-    return (
-        functools.partial(wire.run, ranks[rank][1]),
-        step,
-        [each[0].nbytes // rows for each in wire.gathered],
-    )
+        wire.record([each for each, _ in ranks])
+        if not torch.equal(wire.run(ranks[rank][0]).tokens, propose().tokens):
+            raise SystemExit("the shards and one sampler drew different tokens")
+    sent = [each[0].nbytes // rows for each in wire.gathered]
+    return functools.partial(wire.run, ranks[rank][1]), step, sent
 
 
 def microseconds(steps: list[Call], on_gpu: bool) -> float:
@@ -140,7 +149,14 @@ def main() -> None:
             batches = (whole.part(slice(start, start + rows)) for start in range(0, count * rows, rows))
             own, unsharded, sent = zip(
                 *(
-                    steps_of(stack, arguments.backend, each, arguments.shards, arguments.rank)
+                    steps_of(
+                        stack,
+                        arguments.backend,
+                        each,
+                        arguments.shards,
+                        arguments.rank,
+                        name in MODES_WITH_CUTS,
+                    )
                     for each in batches
                 ),
                 strict=True,

@@ -181,7 +181,9 @@ class Groups:
                 tokens = (
                     self._vocab_size if logits.first_token is None else logits.first_token | logits.end_token
                 )
-                sizes |= tokens | logits.row_stride | logits.position_stride | (not _starts_aligned(logits))
+                sizes |= (
+                    tokens | logits.row_stride | logits.position_stride | bool(logits.start.data_ptr() % 16)
+                )
         return not sizes % layout.PIECE.value
 
     def _temperatures(self, temperature: float | Tensor) -> tuple[Tensor, int, int]:
@@ -201,16 +203,7 @@ def variant_of(logits: Logits) -> Hashable:
     """All that a kernel's signature says about these logits."""
     if logits.start is None:
         return None
-    return (
-        logits.start.dtype,
-        _starts_aligned(logits),
-        logits.column_stride is None,
-        logits.first_token is None,
-    )
-
-
-def _starts_aligned(logits: Logits) -> bool:
-    return not logits.start.data_ptr() % 16
+    return (logits.start.dtype, logits.column_stride is None, logits.first_token is None)
 
 
 def _strides(tensor: Tensor) -> tuple[int, int, int]:

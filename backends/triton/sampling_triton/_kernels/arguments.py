@@ -49,7 +49,7 @@ class Rows(NamedTuple):
 
 
 class Logits(NamedTuple):
-    start: AlignedPointer  # bfloat16, float16 or float32 [rows, positions, at least vocab_size]
+    start: Pointer  # bfloat16, float16 or float32 [rows, positions, at least vocab_size]
     row_stride: Int64
     position_stride: Int64
     column_stride: Int64  # None stands for 1, which the compiler then knows.
@@ -107,7 +107,7 @@ class Trees(NamedTuple):
 class Drafted(NamedTuple):
     """The `draft_probs` of a verification (8.2). Its first six members are those of `Logits`."""
 
-    start: AlignedPointer  # [entry_count, draft_count, at least vocab_size]
+    start: Pointer  # [entry_count, draft_count, at least vocab_size]
     row_stride: Int64
     position_stride: Int64
     column_stride: Int64

@@ -77,12 +77,11 @@ def logits_of(logits: Logits, program: Program, vocab_size: tl.tensor, ALIGNED: 
         first, end = logits.first_token.to(tl.int32), logits.end_token.to(tl.int32)
         offset -= first * stride.to(tl.int64)
         first = first // PIECE * PIECE if ALIGNED else first
+    start = logits.start + offset
     if ALIGNED:
         # These are the same numbers, in a form from which the compiler can tell that wide loads are safe.
-        offset, end = offset // PIECE * PIECE, end // PIECE * PIECE
-    return Columns(
-        logits.start + offset, stride, end if logits.first_token is None else vocab_size, first, end
-    )
+        start, end = tl.multiple_of(start, 16), end // PIECE * PIECE
+    return Columns(start, stride, end if logits.first_token is None else vocab_size, first, end)
 
 
 @triton.jit
