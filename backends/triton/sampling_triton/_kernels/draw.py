@@ -43,7 +43,7 @@ def rank_to_gather(ranking: Ranking, k: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _take_best(ranking: Ranking, filters: Filters) -> Drawn:
+def take_best(ranking: Ranking, filters: Filters) -> Drawn:
     """Take the first-ranked token. This fails if `ranking.best` is an upper bound that its chunk misses."""
     tokens, no_token = (
         first_best_chunk(ranking) * CHUNK + tl.arange(0, CHUNK),
@@ -157,7 +157,7 @@ def draw(ranking: Ranking, filters: Filters, stream: tl.tensor) -> Drawn:
     """Draw from a row that is not empty."""
     drawn = _nothing_drawn()
     if ((ranking.row.flags & GREEDY) != 0) | (ranking.best == INF):
-        drawn = _take_best(ranking, filters)
+        drawn = take_best(ranking, filters)
         # Should that have failed, a top-k of 1 finds the same token.
         filters = Filters(tl.zeros_like(filters.top_k) + 1, filters.top_p_cut, filters.log_min_p)
     elif (filters.top_k == 0) & (filters.top_p_cut == 1):

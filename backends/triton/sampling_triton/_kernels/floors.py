@@ -9,9 +9,9 @@ import triton
 import triton.language as tl
 
 from .keys import LOWEST_KEY, MINUS_INF_ORDER, from_order, to_order
-from .numerics import INF, as_float, count, count_below, midpoint
+from .numerics import INF, count, count_below, midpoint
 from .row import Row, scanned_chunks
-from .summaries import SEGMENT, THREADS, Ranking, read_bests
+from .summaries import SEGMENT, STRETCH, THREADS, Ranking, read_bests, read_stretch, stretch_places
 
 GROUPS = tl.constexpr(128)
 # Beyond this rank, too many chunks share a group with a better one, and the floor comes out too low.
@@ -26,20 +26,20 @@ def group_bests(row: Row, chunk_bests: tl.tensor) -> tl.tensor:
 
     A group takes chunks from all over the row, since a model's likely tokens crowd at low ids.
     """
+    found = tl.full((THREADS,), -INF, tl.float32)
     start, end = scanned_chunks(row)
-    if row.logits.first.dtype != tl.int1:
-        # A shard may have few chunks, which must not be paired up while there are groups to spare.
-        groups = tl.full((GROUPS,), -INF, tl.float32)
-        while start < end:
-            groups = tl.maximum(groups, as_float(tl.load(chunk_bests + start + tl.arange(0, GROUPS))))
-            start += GROUPS
-    else:
-        found = tl.full((THREADS,), -INF, tl.float32)
-        while start < end:
-            found = tl.maximum(found, tl.max(read_bests(row, chunk_bests, start), 1))
+    while start < end:
+        if row.logits.first.dtype == tl.int1:
+            bests = read_bests(row, chunk_bests, start)
             start += SEGMENT
-        groups = tl.max(tl.reshape(found, (GROUPS, THREADS // GROUPS)), 1)
-    return groups
+        else:
+            # A shard may have few chunks, so two threads that share a group take chunks that lie far apart.
+            threads = tl.arange(0, THREADS)[:, None]
+            chunks = stretch_places() + (start + threads // 2 + threads % 2 * GROUPS - threads)
+            bests = read_stretch(row, chunk_bests, chunks)
+            start += STRETCH
+        found = tl.maximum(found, tl.max(bests, 1))
+    return tl.max(tl.reshape(found, (GROUPS, THREADS // GROUPS)), 1)
 
 
 @triton.jit

@@ -6,8 +6,8 @@ import triton.language as tl
 from .keys import key_value
 from .layout import CHUNK_LIST
 from .numerics import count_bits, lowest_bit
-from .row import Row, scratch_array
-from .summaries import SEGMENT, THREADS, Ranking, may_reach, read_bests
+from .row import Row, scanned_chunks, scratch_array
+from .summaries import SEGMENT, STRETCH, THREADS, Ranking, may_reach, read_bests, read_stretch, stretch_places
 
 
 @triton.jit
@@ -49,8 +49,8 @@ def extend_list(
 def list_segment(
     row: Row, length: tl.tensor, room: tl.tensor, start: tl.tensor, wanted: tl.tensor
 ) -> tl.tensor:
-    """Add a segment's `wanted` chunks to CHUNK_LIST, as `extend_list` does."""
-    bits = tl.sum(tl.where(wanted, 1 << tl.arange(0, SEGMENT // THREADS)[None, :], 0), 1)
+    """Add a segment's or a stretch's `wanted` chunks to CHUNK_LIST, as `extend_list` does."""
+    bits = tl.sum(tl.where(wanted, 1 << tl.arange(0, wanted.shape[1])[None, :], 0), 1)
     firsts = start + tl.arange(0, THREADS)
     return extend_list(scratch_array(row, CHUNK_LIST), length, room, firsts, bits, THREADS, UNROLLED=4)
 
@@ -65,12 +65,15 @@ def list_chunks(
     """
     row = ranking.row
     length = 0
-    start = 0
-    while start < row.chunk_count:
-        bests = read_bests(row, ranking.chunk_bests, start)
+    start, end = scanned_chunks(row)
+    while start < end:
+        if row.logits.first.dtype == tl.int1:
+            bests, size = read_bests(row, ranking.chunk_bests, start), SEGMENT
+        else:
+            bests, size = read_stretch(row, ranking.chunk_bests, start + stretch_places()), STRETCH
         wanted = may_reach(bests, start, floor) if SKIPS_LOSING_TIES else bests >= key_value(floor)
         length = list_segment(row, length, room, start, wanted)
-        start += SEGMENT
+        start += size
     tl.debug_barrier()
     return length
 

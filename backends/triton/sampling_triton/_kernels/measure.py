@@ -14,6 +14,7 @@ from .weights import fixed_weight, half_gap, log_weight, rescale_chunk_weight, w
 
 # Each thread takes two chunks at a time, so that it waits for memory half as often.
 CHUNKS_PER_ROUND = tl.constexpr(2 * THREADS.value)
+FEW_CHUNKS = tl.constexpr(24)
 ROUGH_BITS = tl.constexpr(15)
 
 
@@ -70,16 +71,16 @@ def measure_chunks(
 
 @triton.jit
 def _measure_by_keys(
-    ranking: Ranking, chunk: tl.tensor, floor: tl.tensor, BY_WEIGHT: tl.constexpr
+    ranking: Ranking, chunks: tl.tensor, floor: tl.tensor, BY_WEIGHT: tl.constexpr
 ) -> tl.tensor:
-    tokens = chunk * CHUNK + tl.arange(0, CHUNK)
-    keys = read_keys(ranking.row, tokens, (tokens >= 0) & as_mask(chunk < ranking.row.chunk_count))
+    """What one token for each thread adds. CHUNK threads in a row have the same chunk, or -1."""
+    keys = read_keys(ranking.row, chunks * CHUNK + tl.arange(0, THREADS) % CHUNK, chunks >= 0)
     if BY_WEIGHT:
         log_weights = log_weight(key_value(keys), ranking.best, ranking.scale)
         amounts = fixed_weight(tl.where(keys >= floor, log_weights, -INF))
     else:
         amounts = (keys >= floor).to(tl.int64)
-    return tl.sum(amounts)
+    return amounts
 
 
 @triton.jit(noinline=True)
@@ -92,19 +93,26 @@ def measure(
     than 2^-ROUGH_BITS of itself, and the row may not have UPPER_BOUNDS.
 
     Logits equal to the floor's reach it in the chunks before that of the floor's token, and not in those
-    after it. So only that one chunk needs keys, and all others can be compared as floats.
+    after it. So only that one chunk needs keys, and all others can be compared as floats. If few chunks
+    count at all, it is quicker to take them all by their keys.
     """
-    row = ranking.row
-    floor_chunk = key_token(floor) >> 5
-    in_floor_chunk = _measure_by_keys(ranking, floor_chunk, floor, BY_WEIGHT)
+    row, floor_chunk, teams = ranking.row, key_token(floor) >> 5, tl.arange(0, THREADS) // CHUNK
     first = row.logits.first.to(tl.int32) // CHUNK
-    length, is_listed = tl.cdiv(row.logits.end, CHUNK) - first, tl.zeros((), tl.int1)
-    if length > CHUNKS_PER_ROUND:
-        # If more than half of the chunks count, reading all of them in order is quicker than following a list.
-        tl.debug_barrier()
-        listed = list_chunks(ranking, floor, length // 2, SKIPS_LOSING_TIES=True)
-        is_listed = as_mask(listed <= length // 2)
-        length = tl.where(is_listed, listed, length)
+    length = tl.cdiv(row.logits.end, CHUNK) - first
+    tl.debug_barrier()
+    # If more than half of the chunks count, reading all of them in order is quicker than following a list.
+    room = tl.maximum(length // 2, FEW_CHUNKS)
+    listed = list_chunks(ranking, floor, room, SKIPS_LOSING_TIES=True)
+    is_listed, are_few = as_mask(listed <= room), as_mask(listed <= FEW_CHUNKS)
+    by_keys, start = tl.zeros((THREADS,), tl.int64), 0
+    while tl.where(are_few, listed, 1) > start:
+        only_the_floors = tl.where((teams == 0) & as_mask(floor_chunk < row.chunk_count), floor_chunk, -1)
+        chunks = tl.where(
+            are_few, listed_chunks(row, start + teams, tl.where(are_few, listed, 0)), only_the_floors
+        )
+        by_keys += _measure_by_keys(ranking, chunks, floor, BY_WEIGHT)
+        start += THREADS // CHUNK
+    length = tl.where(are_few, 0, tl.where(is_listed, listed, length))
     totals, start = tl.zeros((CHUNKS_PER_ROUND,), tl.int64), 0
     while length > start:
         places = start + tl.arange(0, CHUNKS_PER_ROUND)
@@ -119,4 +127,7 @@ def measure(
         else:
             totals += measure_chunks(ranking, chunks, least, least, BY_WEIGHT, IN_CHUNKS=False).to(tl.int64)
         start += CHUNKS_PER_ROUND
-    return tl.sum(totals) + in_floor_chunk
+    total = tl.sum(by_keys)
+    if length > 0:
+        total += tl.sum(totals)
+    return total

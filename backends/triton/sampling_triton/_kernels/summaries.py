@@ -8,13 +8,15 @@ import triton.language as tl
 from .keys import MINUS_INF_ORDER, from_order, key_token, least_logit_reaching
 from .layout import BLOCK_CHUNKS, BLOCK_NAN, MAX_BLOCKS
 from .numerics import MINUS_INF_BITS, as_float
-from .row import Row, is_scanned
+from .row import Row, is_scanned, scanned_chunks
 from .weights import log_weight, rescale_block_weight
 
 THREADS = tl.constexpr(256)  # in a program of `finish`
 WARP = tl.constexpr(32)
 # The summaries of a *segment* of chunks are read at once. Up to a vocabulary of 131,072, that is all of them.
 SEGMENT = tl.constexpr(4096)
+# Where speed counts, a shard reads a *stretch* at once instead, from its own first block on.
+STRETCH = tl.constexpr(1024)
 
 
 class Ranking(NamedTuple):
@@ -63,13 +65,26 @@ def read_bests(row: Row, chunk_bests: tl.tensor, start: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def stretch_places() -> tl.tensor:
+    """As `segment_places`."""
+    return tl.arange(0, THREADS)[:, None] + tl.arange(0, STRETCH // THREADS)[None, :] * THREADS
+
+
+@triton.jit
+def read_stretch(row: Row, words: tl.tensor, chunks: tl.tensor) -> tl.tensor:
+    """Floats, with -inf past the last chunk that was scanned."""
+    return as_float(tl.load(words + chunks, mask=chunks < scanned_chunks(row)[1], other=MINUS_INF_BITS))
+
+
+@triton.jit
 def may_reach(bests: tl.tensor, start: tl.tensor, floor: tl.tensor) -> tl.tensor:
-    """Which chunks of a segment may hold a token that reaches `floor`.
+    """Which chunks of a segment or a stretch may hold a token that reaches `floor`.
 
     A logit equal to the floor's will do only up to the chunk of the floor's own token, since later ids lose.
     """
     last_with_ties = (key_token(floor) >> 5) - start - tl.arange(0, THREADS)[:, None]
-    return bests >= least_logit_reaching(floor, _thread_offsets() <= last_with_ties)
+    offsets = tl.arange(0, bests.shape[1])[None, :] * THREADS
+    return bests >= least_logit_reaching(floor, offsets <= last_with_ties)
 
 
 @triton.jit

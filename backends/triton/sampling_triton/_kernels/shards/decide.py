@@ -7,8 +7,8 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from ..arguments import Bitmask, Logits, Messages, Outputs, Pending, Rows, Scratch, Slots, Trees
 from ..batch import slot_of
 from ..filters import Filters, load_filters, top_p_limit
-from ..keys import HIGHEST_KEY, LOWEST_KEY, key_token, key_value
-from ..layout import FEW, IDLE, LOGPROBS, NAN
+from ..keys import HIGHEST_KEY, LOWEST_KEY, NO_KEY, key_token, key_value
+from ..layout import IDLE, LOGPROBS, NAN
 from ..logprobs import (
     PAGE,
     Listing,
@@ -26,14 +26,13 @@ from ..row import Row
 from ..summaries import Ranking
 from ..turn import find_program, hand_back, hand_back_nothing
 from ..weights import fixed_weight, log_weight
-from .edges import find_edges, total_weight
-from .first_keys import merge_first_keys
+from .edges import all_edges, total_weight
+from .first_keys import Lists, merge_first_keys
 from .layout import (
     COUNTS_BEFORE,
     FINALISTS,
     HAS_NOTHING,
     KEPT_TOTAL,
-    RAW_BESTS,
     RAW_TOTAL,
     ROOM,
     TOP_COUNT,
@@ -78,10 +77,12 @@ def write_top(
         received_offers(messages),
     )
     written, high, weight = tl.zeros_like(top_n), tl.full((), HIGHEST_KEY, tl.int64), tl.zeros((), tl.int64)
+    lists = Lists(messages.top_start, messages.offer_size - messages.top_start, TOP_COUNT, standing)
     while written < top_n:
         wanted = tl.minimum(top_n - written, PAGE)
-        keys = merge_first_keys(ranking.row, offers, TOP_COUNT, messages.top_start, standing, wanted, high)
-        is_listed, places = keys >= listing.floor, written + tl.arange(0, FEW)
+        listed, length = merge_first_keys(ranking.row, offers, lists, wanted, high)
+        keys = tl.load(listed + tl.arange(0, PAGE), mask=tl.arange(0, PAGE) < length, other=NO_KEY)
+        is_listed, places = keys >= listing.floor, written + tl.arange(0, PAGE)
         if weight_limit < NO_LIMIT:
             weights = fixed_weight(
                 tl.where(is_listed, log_weight(key_value(keys), ranking.best, ranking.scale), -INF)
@@ -127,11 +128,20 @@ def _report_raw(
     RANKS: tl.constexpr,
 ) -> None:
     ranking, standing = shared_raw_ranking(raw_row, messages, RANKS), tl.full((), HAS_NOTHING, tl.int32)
-    edges = find_edges(raw_row, messages, RAW_BESTS, standing, RANKS)
+    edges = all_edges(raw_row, messages, RAW_TOTAL, RANKS)
     log_total = log_of_weight(total_weight(received_sums(messages), RAW_TOTAL, edges, ranking))
     listing = Listing(raw_key_of(key, messages), top_n, tl.full((), LOWEST_KEY, tl.int64), log_total)
     write_drawn(report, ranking, listing, rank)
     write_top(report, ranking, listing, tl.full((), NO_LIMIT, tl.int64), messages, standing)
+
+
+@triton.jit
+def _wait_and_clear(report: Report, outputs: Outputs, OVERLAPS: tl.constexpr) -> None:
+    """The result may lie where a message did that an earlier launch still uses, so even clearing it waits."""
+    if OVERLAPS:
+        gdc_wait()
+    if outputs.has_reports != 0:
+        clear_report(report)
 
 
 @triton.jit
@@ -161,17 +171,14 @@ def decide(
         notes_of(messages),
         report_of(outputs, program.number),
     )
-    if OVERLAPS:
-        # The result may lie where a message did that an earlier launch still reads, so even clearing it waits.
-        gdc_wait()
-    if outputs.has_reports != 0:
-        clear_report(report)
     if slot_number >= 0:
         row, raw_row = open_shard(
             program, slot_number, logits, raw, bitmask, pending, scratch, slots, ALIGNED, SPECULATES
         )
-        choice, top_n, end = load_choice(notes), tl.load(row.slot + LOGPROBS), load_end(row.slot)
-        filters, token = unsettled(row, load_filters(row.slot), choice.best), tl.zeros((), tl.int32)
+        given_filters, top_n, end = load_filters(row.slot), tl.load(row.slot + LOGPROBS), load_end(row.slot)
+        _wait_and_clear(report, outputs, OVERLAPS)
+        choice, token = load_choice(notes), tl.zeros((), tl.int32)
+        filters = unsettled(row, given_filters, choice.best)
         if choice.status <= NAN:
             ranking, limit = ranking_after_offer(row, choice.best, messages), tl.full((), NO_LIMIT, tl.int64)
             if filters.top_p_cut < 1:
@@ -221,4 +228,5 @@ def decide(
             False,
         )
     else:
+        _wait_and_clear(report, outputs, OVERLAPS)
         hand_back_nothing(outputs, program, result_row, pending, IDLE, SPECULATES)

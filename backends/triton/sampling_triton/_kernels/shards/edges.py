@@ -1,10 +1,10 @@
 """Adds up a whole row's weight over shards, to the very bits of `row_weight`.
 
-That sum is rounded for each chunk and for each block, against their best logits. A shard's *edges* are its first
-and its last chunk, and the blocks around them, which it may share with its neighbours. It offers its best logit
-in each. Once it knows their true ones, it sends five integers: the weight of its other blocks against the row's
-best, that of its part of each edge chunk, and that of its other chunks in each edge block. Parts that belong
-together are then added, and rounded just where one sampler rounds.
+That sum is rounded for each chunk and for each block, against their best logits. A shard's *edges* are its
+first and its last chunk, and the blocks around them, which it may share with its neighbours. It offers its
+best logit in each. Once it knows their true ones, it sends those back with five integers: the weight of its
+part of each edge chunk, that of its other chunks in each edge block, and that of its other blocks. Parts that
+belong together are then added, and rounded just where one sampler rounds.
 """
 
 from typing import NamedTuple
@@ -16,22 +16,27 @@ from ..arguments import Messages
 from ..keys import MINUS_INF_ORDER, from_order, to_order
 from ..layout import BLOCK_CHUNKS, CHUNK
 from ..measure import measure_chunks
-from ..numerics import FLOAT_MAX, INF, MINUS_INF_BITS, as_float
+from ..numerics import FLOAT_MAX, MINUS_INF_BITS, as_float
 from ..reduce import weights_in_block
 from ..row import Columns, Row
 from ..summaries import Ranking, row_weight
 from ..weights import log_weight, rescale_block_weight
-from .messages import Received, counts, read, received_offers
+from .layout import STANDING
+from .messages import Received, read, read_counted, received_offers, received_sums
 
+BLOCK_SHIFT = tl.constexpr(BLOCK_CHUNKS.value.bit_length() - 1)
 # Where the first edge's word lies, among the BESTS of an offer and in a TOTAL. The last edge's follows it.
 OF_CHUNKS = tl.constexpr(1)
 OF_BLOCKS = tl.constexpr(3)
+TRUE_BESTS = tl.constexpr(4)  # In a TOTAL, each edge's true best logit lies this far after its weight.
 
 
 class Edges(NamedTuple):
     """Each member is `[2 * RANKS]`, with the first and the last edge of every shard."""
 
     chunks: tl.tensor
+    previous_chunks: tl.tensor  # those of the entry before, or -1
+    next_chunks: tl.tensor
     chunk_bests: tl.tensor
     block_bests: tl.tensor
 
@@ -61,54 +66,49 @@ def offer_bests(target: tl.tensor, ranking: Ranking, BLOCK_BESTS: tl.constexpr) 
 
 
 @triton.jit
-def _highest_among_equal(names: tl.tensor, orders: tl.tensor) -> tl.tensor:
-    return from_order(tl.max(tl.where(names[:, None] == names[None, :], orders[None, :], MINUS_INF_ORDER), 1))
+def _chunks_at(entries: tl.tensor, row: Row, messages: Messages) -> tl.tensor:
+    """Entry 2 r is the first edge of shard r, and the next its last. Other entries give -1."""
+    shards, width = entries >> 1, messages.shard_width
+    chunks = tl.minimum(shards * width + (entries & 1) * (width - 1), row.logits.length - 1) // CHUNK
+    return tl.where((shards >= 0) & (shards < messages.shard_count), chunks, -1)
 
 
 @triton.jit
-def _sum_among_equal(names: tl.tensor, amounts: tl.tensor) -> tl.tensor:
-    """The sum for each name at its first place, and 0 at its later ones."""
-    places, is_same = tl.arange(0, names.shape[0]), names[:, None] == names[None, :]
-    is_first = tl.min(tl.where(is_same, places[None, :], names.shape[0]), 1) == places
-    return tl.where(is_first, tl.sum(tl.where(is_same, amounts[None, :], 0), 1), 0)
+def _true_best(target: tl.tensor, names: tl.tensor, orders: tl.tensor, name: tl.tensor) -> tl.tensor:
+    """The best logit that any shard has offered for one chunk or block, which is also stored."""
+    order = tl.max(tl.where(names == name, orders, MINUS_INF_ORDER))
+    tl.store(target + TRUE_BESTS, order)
+    return from_order(order)
 
 
 @triton.jit
-def find_edges(
-    row: Row, messages: Messages, WORD: tl.constexpr, standing: tl.tensor, RANKS: tl.constexpr
-) -> Edges:
-    """WORD is BESTS or RAW_BESTS."""
+def own_edges(
+    target: tl.tensor,  # the TOTAL that is to be sent
+    ranking: Ranking,
+    messages: Messages,
+    WORD: tl.constexpr,  # BESTS or RAW_BESTS
+    standing: tl.tensor,
+    RANKS: tl.constexpr,
+) -> OwnEdges:
     offers, entries = received_offers(messages), tl.arange(0, 2 * RANKS)
-    shards, sides, width = entries // 2, entries % 2, messages.shard_width
-    chunks = tl.minimum(shards * width + sides * (width - 1), row.logits.length - 1) // CHUNK
-    does_count = counts(offers, shards, standing)
-    in_chunks = read(offers, shards, sides + WORD + OF_CHUNKS, does_count, MINUS_INF_ORDER).to(tl.int32)
-    in_blocks = read(offers, shards, sides + WORD + OF_BLOCKS, does_count, MINUS_INF_ORDER).to(tl.int32)
-    return Edges(
-        chunks,
-        _highest_among_equal(chunks, in_chunks),
-        _highest_among_equal(chunks // BLOCK_CHUNKS, in_blocks),
-    )
-
-
-@triton.jit
-def _at(values: tl.tensor, place: tl.tensor) -> tl.tensor:
-    return tl.max(tl.where(tl.arange(0, values.shape[0]) == place, values, -INF))
-
-
-@triton.jit
-def own_edges(ranking: Ranking, edges: Edges, rank: tl.tensor) -> OwnEdges:
+    names, words = _chunks_at(entries, ranking.row, messages), entries % 2 + WORD
+    in_chunks = read_counted(offers, entries // 2, words + OF_CHUNKS, standing, MINUS_INF_ORDER)
+    in_blocks = read_counted(offers, entries // 2, words + OF_BLOCKS, standing, MINUS_INF_ORDER)
     first, last = _edge_chunks(ranking.row.logits)
     places = tl.arange(0, 2 * BLOCK_CHUNKS)
     sides, first_block, last_block = places // BLOCK_CHUNKS, first // BLOCK_CHUNKS, last // BLOCK_CHUNKS
     chunks = tl.where(sides == 0, first_block, last_block) * BLOCK_CHUNKS + places % BLOCK_CHUNKS
     is_own = (chunks >= first) & (chunks <= last) & (sides <= last_block - first_block)
     bests = as_float(tl.load(ranking.chunk_bests + chunks, mask=is_own, other=MINUS_INF_BITS))
-    bests = tl.where(chunks == last, _at(edges.chunk_bests, 2 * rank + 1), bests)
-    bests = tl.where(chunks == first, _at(edges.chunk_bests, 2 * rank), bests)
-    block_bests = tl.where(sides == 0, _at(edges.block_bests, 2 * rank), _at(edges.block_bests, 2 * rank + 1))
-    words = tl.where(chunks == first, OF_CHUNKS, tl.where(chunks == last, OF_CHUNKS + 1, sides + OF_BLOCKS))
-    return OwnEdges(tl.where(is_own, chunks, -1), bests, block_bests, words)
+    bests = tl.where(chunks == last, _true_best(target + OF_CHUNKS + 1, names, in_chunks, last), bests)
+    bests = tl.where(chunks == first, _true_best(target + OF_CHUNKS, names, in_chunks, first), bests)
+    block_bests = tl.where(
+        sides == 0,
+        _true_best(target + OF_BLOCKS, names // BLOCK_CHUNKS, in_blocks, first_block),
+        _true_best(target + OF_BLOCKS + 1, names // BLOCK_CHUNKS, in_blocks, last_block),
+    )
+    targets = tl.where(chunks == first, OF_CHUNKS, tl.where(chunks == last, OF_CHUNKS + 1, sides + OF_BLOCKS))
+    return OwnEdges(tl.where(is_own, chunks, -1), bests, block_bests, targets)
 
 
 @triton.jit
@@ -133,10 +133,14 @@ def send_total(
     target: tl.tensor, own: OwnEdges, inner: tl.tensor, in_chunks: tl.tensor, in_blocks: tl.tensor
 ) -> None:
     """`in_chunks` are the amounts of the chunks of `own`, and `in_blocks` the same against their blocks' bests."""
-    amounts = tl.where(own.chunks < 0, 0, tl.where(own.words < OF_BLOCKS, in_chunks.to(tl.int64), in_blocks))
-    words = tl.arange(0, 4) + OF_CHUNKS
+    is_edge, is_other = (
+        (own.chunks >= 0) & (own.words < OF_BLOCKS),
+        (own.chunks >= 0) & (own.words >= OF_BLOCKS),
+    )
+    of_blocks = tl.sum(tl.reshape(tl.where(is_other, in_blocks, 0), (2, BLOCK_CHUNKS)), 1)
     tl.store(target, inner)
-    tl.store(target + words, tl.sum(tl.where(own.words[:, None] == words[None, :], amounts[:, None], 0), 0))
+    tl.store(target + own.words, in_chunks, mask=is_edge)
+    tl.store(target + OF_BLOCKS + tl.arange(0, 2), of_blocks)
 
 
 @triton.jit(noinline=True)
@@ -149,30 +153,60 @@ def send_weight(
     standing: tl.tensor,
     RANKS: tl.constexpr,
 ) -> None:
-    own = own_edges(ranking, find_edges(ranking.row, messages, WORD, standing, RANKS), messages.rank)
-    least = tl.full(own.chunks.shape, -FLOAT_MAX, tl.float32)
-    weights = measure_chunks(ranking, own.chunks, least, own.bests, BY_WEIGHT=True, IN_CHUNKS=True)
-    in_blocks = weights_in_block(weights, own.bests, own.block_bests, ranking.scale)
-    send_total(target, own, row_weight(inner_blocks(ranking), BLOCK_BESTS), weights, in_blocks)
+    """`target` is all 0. A shard that does not count still sends the true bests."""
+    own = own_edges(target, ranking, messages, WORD, standing, RANKS)
+    if read(received_offers(messages), messages.rank, STANDING, True, 0) >= standing:
+        least = tl.full(own.chunks.shape, -FLOAT_MAX, tl.float32)
+        weights = measure_chunks(ranking, own.chunks, least, own.bests, BY_WEIGHT=True, IN_CHUNKS=True)
+        in_blocks = weights_in_block(weights, own.bests, own.block_bests, ranking.scale)
+        send_total(target, own, row_weight(inner_blocks(ranking), BLOCK_BESTS), weights, in_blocks)
 
 
 @triton.jit
-def _read_parts(sums: Received, word: tl.tensor, edges: Edges) -> tl.tensor:
-    entries = tl.arange(0, edges.chunks.shape[0])
-    return read(sums, entries // 2, entries % 2 + word, True, 0)
+def _read_parts(sums: Received, WORD: tl.constexpr, entries: tl.tensor) -> tl.tensor:
+    return read(sums, entries // 2, entries % 2 + WORD, True, 0)
+
+
+@triton.jit
+def all_edges(row: Row, messages: Messages, WORD: tl.constexpr, RANKS: tl.constexpr) -> Edges:
+    """WORD is TOTAL or RAW_TOTAL, here and below."""
+    sums, entries = received_sums(messages), tl.arange(0, 2 * RANKS)
+    return Edges(
+        _chunks_at(entries, row, messages),
+        _chunks_at(entries - 1, row, messages),
+        _chunks_at(entries + 1, row, messages),
+        from_order(_read_parts(sums, WORD + OF_CHUNKS + TRUE_BESTS, entries).to(tl.int32)),
+        from_order(_read_parts(sums, WORD + OF_BLOCKS + TRUE_BESTS, entries).to(tl.int32)),
+    )
+
+
+@triton.jit
+def _higher(first: tl.tensor, second: tl.tensor) -> tl.tensor:
+    return tl.maximum(first, second)
+
+
+@triton.jit
+def _join(parts: tl.tensor, edges: Edges, SHIFT: tl.constexpr) -> tl.tensor:
+    """Add up the parts whose chunks agree after this shift. The sum takes the last one's place, and 0 the others'."""
+    names, running = edges.chunks >> SHIFT, tl.cumsum(parts, 0)
+    before = tl.associative_scan(
+        tl.where(names != edges.previous_chunks >> SHIFT, running - parts, 0), 0, _higher
+    )
+    return tl.where(names != edges.next_chunks >> SHIFT, running - before, 0)
 
 
 @triton.jit
 def join_chunks(sums: Received, WORD: tl.constexpr, edges: Edges) -> tl.tensor:
     """The amount of each edge chunk, once."""
-    return _sum_among_equal(edges.chunks, _read_parts(sums, WORD + OF_CHUNKS, edges)).to(tl.int32)
+    entries = tl.arange(0, edges.chunks.shape[0])
+    return _join(_read_parts(sums, WORD + OF_CHUNKS, entries), edges, 0).to(tl.int32)
 
 
 @triton.jit
 def join_blocks(sums: Received, WORD: tl.constexpr, edges: Edges, of_edge_chunks: tl.tensor) -> tl.tensor:
     """The amount of each edge block, once, in float32 as a scan would have stored it."""
-    parts = _read_parts(sums, WORD + OF_BLOCKS, edges) + of_edge_chunks
-    return _sum_among_equal(edges.chunks // BLOCK_CHUNKS, parts).to(tl.float32)
+    parts = _read_parts(sums, WORD + OF_BLOCKS, tl.arange(0, edges.chunks.shape[0])) + of_edge_chunks
+    return _join(parts, edges, BLOCK_SHIFT).to(tl.float32)
 
 
 @triton.jit
@@ -188,7 +222,6 @@ def block_weights(sums: Received, WORD: tl.constexpr, edges: Edges, scale: tl.te
 
 @triton.jit
 def total_weight(sums: Received, WORD: tl.constexpr, edges: Edges, ranking: Ranking) -> tl.tensor:
-    """WORD is TOTAL or RAW_TOTAL."""
     log_weights = log_weight(edges.block_bests, ranking.best, ranking.scale)
     of_edges = rescale_block_weight(block_weights(sums, WORD, edges, ranking.scale), log_weights)
     return tl.sum(of_edges) + join_inner(sums, WORD, edges)

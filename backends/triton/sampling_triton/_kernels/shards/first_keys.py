@@ -1,5 +1,7 @@
 """Lists a ranking's first keys in order: those of one shard, and those of all shards' lists together."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
@@ -13,10 +15,19 @@ from ..logprobs import PAGE
 from ..numerics import INF, count
 from ..row import Row
 from ..summaries import Ranking
-from .messages import Received, counts, read
+from .messages import Received, read, read_counted
 
 # Gathering a few tokens costs no less than gathering this many, and penalties may push the first ones down.
 LEAST_RANK = tl.constexpr(24)
+
+
+class Lists(NamedTuple):
+    """Where each offer has a list of keys."""
+
+    start: tl.tensor
+    room: tl.tensor
+    count_word: tl.tensor
+    standing: tl.tensor  # the least with which a shard's list counts
 
 
 @triton.jit
@@ -64,31 +75,22 @@ def write_first_keys(target: tl.tensor, ranking: Ranking, wanted: tl.tensor) -> 
 
 @triton.jit
 def read_listed(
-    offers: Received,
-    COUNT: tl.constexpr,
-    start: tl.tensor,
-    standing: tl.tensor,
-    entries: tl.tensor,
-    mask: tl.tensor,
+    offers: Received, lists: Lists, shards: tl.tensor, places: tl.tensor, mask: tl.tensor
 ) -> tl.tensor:
-    """Keys from the list at `start` in the offers. Entries take each shard's first key, then each one's second."""
-    shards, places = entries % offers.shard_count, entries // offers.shard_count
-    shards = tl.where(mask, shards, 0)
-    is_there = mask & counts(offers, shards, standing) & (places < read(offers, shards, COUNT, True, 0))
-    return read(offers, shards, places + start, is_there, NO_KEY)
+    """The keys at these places of these shards' lists, or NO_KEY."""
+    keys = read(offers, shards, places + lists.start, mask & (places < lists.room), NO_KEY)
+    return tl.where(places < read_counted(offers, shards, lists.count_word, lists.standing, 0), keys, NO_KEY)
 
 
 @triton.jit
 def merge_first_keys(
     row: Row,
     offers: Received,
-    COUNT: tl.constexpr,
-    start: tl.tensor,
-    standing: tl.tensor,
+    lists: Lists,
     wanted: tl.tensor,  # up to PAGE
     high: tl.tensor,
-) -> tl.tensor:
-    """The first keys up to `high` of the shards' ordered lists, as `[FEW]` with NO_KEY at the end.
+) -> tuple[tl.tensor, tl.tensor]:
+    """Find the first keys up to `high` of the shards' ordered lists. Returns a pointer to them, and their number.
 
     The keys found so far stay among the row's candidates, and a page of entries at a time competes with them.
     That ends once every shard has been seen to offer nothing better than the last one wanted.
@@ -98,7 +100,9 @@ def merge_first_keys(
     first_entry, end_entry = tl.zeros((), tl.int32), offers.shard_count.to(tl.int32)
     while first_entry < end_entry:
         entries, is_new = first_entry + places - length, (places >= length) & (places < length + PAGE)
-        new = read_listed(offers, COUNT, start, standing, entries, is_new)
+        # The entries are each shard's first key, then each one's second, and so on.
+        entries = tl.where(is_new, entries, 0)
+        new = read_listed(offers, lists, entries % offers.shard_count, entries // offers.shard_count, is_new)
         last_reaching = tl.max(tl.where(new >= floor, entries, -1))
         if last_reaching >= 0:
             end_entry = last_reaching + offers.shard_count + 1
@@ -113,4 +117,4 @@ def merge_first_keys(
             keys = tl.load(candidates(row) + FEW + places, mask=places < length, other=NO_KEY)
             floor = tl.load(candidates(row) + FEW + wanted - 1, mask=length == wanted, other=LOWEST_KEY)
         first_entry += PAGE
-    return keys
+    return candidates(row) + FEW, length

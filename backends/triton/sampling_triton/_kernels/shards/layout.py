@@ -27,9 +27,9 @@ OFFERED_RAW = tl.constexpr(OFFERED.value + ROOM.value)  # their keys in the raw 
 OFFER_TOP = tl.constexpr(OFFERED_RAW.value + ROOM.value)
 
 # The sums. `score` has its surprise in place of RAW_TOTAL, and a count for each token from COUNTS_BEFORE on.
-TOTAL = tl.constexpr(0)  # five words: see edges.py
-RAW_TOTAL = tl.constexpr(5)
-COUNTS_BEFORE = tl.constexpr(10)  # for each finalist, with the count in the raw ranking in the high half
+TOTAL = tl.constexpr(0)  # nine words: see edges.py
+RAW_TOTAL = tl.constexpr(9)
+COUNTS_BEFORE = tl.constexpr(18)  # for each finalist, with the count in the raw ranking in the high half
 WEIGHTS_BEFORE = tl.constexpr(COUNTS_BEFORE.value + ROOM.value)
 SUMS_SIZE = tl.constexpr(WEIGHTS_BEFORE.value + ROOM.value)
 

@@ -72,19 +72,21 @@ def read_each(sent: Received, WORD: tl.constexpr, RANKS: tl.constexpr) -> tl.ten
 @triton.jit
 def least_standing(offers: Received, RANKS: tl.constexpr) -> tl.tensor:
     """That with which a shard counts for the adjusted row. Every shard counts for the raw row."""
-    return tl.max(read_each(offers, STANDING, RANKS)).to(tl.int32)
+    return tl.max(read_each(offers, STANDING, RANKS).to(tl.int32))
 
 
 @triton.jit
-def counts(offers: Received, shards: tl.tensor, standing: tl.tensor) -> tl.tensor:
-    return read(offers, shards, STANDING, True, -1) >= standing
+def read_counted(
+    offers: Received, shards: tl.tensor, words: tl.tensor, standing: tl.tensor, other: tl.constexpr
+) -> tl.tensor:
+    """Small words as int32, with `other` for a shard that does not count. The two loads travel together."""
+    counts = read(offers, shards, STANDING, True, -1).to(tl.int32) >= standing
+    return tl.where(counts, read(offers, shards, words, True, 0).to(tl.int32), other)
 
 
 @triton.jit
 def best_offered(offers: Received, WORD: tl.constexpr, standing: tl.tensor, RANKS: tl.constexpr) -> tl.tensor:
-    shards = tl.arange(0, RANKS)
-    orders = read(offers, shards, WORD, counts(offers, shards, standing), MINUS_INF_ORDER)
-    return from_order(tl.max(orders).to(tl.int32))
+    return from_order(tl.max(read_counted(offers, tl.arange(0, RANKS), WORD, standing, MINUS_INF_ORDER)))
 
 
 @triton.jit

@@ -7,6 +7,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from ..adjust import read_keys
 from ..arguments import Bitmask, Logits, Messages, Pending, Rows, Scratch, Slots, Trees
 from ..batch import slot_of
+from ..draw import take_best
 from ..filters import Filters, apply_min_p, load_filters
 from ..keys import LOWEST_KEY, key_token, make_key, to_order
 from ..layout import BLOCK_BEST, LOGPROBS, RAW_BLOCK_BEST, SCALE, SCAN_RAW, SCAN_WEIGHTS
@@ -43,9 +44,17 @@ from .staircase import write_staircase
 def _write_candidates(target: tl.tensor, ranking: Ranking, filters: Filters, stream: tl.tensor) -> tl.tensor:
     """Returns their number."""
     if is_short(ranking.row, filters, ranking.best):
-        offered = write_first_keys(
-            target, ranking, tl.where(takes_first(ranking.row, ranking.best), 1, filters.top_k)
+        wanted, token = (
+            tl.where(takes_first(ranking.row, ranking.best), 1, filters.top_k),
+            tl.full((), -1, tl.int32),
         )
+        if wanted == 1:
+            token = take_best(ranking, filters).token
+        if token >= 0:
+            tl.store(target, make_key(ranking.best, token))
+            offered = wanted
+        else:
+            offered = write_first_keys(target, ranking, wanted)
     else:
         # The row's best logit is no lower than the shard's, so neither is its floor of min-p.
         floor = apply_min_p(ranking, filters, ranking.best, tl.full((), LOWEST_KEY, tl.int64))[0]

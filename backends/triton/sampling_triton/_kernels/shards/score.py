@@ -29,8 +29,8 @@ from ..summaries import Ranking, best_of_blocks, row_weight
 from .decide import NO_LIMIT, sum_over_shards, write_top
 from .edges import (
     Edges,
+    all_edges,
     block_weights,
-    find_edges,
     inner_blocks,
     join_blocks,
     join_chunks,
@@ -128,8 +128,10 @@ def settle_scored(
         own_message(messages.sums, messages.sums_size),
         _shared_ranking(row, scored, program, messages, RANKS),
     )
+    tl.store(message + tl.arange(0, 32), 0, mask=tl.arange(0, 32) < COUNTS_BEFORE)
+    tl.debug_barrier()
     own, inner = (
-        own_edges(ranking, find_edges(row, messages, BESTS, HAS_NOTHING, RANKS), messages.rank),
+        own_edges(message + TOTAL, ranking, messages, BESTS, HAS_NOTHING, RANKS),
         inner_blocks(ranking),
     )
     tokens = own.chunks[:, None, None] * CHUNK + lanes_in_pieces()
@@ -166,7 +168,7 @@ def decide_scored(
     program, row = open_scored_row(logits, bitmask, scratch, slots, ALIGNED)
     ranking, sums = _shared_ranking(row, scored, program, messages, RANKS), received_sums(messages)
     edges, has_nan = (
-        find_edges(row, messages, BESTS, HAS_NOTHING, RANKS),
+        all_edges(row, messages, TOTAL, RANKS),
         tl.max(read_each(received_offers(messages), HAS_NAN, RANKS)) != 0,
     )
     total, start = total_weight(sums, TOTAL, edges, ranking), 0

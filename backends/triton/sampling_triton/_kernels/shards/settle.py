@@ -18,7 +18,7 @@ from ..row import Row, scratch_array
 from ..summaries import Ranking
 from ..turn import find_program
 from .choose import choose
-from .edges import find_edges, send_weight, total_weight
+from .edges import all_edges, send_weight, total_weight
 from .layout import (
     BESTS,
     COUNTS_BEFORE,
@@ -31,13 +31,13 @@ from .layout import (
     RAW_BESTS,
     RAW_TOTAL,
     ROOM,
+    STANDING,
     TOTAL,
     WEIGHTS_BEFORE,
 )
 from .messages import (
     Choice,
     best_offered,
-    counts,
     least_standing,
     load_choice,
     notes_of,
@@ -75,8 +75,7 @@ def summed_total(ranking: Ranking, messages: Messages, RANKS: tl.constexpr) -> t
     """What the shards have sent as their TOTAL."""
     sums = received_sums(messages)
     if (ranking.row.flags & SCAN_WEIGHTS) != 0:
-        standing = least_standing(received_offers(messages), RANKS)
-        total = total_weight(sums, TOTAL, find_edges(ranking.row, messages, BESTS, standing, RANKS), ranking)
+        total = total_weight(sums, TOTAL, all_edges(ranking.row, messages, TOTAL, RANKS), ranking)
     else:
         total = tl.sum(read_each(sums, TOTAL, RANKS))
     return total
@@ -95,7 +94,7 @@ def _send_adjusted_sums(
     """`filters` are those that are still unsettled, and `reports` says that the row has processed logprobs."""
     notes, has_top_k, has_top_p = notes_of(messages), filters.top_k > 0, filters.top_p_cut < 1
     own_floor = tl.load(notes + OWN_FLOOR)
-    if (has_top_p | reports) & (own_floor < HIGHEST_KEY):
+    if has_top_p | reports:
         if (ranking.row.flags & SCAN_WEIGHTS) != 0:
             standing = least_standing(received_offers(messages), RANKS)
             send_weight(message + TOTAL, ranking, BLOCK_BEST, messages, BESTS, standing, RANKS)
@@ -173,7 +172,8 @@ def settle(
             offered = ranking_after_offer(row, best_offered(offers, BESTS, standing, RANKS), messages)
             store_choice(notes, choose(notes + FINALISTS, offers, standing, offered, filters, stream, RANKS))
             tl.store(
-                notes + OWN_FLOOR, tl.where(counts(offers, messages.rank, standing), LOWEST_KEY, HIGHEST_KEY)
+                notes + OWN_FLOOR,
+                tl.where(read(offers, messages.rank, STANDING, True, 0) >= standing, LOWEST_KEY, HIGHEST_KEY),
             )
             tl.debug_barrier()
         if stages.adds_up != 0:

@@ -9,18 +9,16 @@ import triton.language as tl
 
 from ..adjust import read_tokens
 from ..gather import candidates
-from ..keys import NO_KEY, key_token, key_value, make_key
+from ..keys import NO_KEY, from_order, key_order, make_key
 from ..layout import CHUNK, CHUNK_SCORE_BOUND, FEW, FEW_LOGITS, UNFILTERED
 from ..noise import noise
-from ..numerics import INF, MINUS_INF_BITS, as_float, count
+from ..numerics import INT32_MIN, MINUS_INF_BITS, as_float, count
 from ..race import BOUND_OFFSET, highest_in_team
 from ..row import Row, scanned_chunks, scratch_array
-from ..summaries import THREADS, Ranking
+from ..summaries import STRETCH, THREADS, Ranking, read_stretch, stretch_places
 from ..weights import half_gap, log_weight
 from .layout import MARGIN, ROOM
 
-# This many chunks are searched at a time.
-STRETCH = tl.constexpr(1024)
 # The shard's first token has a higher score than this, whatever its noise.
 LEAST_SCORE = tl.constexpr(-3.5)
 # While they are found, the steps' keys lie among the row's candidates, and their scores here.
@@ -31,6 +29,12 @@ SCORES = FEW_LOGITS
 def _as_compared(row: Row, keys: tl.tensor) -> tl.tensor:
     """Without a filter, a step bars earlier tokens too."""
     return tl.where((row.flags & UNFILTERED) != 0, NO_KEY, keys)
+
+
+@triton.jit
+def _as_rising_bits(scores: tl.tensor) -> tl.tensor:
+    """As in the race, these order the scores that can win, and a place can be written over the lowest ones."""
+    return (scores + BOUND_OFFSET).to(tl.int32, bitcast=True)
 
 
 @triton.jit
@@ -65,15 +69,13 @@ def _search(
 ) -> tl.tensor:
     """Add the steps of one stretch. Returns the new length, which is FEW if some may be missing."""
     row, threads = ranking.row, tl.arange(0, THREADS)
-    places = threads[:, None] + tl.arange(0, STRETCH // THREADS)[None, :] * THREADS
-    is_there = start + places < scanned_chunks(row)[1]
-    bests = as_float(tl.load(ranking.chunk_bests + start + places, mask=is_there, other=MINUS_INF_BITS))
-    own_bounds = tl.load(scratch_array(row, CHUNK_SCORE_BOUND) + start + places, mask=is_there, other=0)
-    bounds = tl.fma(half_gap(bests, ranking.best), ranking.scale, as_float(own_bounds))
+    places = stretch_places()
+    bests = read_stretch(row, ranking.chunk_bests, start + places)
+    own_bounds = read_stretch(row, scratch_array(row, CHUNK_SCORE_BOUND), start + places)
+    bounds = tl.fma(half_gap(bests, ranking.best), ranking.scale, own_bounds)
     highest_keys = make_key(bests, (start + places) * CHUNK)
     is_open = (highest_keys >= floor) & (bounds >= _least_scores(row, length, highest_keys))
-    # As in the race, a bound's bits order the chunks, and the lowest ones name the chunk.
-    packed = tl.where(is_open, ((bounds + BOUND_OFFSET).to(tl.int32, bitcast=True) & -STRETCH) | places, -1)
+    packed = tl.where(is_open, (_as_rising_bits(bounds) & -STRETCH) | places, -1)
     while (tl.max(tl.max(packed, 1)) >= 0) & (length < FEW):
         chosen = highest_in_team(tl.max(packed, 1))
         packed = tl.where(packed == chosen[:, None], -1, packed)
@@ -83,16 +85,23 @@ def _search(
             make_key(values, tokens),
             log_weight(values, ranking.best, ranking.scale) + noise(stream, tokens),
         )
-        scores = tl.where((keys >= floor) & (scores >= _least_scores(row, length, keys)), scores, -INF)
-        highest = tl.max(make_key(scores, threads))
-        while (key_value(highest) > -INF) & (length < FEW):
-            is_step = threads == key_token(highest)
-            step, bar = tl.max(tl.where(is_step, keys, NO_KEY)), key_value(highest) - MARGIN
-            tl.store(candidates(row) + length, step)
-            tl.store(row.scratch + SCORES + length, key_value(highest).to(tl.int32, bitcast=True))
-            scores = tl.where(is_step | ((step > _as_compared(row, keys)) & (scores < bar)), -INF, scores)
+        is_left = (keys >= floor) & (scores >= _least_scores(row, length, keys))
+        ranked = (_as_rising_bits(scores) & -THREADS) | threads
+        highest = tl.max(tl.where(is_left, ranked, -1))
+        while (highest >= 0) & (length < FEW):
+            is_step, unused = is_left & (ranked == highest), tl.zeros_like(threads)
+            tl.store(candidates(row) + length + unused, keys, mask=is_step)
+            tl.store(row.scratch + SCORES + length + unused, scores.to(tl.int32, bitcast=True), mask=is_step)
+            halves = tl.join(tl.where(is_step, key_order(keys), INT32_MIN), tl.where(is_step, tokens, 0))
+            order, token = tl.split(tl.max(halves, 0))
+            # The score that these bits stand for is rounded down, so it bars nothing that it should not.
+            step, bar = (
+                make_key(from_order(order), token),
+                as_float(highest & -THREADS) - (BOUND_OFFSET + 2 * MARGIN),
+            )
+            is_left &= ~is_step & ((step <= _as_compared(row, keys)) | (scores >= bar))
             packed = tl.where((step > _as_compared(row, highest_keys)) & (bounds < bar), -1, packed)
-            highest, length = tl.max(make_key(scores, threads)), length + 1
+            highest, length = tl.max(tl.where(is_left, ranked, -1)), length + 1
         tl.debug_barrier()
     return length
 
