@@ -35,8 +35,8 @@ _SCAN_WARPS = 4
 _FINISH_WARPS = THREADS.value // WARP.value
 # Without a limit, the rare branches decide how many registers a thread takes, and fewer programs run at once.
 _SCAN_REGISTERS = 72
-# `finish` is compiled twice. With 128 registers, two programs fit on a multiprocessor, but each is slower
-# than it would be alone. With 255 only one fits, which is better while there is a multiprocessor for each.
+# `finish` is compiled in two forms. With 128 registers, two programs fit on a multiprocessor, but each is
+# slower than alone. With 255 only one fits, which is better while there is a multiprocessor for each.
 _PAIRED_FINISH_REGISTERS = 128
 _LONE_FINISH_REGISTERS = 255
 # Each entry of a plan has a program for every this many tokens of the vocabulary.
@@ -60,8 +60,7 @@ class Launcher:
 
         self._is_nvidia = nvidia_arch is not None
         self._scan = self._row_kernel(scan, _SCAN_WARPS, _SCAN_REGISTERS)
-        self._paired_finish = self._row_kernel(finish)
-        self._lone_finish = self._row_kernel(finish, registers=_LONE_FINISH_REGISTERS)
+        self._finish = self._forms_of(finish)
         self._finish_constants = config.processed_logprobs, config.min_tokens_yields
         self._keep = self._row_kernel(keep)
         self._scan_scored = Kernel(scan_scored, num_warps=_SCAN_WARPS)
@@ -84,6 +83,14 @@ class Launcher:
     ) -> Kernel:
         options = {"maxnreg": registers, "launch_pdl": overlaps and self._overlaps} if self._is_nvidia else {}
         return Kernel(function, num_warps=warps, **options)
+
+    def _forms_of(self, function: Any) -> list[Kernel]:
+        """The paired form, and where there is one the lone form."""
+        registers = [_PAIRED_FINISH_REGISTERS, _LONE_FINISH_REGISTERS][: 2 if self._processors else 1]
+        return [self._row_kernel(function, registers=each) for each in registers]
+
+    def _form_for(self, forms: list[Kernel], programs: int) -> Kernel:
+        return forms[-1 if programs <= self._processors else 0]
 
     def write_plan(self, plan: SentPlan) -> None:
         arguments = plan.upload, self._slots
@@ -135,7 +142,7 @@ class Launcher:
             draw, shape[0], positions, self._groups, self._state, self._overlaps
         )
         to_scan, outputs_of = common + optional, self._groups.outputs
-        finisher = self._lone_finish if programs <= self._processors else self._paired_finish
+        finisher = self._form_for(self._finish, programs)
         with self._on_device as stream:
             if finisher.needs_compiling(variant):
                 self._compile_draw(variant, to_scan, outputs_of(new_result(), draw.commit))
@@ -153,8 +160,7 @@ class Launcher:
     def _compile_draw(self, variant: Hashable, to_scan: Arguments, outputs: Outputs) -> None:
         """Both forms of `finish` are compiled at once, so that no change of rows waits for the compiler."""
         to_finish = outputs, *to_scan, *self._finish_constants
-        finishers = [self._paired_finish, self._lone_finish] if self._processors else [self._paired_finish]
-        compile_together(variant, [(self._scan, to_scan), *((each, to_finish) for each in finishers)])
+        compile_together(variant, [(self._scan, to_scan), *((each, to_finish) for each in self._finish)])
 
     def verify_trees(
         self,

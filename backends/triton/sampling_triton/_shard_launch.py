@@ -8,7 +8,7 @@ import triton
 
 from sampling_core.backend import BackendConfig, Exchanges, ScoreResult, Shard, StepResult, phase
 
-from ._compile import Arguments, Kernel, compile_together
+from ._compile import Arguments, compile_together
 from ._draw import Draw, arguments_of
 from ._kernels import layout as row_layout
 from ._kernels.arguments import CutRound, Messages, Stages
@@ -40,9 +40,8 @@ class ShardLauncher(Launcher):
         first, last, block = self.tokens.start, self.tokens.stop - 1, row_layout.BLOCK_CHUNKS.value * chunk
         self._own_blocks = max(first, last) // block - first // block + 1
         self._ranks = max(triton.next_power_of_2(shard.count), _LEAST_RANKS)
-        self._offer, self._settle, self._cut, self._decide = map(
-            self._row_kernel, (offer, settle, cut, decide)
-        )
+        self._offer, self._settle = self._forms_of(offer), self._forms_of(settle)
+        self._cut, self._decide = self._row_kernel(cut), self._row_kernel(decide)
         self._keep_own, self._offer_scored, self._settle_scored, self._decide_scored = (
             self._row_kernel(each, overlaps=False)
             for each in (keep_own, offer_scored, settle_scored, decide_scored)
@@ -118,24 +117,22 @@ class ShardLauncher(Launcher):
                     received = self._shard.gather(sent)
                 self._cut.launch(variant, grid, stream, to_cut(number, by_weight, received, sent))
 
-        if self._offer.needs_compiling(variant):
-            # A request that needs a cut may come at any time, and must not wait for the compiler then.
-            launches: list[tuple[Kernel, Arguments]] = [
-                (self._scan, to_scan),
-                (self._offer, to_offer),
-                (self._settle, to_settle(True, True)),
-            ]
+        offerer, settler = self._form_for(self._offer, programs), self._form_for(self._settle, programs)
+        if offerer.needs_compiling(variant):
+            # Another number of rows, or a request that needs a cut, must not wait for the compiler later.
+            launches = [(self._scan, to_scan), *((each, to_offer) for each in self._offer)]
+            launches += [(each, to_settle(True, True)) for each in self._settle]
             if self._config.extra_exchanges:
                 launches.append((self._cut, to_cut(0, False, messages.notes, messages.notes)))
             compile_together(variant, launches)
         with phase("scan"):
             self._scan.launch(variant, (programs, self._own_blocks, 1), stream, to_scan)
-        self._offer.launch(variant, grid, stream, to_offer)
+        offerer.launch(variant, grid, stream, to_offer)
         messages = messages._replace(offers=self._shard.gather(messages.offers))
         if exchanges.top_k_cut:
-            self._settle.launch(variant, grid, stream, to_settle(chooses=True, adds_up=False))
+            settler.launch(variant, grid, stream, to_settle(chooses=True, adds_up=False))
             find_cut(by_weight=False)
-        self._settle.launch(variant, grid, stream, to_settle(not exchanges.top_k_cut, exchanges.sums))
+        settler.launch(variant, grid, stream, to_settle(not exchanges.top_k_cut, exchanges.sums))
         if exchanges.sums:
             messages = messages._replace(sums=self._shard.gather(messages.sums))
         if exchanges.top_p_cut:

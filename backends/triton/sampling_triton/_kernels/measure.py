@@ -100,7 +100,7 @@ def measure(
     first = row.logits.first.to(tl.int32) // CHUNK
     length = tl.cdiv(row.logits.end, CHUNK) - first
     tl.debug_barrier()
-    # If more than half of the chunks count, reading all of them in order is quicker than following a list.
+    # If more than half of the chunks count, reading them all in order is quicker than following a list.
     room = tl.maximum(length // 2, FEW_CHUNKS)
     listed = list_chunks(ranking, floor, room, SKIPS_LOSING_TIES=True)
     is_listed, are_few = as_mask(listed <= room), as_mask(listed <= FEW_CHUNKS)

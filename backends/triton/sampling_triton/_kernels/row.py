@@ -41,7 +41,7 @@ class Strided(NamedTuple):
 
 
 class Columns(NamedTuple):
-    """One row of logits, or a shard of it. Either way, tokens and chunks go by their numbers in the whole row.
+    """One row of logits, or a shard of it. Tokens and chunks always go by their numbers in the whole row.
 
     A constant would not reach functions that are not inlined, so two facts are told by a member's type.
     """

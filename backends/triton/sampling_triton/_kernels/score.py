@@ -169,7 +169,7 @@ def row_surprise(ranking: Ranking) -> tl.tensor:
 def write_row(
     scores: Scores, ranking: Ranking, has_nan: tl.tensor, total: tl.tensor, surprise: tl.tensor
 ) -> Report:
-    """Write the status and the entropy. Returns a report of which only the top-n list, still blank, is used."""
+    """Write the status and the entropy. Returns a report for the top-n list alone, which is still blank."""
     row, best = tl.program_id(0).to(tl.int64), ranking.best
     tl.store(scores.statuses + row, tl.where(best == -INF, EMPTY, tl.where(has_nan, NAN, OK)))
     entropy = log_of_weight(total) + surprise.to(tl.float32) / total.to(tl.float32)

@@ -3,7 +3,7 @@
 A sum of floats depends on its order, and so on how the work was shared out. A sum of integers does not, which
 keeps a token independent of the batch and of the strides (4.5).
 
-A row's total is rounded once for each chunk and each block, since the scan does not know the row's best logit.
+A row's total is rounded for each chunk and each block, since the scan does not know the row's best logit.
 Every other sum that decides anything is that of `fixed_weight`, token by token.
 """
 

@@ -1,4 +1,4 @@
-"""The kernel that finds top-k's or top-p's cut. Each launch reads one round's histograms and writes the next."""
+"""The kernel that finds a cut. Each launch reads one round's histograms, and writes the next one."""
 
 from typing import NamedTuple
 
@@ -85,7 +85,7 @@ def _send_histogram(bins: tl.tensor, ranking: Ranking, search: Search, cut_round
 
 @triton.jit
 def _narrow(search: Search, histograms: Received, rank: tl.tensor) -> tuple[Search, tl.tensor, tl.tensor]:
-    """Settle the next bits. Also returns the amount that has just those bits: in all shards, and in earlier ones."""
+    """Settle the next bits. Also returns the amount with just those, in all shards and in earlier ones."""
     digits = tl.arange(0, BINS)
     bins, earlier, shard = tl.zeros((BINS,), tl.int64), tl.zeros((BINS,), tl.int64), tl.zeros_like(rank)
     while shard < histograms.shard_count:

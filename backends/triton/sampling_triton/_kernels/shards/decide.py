@@ -71,7 +71,7 @@ def write_top(
     messages: Messages,
     standing: tl.tensor,
 ) -> None:
-    """Write the top-n list from those that were offered. It ends where the weight before reaches the limit."""
+    """Write the top-n list from those offered. It ends where the weight before reaches the limit."""
     top_n, offers = (
         tl.where(ranking.best == INF, tl.minimum(listing.top_n, 1), listing.top_n),
         received_offers(messages),

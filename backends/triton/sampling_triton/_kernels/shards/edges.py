@@ -132,7 +132,7 @@ def inner_blocks(ranking: Ranking) -> Ranking:
 def send_total(
     target: tl.tensor, own: OwnEdges, inner: tl.tensor, in_chunks: tl.tensor, in_blocks: tl.tensor
 ) -> None:
-    """`in_chunks` are the amounts of the chunks of `own`, and `in_blocks` the same against their blocks' bests."""
+    """`in_chunks` are the amounts of `own`, and `in_blocks` the same against their blocks' best logits."""
     is_edge, is_other = (
         (own.chunks >= 0) & (own.words < OF_BLOCKS),
         (own.chunks >= 0) & (own.words >= OF_BLOCKS),
@@ -187,7 +187,7 @@ def _higher(first: tl.tensor, second: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _join(parts: tl.tensor, edges: Edges, SHIFT: tl.constexpr) -> tl.tensor:
-    """Add up the parts whose chunks agree after this shift. The sum takes the last one's place, and 0 the others'."""
+    """Add up the parts whose chunks agree after this shift. The sum takes the last place, and 0 the rest."""
     names, running = edges.chunks >> SHIFT, tl.cumsum(parts, 0)
     before = tl.associative_scan(
         tl.where(names != edges.previous_chunks >> SHIFT, running - parts, 0), 0, _higher

@@ -90,31 +90,28 @@ def merge_first_keys(
     wanted: tl.tensor,  # up to PAGE
     high: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Find the first keys up to `high` of the shards' ordered lists. Returns a pointer to them, and their number.
+    """Find the first keys up to `high` of the shards' ordered lists. Returns their address and number.
 
-    The keys found so far stay among the row's candidates, and a page of entries at a time competes with them.
-    That ends once every shard has been seen to offer nothing better than the last one wanted.
+    The *entries* are each shard's first key, then each one's second, and so on. A page of them at a time
+    competes with the keys found so far. A shard's next entry has a chance only if its last one has got in.
     """
-    places, keys = tl.arange(0, FEW), tl.full((FEW,), NO_KEY, tl.int64)
-    length, floor = tl.zeros((), tl.int32), tl.full((), LOWEST_KEY, tl.int64)
+    places, found, length = tl.arange(0, FEW), candidates(row) + FEW, tl.zeros((), tl.int32)
     first_entry, end_entry = tl.zeros((), tl.int32), offers.shard_count.to(tl.int32)
     while first_entry < end_entry:
-        entries, is_new = first_entry + places - length, (places >= length) & (places < length + PAGE)
-        # The entries are each shard's first key, then each one's second, and so on.
-        entries = tl.where(is_new, entries, 0)
+        is_new = (places >= length) & (places < length + PAGE)
+        entries = tl.where(is_new, first_entry + places - length, 0)
         new = read_listed(offers, lists, entries % offers.shard_count, entries // offers.shard_count, is_new)
-        last_reaching = tl.max(tl.where(new >= floor, entries, -1))
-        if last_reaching >= 0:
-            end_entry = last_reaching + offers.shard_count + 1
-            keys = tl.where((new >= floor) & (new <= high), new, keys)
-            tl.debug_barrier()
-            tl.store(candidates(row) + places, keys)
-            tl.debug_barrier()
-            ranks = count_keys_above(row, last_reaching - first_entry + length + 1, keys)
-            tl.store(candidates(row) + FEW + ranks, keys, mask=keys > NO_KEY)
-            length = tl.minimum(count(keys > NO_KEY, 0), wanted)
-            tl.debug_barrier()
-            keys = tl.load(candidates(row) + FEW + places, mask=places < length, other=NO_KEY)
-            floor = tl.load(candidates(row) + FEW + wanted - 1, mask=length == wanted, other=LOWEST_KEY)
+        keys = tl.load(found + places, mask=places < length, other=NO_KEY)
+        keys = tl.where(is_new & (new <= high), new, keys)
+        tl.store(candidates(row) + places, keys)
+        tl.debug_barrier()
+        ranks = count_keys_above(row, length + PAGE, keys)
+        stays = (keys > NO_KEY) & (ranks < wanted)
+        tl.store(found + ranks, keys, mask=stays)
+        ends = tl.maximum(
+            tl.where(is_new & (stays | (new > high)), entries + offers.shard_count + 1, 0), end_entry
+        )
+        length, end_entry = tl.split(tl.max(tl.join(tl.where(stays, ranks + 1, 0), ends), 0))
         first_entry += PAGE
-    return candidates(row) + FEW, length
+        tl.debug_barrier()
+    return found, length

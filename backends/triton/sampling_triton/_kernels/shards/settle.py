@@ -91,7 +91,7 @@ def _send_adjusted_sums(
     messages: Messages,
     RANKS: tl.constexpr,
 ) -> None:
-    """`filters` are those that are still unsettled, and `reports` says that the row has processed logprobs."""
+    """`filters` are those still unsettled, and `reports` says that the row has processed logprobs."""
     notes, has_top_k, has_top_p = notes_of(messages), filters.top_k > 0, filters.top_p_cut < 1
     own_floor = tl.load(notes + OWN_FLOOR)
     if has_top_p | reports:
@@ -162,6 +162,8 @@ def settle(
             program, slot_number, logits, raw, bitmask, pending, scratch, slots, ALIGNED, SPECULATES
         )
         filters, top_n = load_filters(row.slot), tl.load(row.slot + LOGPROBS)
+        left = unsettled(row, filters, 0.0)
+        needs_sums = (top_n >= 0) | (left.top_k > 0) | (left.top_p_cut < 1)
         stream = noise_stream(row.slot, output_length(row.slot) + count_pending(row), rows, program)
         if OVERLAPS:
             gdc_wait()
@@ -175,8 +177,8 @@ def settle(
                 notes + OWN_FLOOR,
                 tl.where(read(offers, messages.rank, STANDING, True, 0) >= standing, LOWEST_KEY, HIGHEST_KEY),
             )
+        if (stages.adds_up != 0) & needs_sums:
             tl.debug_barrier()
-        if stages.adds_up != 0:
             message, choice = own_message(messages.sums, messages.sums_size), load_choice(notes)
             words = tl.arange(0, 4 * ROOM)
             tl.store(message + words, 0, mask=words < messages.sums_size)

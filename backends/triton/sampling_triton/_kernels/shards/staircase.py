@@ -1,7 +1,7 @@
 """Finds a shard's staircase, and scores only a few chunks for it.
 
-A step *bars* every later token whose score is more than MARGIN under its own. As in the race, chunks are scored
-from the highest bounds down. Each token that is not barred becomes a step, and may bar whole chunks.
+A step *bars* every later token whose score is more than MARGIN under its own. As in the race, chunks are
+scored from the highest bounds down. Each token that is not barred becomes a step, and may bar whole chunks.
 """
 
 import triton
@@ -33,7 +33,7 @@ def _as_compared(row: Row, keys: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _as_rising_bits(scores: tl.tensor) -> tl.tensor:
-    """As in the race, these order the scores that can win, and a place can be written over the lowest ones."""
+    """As in the race, these order the scores that can win, and the lowest ones have room for a place."""
     return (scores + BOUND_OFFSET).to(tl.int32, bitcast=True)
 
 
