@@ -19,6 +19,8 @@ FUZZ = [
     ("fuzz/slots-tokenspeed-raw-33", 2),
     ("fuzz/drafts-transformers-processed-65", 2),
     ("fuzz/steps-vllm-processed-11", 1),
+    ("fuzz/steps-vllm-processed-1031", 8),
+    ("fuzz/engine-tokenspeed-raw-33", 8),
     ("fuzz/drafts-vllm-processed-17001", 2),
     ("repeats.a_ring_may_wrap_many_times", 1),
     ("repeats.the_largest_window", 1),

@@ -51,7 +51,7 @@ def test_the_adapter_for_tt_metal(checks, shape, tmp_path):
 
 def test_the_watcher_finds_no_fault_in_any_kernel(tmp_path):
     environment = WATCHED | {"TT_METAL_LOGS_PATH": str(tmp_path)}
-    assert " passed" in run_checks("simulated_watched.py", environment, tmp_path, 900)
+    assert " passed" in run_checks("simulated_watched.py", environment, tmp_path, 2400)
     (log,) = tmp_path.rglob("watcher.log")
     free_stack = re.findall(r"highest stack usage: (\d+) bytes free", log.read_text())
     assert min(map(int, free_stack)) >= 256

@@ -40,7 +40,7 @@ def test_the_protocol_gives_the_results_of_one_chip_bit_for_bit(mesh, mode, seed
 
 @pytest.mark.parametrize("recorded", ["by capture", "by the caller"])
 def test_a_trace_of_the_protocol_serves_any_requests(mesh, recorded):
-    values, batches = random_logits(2, VOCAB), [requests("greedy", kind) for kind in KINDS]
+    values, batches = random_logits(2, VOCAB), [requests(None, kind) for kind in KINDS]
     sizes = {"vocab_size": VOCAB, "max_requests": 8, "logprobs_mode": "processed", "device": mesh}
 
     def results_of(sampler, step):

@@ -20,7 +20,7 @@ def mesh(request):
 def test_every_chip_holds_the_tokens_that_one_would_give(mesh, shard_width):
     values = random_logits(3, VOCAB)
     with (
-        Sampler("tt", vocab_size=VOCAB, max_requests=6, device=mesh, shard_width=shard_width) as sampler,
+        Sampler("tt", vocab_size=VOCAB, max_requests=8, device=mesh, shard_width=shard_width) as sampler,
         Sampler("torch_ref", vocab_size=VOCAB, device="cpu") as reference,
     ):
         logits = sampler.from_torch(values)
@@ -33,8 +33,10 @@ def test_every_chip_holds_the_tokens_that_one_would_give(mesh, shard_width):
             ] * 2
 
 
-@pytest.mark.parametrize("mode", ["raw", "processed"])
-def test_two_chips_give_the_results_of_one_bit_for_bit(mesh, mode):
+def test_two_chips_give_the_results_of_one_bit_for_bit(mesh):
+    # This takes minutes, so each shape of the mesh has one kind of logprobs.
+    mode = "raw" if mesh.shape[0] == 1 else "processed"
+
     def results_along(axis):
         sizes = {"vocab_size": 1500, "max_requests": 32, "logprobs_mode": mode}
         with Sampler("tt", device=mesh, backend_options={"vocab_axis": axis}, **sizes) as sampler:

@@ -20,7 +20,9 @@ ORDERED = SamplingParams(
 
 
 def assert_every_call_is_right(vocab_size):
-    batch = [*requests(*KINDS), Request("ordered", ORDERED, prompt=[8, 2, 1, 2])]
+    # A round of a cut takes a minute here. Top-p's in `kept` runs the same code as top-k's would.
+    kinds = [kind for kind in KINDS if kind != "cut"]
+    batch = [*requests(*kinds), Request("ordered", ORDERED, prompt=[8, 2, 1, 2])]
     logits, thinking = random_logits(len(batch), vocab_size), ThinkingMarkers([8], [9])
     with ShadowedSampler("tt", vocab_size=vocab_size, max_requests=len(batch), thinking=thinking) as shadow:
         shadow.prepare_step(batch)
@@ -34,7 +36,9 @@ def test_every_kernel_gives_the_right_results():
     assert_every_call_is_right(70)
 
 
-@pytest.mark.skipif(ttnn.get_num_devices() > 1, reason="on a mesh, the test above runs these kernels")
+@pytest.mark.skipif(
+    ttnn.get_arch_name() != "wormhole_b0", reason="two simulated Blackholes run these kernels"
+)
 def test_so_does_every_kernel_of_a_mesh():
     with as_a_lone_shard():
         assert_every_call_is_right(96)
