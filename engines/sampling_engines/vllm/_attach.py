@@ -10,9 +10,11 @@ from vllm.v1.worker.gpu.sample.sampler import Sampler
 from sampling_core import SlotSampler, Unsupported, __version__
 
 from .._switch import refuse, require_features
+from ._columns import AllColumns, ShardColumns
 from ._log import logger
 from ._prompt_logprobs import PromptScorer
 from ._sampler import CoreRejectionSampler, CoreSampler
+from ._shards import leave_out_gather
 from ._sizes import sampler_sizes, thinking_markers
 
 
@@ -32,7 +34,7 @@ def check_runner(runner: Any) -> None:
         refuse(f"rejection_sample_method={method!r}, which keeps drafts that the model would not have drawn")
 
 
-def attach(runner: Any, backend: str) -> CoreSampler | None:
+def attach(runner: Any, backend: str, shard: ShardColumns | None = None) -> CoreSampler | None:
     """Returns None for a runner that samples nothing, such as an early stage of a pipeline."""
     stock, stock_verifier = runner.sampler, runner.rejection_sampler
     if stock is None:
@@ -41,12 +43,21 @@ def attach(runner: Any, backend: str) -> CoreSampler | None:
     if type(stock) not in (Sampler, GPUWatermarkSampler):
         refuse(f"this model, which brings a sampler of its own ({type(stock).__name__})")
     sizes = sampler_sizes(runner.model_config, runner.vocab_size)
-    core, max_logprobs = _open_sampler(runner, backend, sizes), sizes["max_logprobs"]
+    columns = shard or AllColumns(runner.vocab_size)
+    core, max_logprobs = (
+        _open_sampler(runner, backend, sizes | columns.sampler_arguments()),
+        sizes["max_logprobs"],
+    )
     speculates = stock_verifier is not None
     samples_drafts = speculates and runner.speculative_config.draft_sample_method != "greedy"
     _require_features(core, stock, speculates, samples_drafts)
-    runner.sampler = sampler = CoreSampler(core, stock, stock_verifier, max_logprobs)
-    runner.prompt_logprobs_worker = PromptScorer(core, runner.prompt_logprobs_worker, max_logprobs)
+    runner.sampler = sampler = CoreSampler(core, columns, stock, stock_verifier, max_logprobs)
+    shard_head = runner.model.compute_logits_local if shard else None
+    runner.prompt_logprobs_worker = PromptScorer(
+        core, columns, runner.prompt_logprobs_worker, max_logprobs, shard_head
+    )
+    if shard:
+        leave_out_gather(runner, shard)
     logger.info(
         "Sampling through sampling-core %s, with the backend %s on %s.",
         *(__version__, core.backend_name, core.device_info.name),
@@ -60,7 +71,7 @@ def attach(runner: Any, backend: str) -> CoreSampler | None:
     return sampler
 
 
-def _open_sampler(runner: Any, backend: str, sizes: dict[str, Any]) -> SlotSampler:
+def _open_sampler(runner: Any, backend: str, arguments: dict[str, Any]) -> SlotSampler:
     build = functools.partial(
         SlotSampler,
         backend,
@@ -68,7 +79,7 @@ def _open_sampler(runner: Any, backend: str, sizes: dict[str, Any]) -> SlotSampl
         device=runner.device,
         logprobs_mode=runner.sampler.logprobs_mode.partition("_")[0],
         min_tokens_yields=True,
-        **sizes,
+        **arguments,
     )
     try:
         return build(thinking=thinking_markers(runner.vllm_config.reasoning_config, runner.vocab_size))

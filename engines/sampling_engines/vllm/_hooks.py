@@ -36,9 +36,11 @@ def install_hooks(backend: str) -> None:
 
 def _follow(worker: Any, backend: str) -> None:
     from ._attach import attach, check_runner
+    from ._shards import choose_shard
 
     def take_over(*_: object) -> None:
-        if sampler := attach(worker.model_runner, backend):
+        runner = worker.model_runner
+        if sampler := attach(runner, backend, choose_shard(runner, backend)):
             _run_after(worker, "compile_or_warm_up_model", sampler.end_start_up)
 
     check_runner(getattr(worker, "model_runner", None))

@@ -12,6 +12,7 @@ from vllm.v1.outputs import LogprobsTensors
 
 from sampling_core import ScoreResult, SlotSampler, StepResult
 
+from ._columns import AllColumns
 from ._turn import Turn
 
 
@@ -23,7 +24,11 @@ class Named(NamedTuple):
 
 
 def score_named_ids(
-    core: SlotSampler, turn: Turn, ids: NDArray[np.int64], temperatures: NDArray[np.float32] | None
+    core: SlotSampler,
+    columns: AllColumns,
+    turn: Turn,
+    ids: NDArray[np.int64],
+    temperatures: NDArray[np.float32] | None,
 ) -> Named:
     """`ids` has a row for each request. With `temperatures` the logprobs are processed, and else raw."""
     logits = turn.logits
@@ -35,9 +40,8 @@ def score_named_ids(
     # This is clause 6.6's recipe, in which a greedy temperature goes without the bitmask.
     temperature = async_tensor_h2d(temperatures, logits.device)
     kept = core.kept(logits, turn.rows).masked_fill_(temperature[:, None] == 0, -1)
-    return Named(
-        named, core.score(core.apply_penalties(logits, turn.rows), named, temperature, kept).logprobs
-    )
+    adjusted = columns.own(core.apply_penalties(logits, turn.rows))
+    return Named(named, core.score(adjusted, named, temperature, kept).logprobs)
 
 
 def for_vllm(result: StepResult[Tensor], length: int, few_tokens_left: bool, named: Named | None) -> Any:

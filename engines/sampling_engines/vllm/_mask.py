@@ -12,7 +12,7 @@ from sampling_core import SlotSampler
 from ._turn import Turn
 
 
-def kept_as_logits(core: SlotSampler, turn: Turn) -> Tensor:
+def kept_as_logits(core: SlotSampler, turn: Turn, vocab_size: int) -> Tensor:
     """`[requests, places, vocab_size]`, finite for the kept tokens: the form that vLLM packs a mask from."""
     logits, drafts = turn.logits, turn.drafts
     if drafts is None:
@@ -30,7 +30,7 @@ def kept_as_logits(core: SlotSampler, turn: Turn) -> Tensor:
             for place in range(drafts.max_length)
         ]
     as_bytes = torch.stack(masks, dim=1).view(torch.uint8)
-    return _logits_of_bytes(logits.device)[as_bytes.int()].flatten(2)[..., : logits.shape[1]]
+    return _logits_of_bytes(logits.device)[as_bytes.int()].flatten(2)[..., :vocab_size]
 
 
 def mask_for_vllm(kept: Tensor, num_sampled: Tensor, largest_top_k: int) -> Any:

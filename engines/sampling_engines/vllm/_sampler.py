@@ -11,12 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 from vllm.utils.torch_utils import async_tensor_h2d
-from vllm.v1.worker.gpu.metrics.logits import get_num_nans
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
 
-from sampling_core import SlotSampler, Status, StepResult, Unsupported
+from sampling_core import SlotSampler, StepResult, Unsupported
 
 from . import _handover, _logprobs
+from ._columns import AllColumns
 from ._mask import kept_as_logits, mask_for_vllm
 from ._requests import HANDED_OVER, LOGPROBS, MAY_BE_EMPTY, NAMED_IDS, Requests
 from ._stand_in import StandIn
@@ -24,9 +24,12 @@ from ._turn import Drafts, Turn, drafts_of
 
 
 class CoreSampler(StandIn):
-    def __init__(self, core: SlotSampler, stock: Any, stock_verifier: Any, max_logprobs: int) -> None:
+    def __init__(
+        self, core: SlotSampler, columns: AllColumns, stock: Any, stock_verifier: Any, max_logprobs: int
+    ) -> None:
         super().__init__(stock)
         self._core, self._stock_verifier, self._max_logprobs = core, stock_verifier, max_logprobs
+        self._columns = columns
         self._requests = Requests(core, stock, speculates=stock_verifier is not None)
         self._processed = stock.logprobs_mode == "processed_logprobs"
         self._starting_up, self._compiled = True, False
@@ -50,9 +53,12 @@ class CoreSampler(StandIn):
         return self.sample_batch(logits, batch, None, self.stock)
 
     def sample_batch(
-        self, logits: Tensor, batch: Any, drafts: Drafts | None, by_stock: _handover.Call
+        self, logits: Tensor, batch: Any, drafts: Drafts | None, stock_call: _handover.Call
     ) -> Any:
-        """`by_stock` is what vLLM would have called."""
+        """`stock_call` is what vLLM would have called."""
+        by_stock = functools.partial(self._on_whole_rows, stock_call)
+        # The turns by which vLLM measures memory bring whole rows, even where all others bring a shard.
+        logits = self._columns.own(logits)
         if self._starting_up:
             self._warm_up(logits, batch, by_stock)
         slots, rows = batch.idx_mapping_np, batch.idx_mapping
@@ -80,11 +86,14 @@ class CoreSampler(StandIn):
             _handover.sample_into(output, logits, batch, np.flatnonzero(handed_over), by_stock)
         return output
 
+    def _on_whole_rows(self, stock_call: _handover.Call, logits: Tensor, batch: Any) -> Any:
+        return stock_call(self._columns.whole(logits), batch)
+
     def _draw(self, turn: Turn, needs: int) -> Any:
         core, stock = self._core, self.stock
         # These two must see the history as it is before the step appends to it.
         named = self._score_named_ids(turn) if needs & NAMED_IDS else None
-        kept = kept_as_logits(core, turn) if stock.return_sampling_mask else None
+        kept = kept_as_logits(core, turn, self._columns.vocab_size) if stock.return_sampling_mask else None
 
         drafts = turn.drafts
         if drafts is None:
@@ -108,15 +117,16 @@ class CoreSampler(StandIn):
             most = int(stock.sampling_states.top_k.np[turn.slots].max())
             output.sampling_mask_tensors = mask_for_vllm(kept, sampled, most)
         if stock.compute_nans:
-            output.num_nans = get_num_nans(turn.logits)
+            output.num_nans = self._columns.count_nans(turn.logits)
         return output
 
     def _append_zero_where_empty(self, result: StepResult[Tensor], rows: Tensor) -> None:
         """vLLM must have a token from every request, and takes 0 from a row with none left, as it always has.
 
         A run of drafts that meets such a row after its start just ends, and the next turn starts there.
+        A row that overflows a shard's summary counts as empty.
         """
-        is_empty = result.status == Status.EMPTY
+        is_empty = self._columns.has_no_token(result.status)
         if result.lengths is not None:
             is_empty &= result.lengths == 0
         self._core.accumulate_counts(is_empty.long().sub_(1), rows)
@@ -125,7 +135,7 @@ class CoreSampler(StandIn):
         ids = self._requests.named_ids[turn.slots]
         ids = np.ascontiguousarray(ids[:, : max(1, (ids >= 0).sum(1).max())])
         temperatures = self.stock.sampling_states.temperature.np[turn.slots] if self._processed else None
-        return _logprobs.score_named_ids(self._core, turn, ids, temperatures)
+        return _logprobs.score_named_ids(self._core, self._columns, turn, ids, temperatures)
 
     def _warm_up(self, logits: Tensor, batch: Any, by_stock: _handover.Call) -> None:
         """vLLM's trial turns measure memory and compile kernels, which a handed-over request needs too."""
@@ -133,7 +143,7 @@ class CoreSampler(StandIn):
         if self._compiled:
             return
         self._compiled = True
-        if logits.shape[1] != self.stock.req_states.vocab_size:
+        if logits.shape[1] != self._columns.width:
             raise Unsupported(
                 f"sampling-core cannot serve this model, whose logits have {logits.shape[1]} columns for a "
                 f"vocabulary of {self.stock.req_states.vocab_size}. Unset SAMPLING_CORE_BACKEND."
@@ -169,5 +179,5 @@ class CoreRejectionSampler(StandIn):
 
     def __call__(self, logits: Tensor, batch: Any, draft_logits: Any = None) -> Any:
         drafts = drafts_of(batch, self.stock.sampler, logits.shape[0], draft_logits)
-        by_stock = functools.partial(self.stock, draft_logits=draft_logits)
-        return self._sampler.sample_batch(logits, batch, drafts, by_stock)
+        stock_call = functools.partial(self.stock, draft_logits=draft_logits)
+        return self._sampler.sample_batch(logits, batch, drafts, stock_call)

@@ -13,6 +13,9 @@ from vllm_server import NAME, build_model, serve
 
 BACKEND = os.environ.get("SAMPLING_CORE_BACKEND") or "auto"
 PROMPT = "Once upon a time"
+SPECULATION = (
+    '--speculative-config={"method": "ngram_gpu", "num_speculative_tokens": 3, "prompt_lookup_min": 2}'
+)
 LONG_WORD = "q0 x9 z8 j7 k6 v5 w4 y3 b2 f1"
 REQUESTS = {
     "greedy": {"temperature": 0, "logprobs": 2},
@@ -54,6 +57,7 @@ TROUBLESOME = {
     "fewer choices than logprobs": {"structured_outputs": {"choice": ["yes", "no"]}, "logprobs": 5},
     "a grammar that ends before min_tokens": {"structured_outputs": {"choice": ["y", "n"]}, "min_tokens": 4},
 }
+ALL_PROMPT_LOGPROBS = {"all prompt logprobs": {"prompt": [40, 200, 90], "prompt_logprobs": -1}}
 # Stock's worker raises on the first, and reports NaN for the second.
 BEYOND_STOCK = {
     "n seeds past int64": {"seed": 2**63 - 1, "n": 2},
@@ -102,7 +106,7 @@ def start(tmp_path_factory):
 def by_stock(start):
     with start("", "--no-async-scheduling") as server:
         assert "sampling-core" not in server.log
-        return answers(server, REQUESTS | TROUBLESOME)
+        return answers(server, REQUESTS | TROUBLESOME) | answers(server, ALL_PROMPT_LOGPROBS)
 
 
 class TestOneWorker:
@@ -169,9 +173,7 @@ class TestSpeculationWithAsynchronousSchedulingAndLittleCache:
     @pytest.fixture(scope="class")
     @classmethod
     def server(cls, start, by_stock):
-        drafter = '{"method": "ngram_gpu", "num_speculative_tokens": 3, "prompt_lookup_min": 2}'
-        arguments = (f"--speculative-config={drafter}", "--async-scheduling", "--num-gpu-blocks-override=6")
-        with start(BACKEND, *arguments) as server:
+        with start(BACKEND, SPECULATION, "--async-scheduling", "--num-gpu-blocks-override=6") as server:
             yield server
 
     def test_the_text_is_that_of_no_speculation(self, server, by_stock):
@@ -197,10 +199,19 @@ class TestSpeculationWithAsynchronousSchedulingAndLittleCache:
         assert server.log.count("vLLM's own sampler because of a value of repetition_penalty") == 1
 
 
-def test_two_ranks_agree_with_one(start, by_stock):
+def test_two_ranks_sample_from_their_shards_and_agree_with_one(start, by_stock):
     with start(BACKEND, "--tensor-parallel-size=2") as server:
-        assert_same(answers(server, REQUESTS | {"many logprobs": TROUBLESOME["many logprobs"]}), by_stock)
+        assert_same(answers(server, REQUESTS), by_stock)
+        assert_same(answers(server, TROUBLESOME | ALL_PROMPT_LOGPROBS), by_stock)
         assert server.log.count("Sampling through sampling-core") == 2
+        assert server.log.count("columns of the logits, without a gather") == 2
+
+
+def test_two_ranks_verify_drafts_on_their_shards(start, by_stock):
+    with start(BACKEND, "--tensor-parallel-size=2", SPECULATION, "--async-scheduling") as server:
+        assert_same(answers(server, REQUESTS), by_stock)
+        assert server.metric("spec_decode_num_accepted_tokens_total") > 0
+        assert server.log.count("columns of the logits, without a gather") == 2
 
 
 def test_an_unknown_backend_stops_the_server(start):
