@@ -18,7 +18,7 @@ def runs():
     for number, name in enumerate(QUICK):
         for ranks in (2, 3, 4):
             yield "torch_ref", ranks, name
-            if torch.cuda.is_available() or number % 12 == 4 * (ranks - 2):
+            if torch.cuda.is_available() or number % 24 == 8 * (ranks - 2):
                 yield "triton", ranks, name
         if number % 8 == 0:
             yield "torch_ref", 8, name

@@ -1,6 +1,7 @@
 """The backend of one rank that holds a shard of the vocabulary."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -40,6 +41,7 @@ class ShardBackend(TritonBackend):
         # By slot: what its request needs in a step, and in `kept`.
         self._needs: dict[int, tuple[Exchanges, Exchanges]] = {}
         self._planned_slots: tuple[int, ...] = ()
+        self._of_batch = functools.cache(self._find_exchanges)
         if self._on_gpu and not self._shard.can_record:
             features = tuple(each for each in self.capabilities.features if each != "caller_graphs")
             self.capabilities = dataclasses.replace(self.capabilities, features=features)
@@ -47,6 +49,7 @@ class ShardBackend(TritonBackend):
     def prepare_step(self, plan: StepPlan) -> None:
         super().prepare_step(plan)
         self._planned_slots = plan.slots
+        self._of_batch.cache_clear()
         for slot, settings in plan.settings.items():
             self._needs[slot] = (
                 Exchanges.of(settings, self.config),
@@ -161,8 +164,11 @@ class ShardBackend(TritonBackend):
         self._refuse_to_record()
         if self._is_capturing():
             return Exchanges.serving_any(self.config, kept)
+        return self._of_batch(kept, self.row_selection.slots is None)
+
+    def _find_exchanges(self, kept: bool, has_planned_rows: bool) -> Exchanges:
         # Nobody has read rows that are on the device, so any request may be among them.
-        slots = self._planned_slots if self.row_selection.slots is None else self._needs
+        slots = self._planned_slots if has_planned_rows else self._needs
         return Exchanges.serving(self._needs[slot][kept] for slot in slots if slot >= 0)
 
     def _whole_rows(self, logits: Tensor, bitmask: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -46,6 +46,20 @@ def test_every_kernel_compiles_ahead_of_time(target):
     assert min(binary_sizes.values()) > 1000
 
 
+SHARD_KERNELS = {"scan", "offer", "settle", "decide"}
+ONLY_SOME_CALLS = {"cut", "keep_own", "offer_scored", "settle_scored", "decide_scored"}
+
+
+@pytest.mark.parametrize(
+    ("target", "kernels"),
+    [("hip gfx942 64 shard", SHARD_KERNELS | ONLY_SOME_CALLS), ("cuda 90 32 rest-of-shard", SHARD_KERNELS)],
+)
+def test_a_shards_kernels_compile_ahead_of_time(target, kernels):
+    binary_sizes = run_for(target, "compile_ahead.py")
+    assert binary_sizes.keys() >= kernels
+    assert min(binary_sizes.values()) > 1000
+
+
 @pytest.mark.parametrize("target", ["cuda 90 32", "hip gfx942 64"])
 def test_trees_rejection_sampling_and_draw_compile_ahead_of_time(target):
     binary_sizes = run_for(f"{target} optional", "compile_ahead.py")
