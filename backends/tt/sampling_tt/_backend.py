@@ -190,7 +190,8 @@ class TTBackend(Backend[Tensor]):
         self._traces[replay] = traces
         try:
             for exchanges in choices:
-                traces.append(self._chips.record(functools.partial(launch, exchanges, True, result)))
+                work = functools.partial(launch, exchanges, True, result)
+                traces.append(self._chips.record(work, self._reserve.shares))
         except BaseException:
             self.release_capture(replay)
             raise

@@ -68,7 +68,7 @@ class Chips(Protocol):
 
     def is_recording(self) -> bool: ...
 
-    def record(self, work: Callable[[], None]) -> Trace:
-        """Trace `work`, which has run before."""
+    def record(self, work: Callable[[], None], is_shared: Callable[[Tensor], bool]) -> Trace:
+        """Trace `work`, which has run before. The trace holds all its tensors but the shared ones."""
 
     def close(self, owned: Sequence[Tensor]) -> None: ...

@@ -174,7 +174,7 @@ class Mesh:
     def is_recording(self) -> bool:
         return bool(ttnn.is_trace_capture_active(self.device))
 
-    def record(self, work: Callable[[], None]) -> MeshTrace:
+    def record(self, work: Callable[[], None], is_shared: Callable[[Tensor], bool]) -> MeshTrace:
         self._recording = trace = MeshTrace(self.device, self._queue)
         try:
             try:
@@ -185,6 +185,7 @@ class Mesh:
         except BaseException:
             trace.release()
             raise
+        trace.used = [tensor for tensor in trace.used if not is_shared(tensor)]
         return trace
 
     def close(self, owned: Sequence[Tensor]) -> None:

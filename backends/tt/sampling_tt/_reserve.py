@@ -41,5 +41,10 @@ class Reserve:
             self._tensors[spec, is_result].append(tensor)
         return tensor
 
+    def shares(self, tensor: Tensor) -> bool:
+        """Whether all calls and traces take turns with it. If a trace held it, the next would allocate."""
+        lists = (own for (_, is_result), own in self._tensors.items() if not is_result)
+        return any(tensor is each for own in lists for each in own)
+
     def clear(self) -> None:
         self._tensors.clear()

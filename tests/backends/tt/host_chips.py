@@ -192,7 +192,7 @@ class HostChips:
     def is_recording(self):
         return False
 
-    def record(self, work):
+    def record(self, work, is_shared):
         return types.SimpleNamespace(replay=work, release=lambda: None)
 
     def close(self, owned):

@@ -66,5 +66,7 @@ def test_a_trace_of_the_protocol_serves_any_requests(mesh, recorded):
 
         with compiling_and_allocating_nothing(mesh):
             assert list(results_of(sampler, replay)) == expected
+            # An eager call finds the messages' tensors free, though traces use them too.
+            assert not sampler.propose(logits).cpu().status[1]
         if recorded == "by the caller":
             ttnn.release_trace(mesh, trace)
