@@ -61,14 +61,14 @@ def test_wherever_a_call_fails_the_state_is_whole_or_the_sampler_refuses(name, e
 
 def run_out_of_memory_at_draw(sampler, monkeypatch, number):
     backend, draws = backend_of(sampler), itertools.count(1)
-    adjust = backend._adjust
+    adjust = backend._adjusted
 
     def failing(*arguments):
         if next(draws) == number:
             raise torch.OutOfMemoryError("no room")
         return adjust(*arguments)
 
-    monkeypatch.setattr(backend, "_adjust", failing)
+    monkeypatch.setattr(backend, "_adjusted", failing)
 
 
 @pytest.mark.parametrize("name", ["step", "propose", "verify"])
