@@ -1,7 +1,7 @@
 """Gives the bytes that one rank sends in a step, and its time beside that of the unsharded step.
 
-All ranks run on one device, so the collectives cannot be timed. Each rank's messages are recorded first. The timed
-rank is then handed all of them at no cost, and fixed positions keep them valid from one replay to the next.
+All ranks run on one device, so the collectives cannot be timed. Each rank's messages are recorded first. The
+timed rank is then handed all of them at no cost, and fixed positions keep them valid from replay to replay.
 On a GPU the step is in a CUDA graph, so it makes every exchange that the sampler's requests could need.
 """
 
