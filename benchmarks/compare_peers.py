@@ -15,8 +15,8 @@ from peers import loading
 from prepare_peers import ROWS, VOCAB_SIZES
 
 from sampling_core import Sampler
-from sampling_tools.bench.command import read_logits
 from sampling_tools.bench.floor import time_one_read
+from sampling_tools.bench.recording import read_recording
 from sampling_tools.bench.report import FLOOR, Entry, as_json
 from sampling_tools.bench.steps import CHECKED_ROWS, Bench
 from sampling_tools.bench.timing import Graph, Timing
@@ -66,7 +66,7 @@ def main() -> None:
     parser.add_argument("--rows", type=int, nargs="+", choices=ROWS, default=ROWS)
     parser.add_argument("--vocab-size", type=int, nargs="+", choices=VOCAB_SIZES, default=VOCAB_SIZES)
     arguments = parser.parse_args()
-    bench = Bench("triton", "cuda", read_logits(arguments.logits))
+    bench = Bench("triton", "cuda", read_recording(arguments.logits))
     loading.load(arguments.folder.resolve())
     from peers.samplers import STEPS
 

@@ -1,89 +1,93 @@
-"""Record a real model's logits, for benchmarks and agreement checks that synthetic rows would flatter.
+"""Record a real model's logits, each row with the text that came before it.
 
-The model continues prompts of prose, code and chat with fixed seeds. The file holds a dict:
-"logits", bfloat16 `[rows, vocab]`, and "tokens", int64 `[rows]`, the token that followed each row.
+Synthetic rows and random histories flatter a sampler. The file holds a dict: "logits", bfloat16
+`[rows, vocab]`; "histories", a list of the ids before each row; and "tokens", int64 `[rows]`, the id that
+followed each row. The rows go round the texts, so that any few of them are a fair sample.
 """
 
 import argparse
+import difflib
+import heapq
 import inspect
-from collections.abc import Iterator
-from itertools import count
+import pydoc_data.topics
+import sys
+import sysconfig
+import textwrap
 from pathlib import Path
 from typing import Any
 
 import torch
-from rich.console import Console
-from rich.progress import Progress
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TOKENS_PER_PROMPT = 64
-
-CONTINUATIONS = [
-    "The ferry left before dawn, and by the time the fog lifted Marta had decided",
-    "Glaciers shape valleys in two ways. The first",
-    "LISBON, Tuesday. The city council voted last night to",
-    "To make a good lentil soup, start by",
-    "Le petit village se trouvait au bord de la mer, et chaque matin",
-    'def merge_intervals(intervals):\n    """Merge overlapping intervals."""\n',
-    "#include <stdio.h>\n\nstatic int count_words(const char *text) {\n",
-    "-- Monthly revenue by customer\nSELECT",
-    '{"name": "tide-tables", "version": "1.2.0",',
-]
-CHATS = [
-    "Why is the sky blue?",
-    "Write a short poem about a lighthouse.",
-    "Write a JavaScript function that reverses a string.",
-    "A train covers 180 km in 2.5 hours. What is its average speed?",
-    "Give me five unusual names for a bakery.",
-    "Draft an email that moves Friday's meeting to Monday.",
-    "Invent the opening of a science fiction story.",
-]
+SHORTEST_HISTORY, LONGEST_HISTORY = 768, 1536
 
 
-def continue_prompts(model: Any, tokenizer: Any, seed: int) -> Iterator[tuple[torch.Tensor, int]]:
-    """Each prompt's next rows of logits, with the token drawn from each, a position at a time."""
-    chats = [
-        tokenizer.apply_chat_template(
-            [{"role": "user", "content": text}], add_generation_prompt=True, tokenize=False
-        )
-        for text in CHATS
-    ]
-    batch = tokenizer(CONTINUATIONS + chats, return_tensors="pt", padding=True, padding_side="left")
-    inputs, mask, cache = batch["input_ids"], batch["attention_mask"], None
-    # transformers renamed this argument in its fifth version.
-    cache_name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
-    generator = torch.Generator().manual_seed(seed)
-    running = torch.ones(len(inputs), dtype=torch.bool)
-    for _ in range(TOKENS_PER_PROMPT):
-        positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -inputs.shape[1] :]
-        output = model(
-            inputs, attention_mask=mask, position_ids=positions, logits_to_keep=1, **{cache_name: cache}
-        )
-        logits = output.logits[:, -1].to(torch.bfloat16)
-        # Drawn by torch, so that the recording owes nothing to the sampler that it is used to check.
-        inputs = torch.multinomial(logits.float().softmax(1), 1, generator=generator)
-        yield from zip(logits[running], inputs[running, 0].tolist(), strict=True)
-        running &= inputs[:, 0] != tokenizer.eos_token_id
-        mask, cache = torch.cat([mask, torch.ones_like(inputs)], dim=1), output[cache_name]
+def texts_of_python() -> dict[str, str]:
+    """Prose, a licence, code and a manual, all of which come with Python."""
+    folders = sysconfig.get_path("stdlib"), sys.base_prefix
+    licences = [path for folder in folders if (path := Path(folder, "LICENSE.txt")).is_file()]
+    if not licences:
+        raise ValueError("this Python came without its LICENSE.txt, so name your own files with --texts")
+    licence = licences[0].read_text(encoding="utf-8")
+    return {
+        "Python's essays": f"{vars(heapq)['__about__']}\n{inspect.getdoc(difflib.SequenceMatcher)}",
+        # The terms come after a history of the releases.
+        "Python's licence": licence[max(0, licence.find("TERMS AND CONDITIONS")) :],
+        "Python's textwrap.py": inspect.getsource(textwrap),
+        "Python's manual": pydoc_data.topics.topics["debugger"],
+    }
+
+
+def read_texts(paths: list[Path]) -> dict[str, str]:
+    texts = {}
+    for path in paths:
+        try:
+            texts[str(path)] = path.read_text(encoding="utf-8")
+        except OSError as error:
+            raise ValueError(f"--texts: cannot read {path}: {error.strerror}") from None
+        except UnicodeDecodeError:
+            raise ValueError(f"--texts: {path} is not text in UTF-8") from None
+    return texts
+
+
+def history_lengths(name: str, token_count: int, rows: int) -> list[int]:
+    """Evenly spaced and all different. Each leaves a token to follow it."""
+    most = LONGEST_HISTORY - SHORTEST_HISTORY + 1
+    if rows > most:
+        raise ValueError(f"a text gives at most {most} rows, not {rows}: lower --rows, or name more --texts")
+    if token_count < SHORTEST_HISTORY + rows:
+        raise ValueError(f"{name} has {token_count} tokens, and {rows} rows need {SHORTEST_HISTORY + rows}")
+    span = min(token_count - 1, LONGEST_HISTORY) - SHORTEST_HISTORY
+    return [SHORTEST_HISTORY + span * row // max(1, rows - 1) for row in range(rows)]
 
 
 @torch.inference_mode()
-def record(rows: int) -> dict[str, torch.Tensor]:
+def record(texts: dict[str, str], rows: int) -> dict[str, Any]:
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    plan = []
+    for first, (name, text) in enumerate(list(texts.items())[:rows]):
+        ids = tokenizer(text, truncation=True, max_length=LONGEST_HISTORY + 1).input_ids
+        places = range(first, rows, len(texts))
+        plan.append((name, ids, places, history_lengths(name, len(ids), len(places))))
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
-    recorded = (row for seed in count() for row in continue_prompts(model, tokenizer, seed))
     logits = torch.empty(rows, model.config.vocab_size, dtype=torch.bfloat16)
     tokens = torch.empty(rows, dtype=torch.int64)
-    with Progress(console=Console(stderr=True)) as progress:
-        for row in progress.track(range(rows), description="Recording"):
-            logits[row], tokens[row] = next(recorded)
-    return {"logits": logits, "tokens": tokens}
+    histories: list[list[int]] = [[] for _ in range(rows)]
+    for name, ids, places, lengths in plan:
+        print(f"{name}: {len(lengths)} rows after {lengths[0]} to {lengths[-1]} tokens", file=sys.stderr)
+        output = model(torch.tensor([ids[: lengths[-1]]]), logits_to_keep=torch.tensor(lengths) - 1)
+        for place, length, row in zip(places, lengths, output.logits[0], strict=True):
+            logits[place], histories[place], tokens[place] = row, ids[:length], ids[length]
+    return {"logits": logits, "histories": histories, "tokens": tokens}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, default=1024, help="rows to record (default: %(default)s)")
+    parser.add_argument("--rows", type=int, default=128, help="of all texts together (default: %(default)s)")
+    parser.add_argument(
+        "--texts", type=Path, nargs="+", metavar="FILE", help="default: four texts that come with Python"
+    )
     parser.add_argument("--output", type=Path, required=True, help="the file to write, with torch.save")
     arguments = parser.parse_args()
     if arguments.rows < 1:
@@ -91,7 +95,12 @@ def main() -> None:
     if arguments.output.is_dir():
         parser.error(f"--output must name a file, and {arguments.output} is a folder")
     arguments.output.parent.mkdir(parents=True, exist_ok=True)
-    torch.save(record(arguments.rows), arguments.output)
+    try:
+        texts = read_texts(arguments.texts) if arguments.texts else texts_of_python()
+        recording = record(texts, arguments.rows)
+    except ValueError as error:
+        parser.error(str(error))
+    torch.save(recording, arguments.output)
 
 
 if __name__ == "__main__":

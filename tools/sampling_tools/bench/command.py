@@ -6,7 +6,6 @@ import itertools
 from collections.abc import Sequence
 from pathlib import Path
 
-import torch
 from rich.console import Console
 
 from sampling_core import BackendConfig
@@ -14,13 +13,15 @@ from sampling_core import BackendConfig
 from ..reports import check_writable, write_reports
 from ..terminal import FAILURE, CommandError, divert_native_output, memory_for, note
 from ..values import integer
+from .recording import LIKELY_TOKENS, Recording, read_recording
 from .report import FLOOR, Entry, as_json, as_table, heading
 from .steps import Bench, WrongTokens
-from .workloads import COMMON_MODES, LIKELY_TOKENS, MODES
+from .workloads import COMMON_MODES, MODES, TEXT_MODES
 
 _MOST_LOGITS = 2**31
 _ROWS_ON_A_GPU = [1, 8, 32, 128, 512]
 _ROWS_ELSEWHERE = [1, 32]
+_DEFAULT_MODES = list(COMMON_MODES)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,24 +32,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--modes",
         nargs="+",
         choices=[*MODES, "all"],
-        default=list(COMMON_MODES),
+        default=_DEFAULT_MODES,
         metavar="MODE",
-        help=f"all, or any of: {', '.join(MODES)} (default: the first {len(COMMON_MODES)})",
+        help=f"all, or any of: {', '.join(MODES)} (default: the first {len(TEXT_MODES)} if --logits has "
+        f"histories, else {' '.join(COMMON_MODES)})",
     )
     add("--rows", type=int, nargs="+", metavar="N", help="default: 1 8 32 128 512 on a GPU, else 1 32")
     add("--vocab-size", type=int, nargs="+", default=[128_256], metavar="N", help="default: 128256")
-    add("--logits", type=Path, metavar="FILE", help="a model's rows, from torch.save, for the -real modes")
+    add("--logits", type=Path, metavar="FILE", help="a model's rows, for the text- and the -real modes")
     add("--captured", action="store_true", help="time the replays of Sampler.capture, by the host's clock")
     add("--json", type=Path, metavar="FILE", help="write the results as JSON")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    modes = _checked_modes(arguments)
+    recorded = arguments.logits and read_recording(arguments.logits)
+    modes = _checked_modes(arguments, recorded)
     check_sizes(arguments.rows or (), arguments.vocab_size)
     if arguments.json is not None:
         check_writable("--json", arguments.json)
     divert_native_output()
-    recorded = arguments.logits and read_logits(arguments.logits)
     bench = Bench(arguments.backend, arguments.device, recorded, arguments.captured)
     rows = sorted(set(arguments.rows or (_ROWS_ON_A_GPU if bench.on_gpu else _ROWS_ELSEWHERE)))
     entries = []
@@ -93,33 +95,30 @@ def check_logit_count(rows: int, vocab_size: int) -> None:
         raise CommandError(f"--rows must be at most {most:,} at a vocabulary of {vocab_size:,}, got {rows}")
 
 
-def read_logits(path: Path) -> torch.Tensor:
-    try:
-        saved = torch.load(path, map_location="cpu", weights_only=True)
-    except OSError as error:
-        raise CommandError(f"--logits: cannot read {path}: {error.strerror or error}") from None
-    except Exception:  # Unpickling can raise anything.
-        raise CommandError(f"--logits: {path} is not a file of tensors from torch.save") from None
-    logits = saved.get("logits") if isinstance(saved, dict) else saved
-    if not (isinstance(logits, torch.Tensor) and logits.is_floating_point() and logits.ndim == 2):
-        raise CommandError(f"--logits: {path} must hold floats [rows, vocabulary], alone or under 'logits'")
-    if not len(logits) or logits.shape[1] < LIKELY_TOKENS:
-        raise CommandError(
-            f"--logits: {path} needs a row of {LIKELY_TOKENS} or more, and has {list(logits.shape)}"
-        )
-    if logits.shape[1] > BackendConfig.max_vocab_size:
-        raise CommandError(
-            f"--logits: {path} has rows of {logits.shape[1]}, and the limit is {BackendConfig.max_vocab_size}"
-        )
-    return logits
+def check_recorded(name: str, path: Path | None, recorded: Recording | None) -> None:
+    if problem := _lack_of_rows(name, path, recorded):
+        raise CommandError(problem)
 
 
-def _checked_modes(arguments: argparse.Namespace) -> list[str]:
-    usable = [name for name, mode in MODES.items() if arguments.logits or mode.logits != "real"]
+def _lack_of_rows(name: str, path: Path | None, recorded: Recording | None) -> str | None:
+    if recorded is None:
+        is_real = MODES[name].logits == "real"
+        return f"the mode {name} needs a model's rows: give --logits FILE" if is_real else None
+    if recorded.histories is None and MODES[name].text == "real":
+        advice = "record it again with benchmarks/record_logits.py"
+        return f"the mode {name} needs the text before each row, and {path} has no 'histories': {advice}"
+    return None
+
+
+def _checked_modes(arguments: argparse.Namespace, recorded: Recording | None) -> list[str]:
+    def obstacle(name: str) -> str | None:
+        if arguments.captured and not MODES[name].can_be_captured:
+            return f"--captured cannot time the mode {name}, since capture records only a step"
+        return _lack_of_rows(name, arguments.logits, recorded)
+
+    if arguments.modes is _DEFAULT_MODES:
+        return _DEFAULT_MODES if any(map(obstacle, TEXT_MODES)) else list(TEXT_MODES)
     for name in arguments.modes:
-        if name not in (*usable, "all"):
-            raise CommandError(f"the mode {name} needs a model's rows: give --logits FILE")
-        if arguments.captured and name != "all" and MODES[name].drafts:
-            raise CommandError(f"--captured cannot time the mode {name}, since capture records only a step")
-    usable = [name for name in usable if not (arguments.captured and MODES[name].drafts)]
-    return usable if "all" in arguments.modes else list(arguments.modes)
+        if name != "all" and (problem := obstacle(name)):
+            raise CommandError(problem)
+    return [name for name in MODES if not obstacle(name)] if "all" in arguments.modes else arguments.modes

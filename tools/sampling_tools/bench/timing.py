@@ -27,8 +27,12 @@ class Timing:
 
 
 def calls_in_a_graph(rows: int, vocab_size: int) -> int:
-    """Enough calls for their bfloat16 logits to overflow the L2 cache, but at least 8 and at most 128."""
-    return min(128, max(8, math.ceil(_LOGIT_BYTES_PER_GRAPH / (2 * rows * vocab_size))))
+    """Enough calls for their bfloat16 logits to overflow the L2 cache, but at least 4 and at most 16.
+
+    Fewer logits than that are not found in the cache either: each call has its own, and `Graph.time` evicts
+    them before each replay.
+    """
+    return min(16, max(4, math.ceil(_LOGIT_BYTES_PER_GRAPH / (2 * rows * vocab_size))))
 
 
 class Graph:

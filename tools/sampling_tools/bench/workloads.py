@@ -9,10 +9,12 @@ import torch
 
 from sampling_core import Request, SamplingParams, ThinkingMarkers
 
+from .recording import LIKELY_TOKENS, Recording
+
 TEMPERATURE = 0.8
-LIKELY_TOKENS = 64
-"""How many tokens of a peaked row stand above its Gaussian bulk."""
 PENALTIES = {"repetition_penalty": 1.125, "frequency_penalty": 0.125, "presence_penalty": 0.25}
+PROMPT_LENGTH = 200
+"""So many tokens of a recorded history are the prompt, and the rest are the output."""
 _LIKELY_IN_HISTORY = 32
 _PHRASE_LENGTH, _PHRASE_COPIES = 8, 4
 
@@ -27,7 +29,10 @@ class Mode:
     """One of "peaked", "flat", "equal" and "real"."""
     history: int = 512
     text: str = "random"
-    """What the history holds: "random" ids, "phrases" that repeat, or "one token" throughout."""
+    """What the history holds: "random" ids, "phrases" that repeat, "one token" throughout, or the
+    "real" text that came before the row."""
+    call: str = "step"
+    """What is timed: "step", "propose" or "score". With drafts, `verify` takes the place of `step`."""
     sizes: Mapping[str, Any] = field(default_factory=dict)
     """Further arguments of the sampler."""
     allowed: float | None = None
@@ -39,7 +44,22 @@ class Mode:
     def changed(self, **params: Any) -> "Mode":
         return replace(self, params={**(self.params or {}), **params})
 
+    @property
+    def can_be_captured(self) -> bool:
+        return self.call == "step" and not self.drafts
 
+
+# A step would append a token that the next replay's logits do not follow from, so these time `propose`.
+_TEXT = Mode({"temperature": 1.0}, logits="real", text="real", call="propose")
+_PENALIZED_TEXT = _TEXT.changed(repetition_penalty=1.1, frequency_penalty=0.2, presence_penalty=0.3)
+TEXT_MODES = {
+    "text-full": _PENALIZED_TEXT.changed(temperature=0.8, top_k=50, top_p=0.9),
+    "text-greedy+penalties": _PENALIZED_TEXT.changed(temperature=0),
+    "text-temperature+penalties": _PENALIZED_TEXT,
+    "text-top-p": _TEXT.changed(top_p=0.95),
+    "text-top-p+penalties": _PENALIZED_TEXT.changed(top_p=0.95),
+    "text-logprob": _TEXT.changed(logprobs=0),
+}
 _FULL = Mode({"top_k": 50, "top_p": 0.9, **PENALTIES})
 _TOP_P = Mode({"top_p": 0.9})
 _PHRASES = replace(_FULL, history=2048, text="phrases")
@@ -56,7 +76,10 @@ COMMON_MODES = {
     "temperature": Mode(),
     "greedy": Mode({"temperature": 0}),
 }
-MODES = COMMON_MODES | {
+MODES = {
+    **TEXT_MODES,
+    "text-score": replace(_TEXT, call="score"),
+    **COMMON_MODES,
     "top-p-real": replace(_TOP_P, logits="real"),
     "full-real": replace(_FULL, logits="real"),
     "mixed": Mode(None),
@@ -90,10 +113,16 @@ class Batch:
     bitmask: torch.Tensor | None = None
     drafts: torch.Tensor | None = None
     mode: Mode = field(default_factory=Mode)
+    scored: torch.Tensor | None = None
+    """The token of each row that `score` is asked about."""
 
     def part(self, rows: slice) -> "Batch":
-        bitmask, drafts = (None if each is None else each[rows] for each in (self.bitmask, self.drafts))
-        return Batch(self.logits[rows], self.requests[rows], bitmask, drafts, self.mode)
+        optional = self.bitmask, self.drafts, self.scored
+        bitmask, drafts, scored = (None if each is None else each[rows].contiguous() for each in optional)
+        logits = self.logits[rows].contiguous()
+        # A model's logits start on a 16-byte boundary, even if an odd vocabulary's later rows do not.
+        logits = logits.clone() if logits.data_ptr() % 16 else logits
+        return Batch(logits, self.requests[rows], bitmask, drafts, self.mode, scored)
 
     def params_to_draw(self) -> dict[str, torch.Tensor]:
         """The seeds, positions and filters of the batch's next step, as `draw` takes them on any backend."""
@@ -112,9 +141,13 @@ class Batch:
 
 
 def make_batch(
-    mode: Mode, rows: int, vocab_size: int, device: torch.device, recorded: torch.Tensor | None = None
+    mode: Mode, rows: int, vocab_size: int, device: torch.device, recorded: Recording | None = None
 ) -> Batch:
     """The same arguments always give the same batch. Real logits cycle through the `recorded` rows."""
+    if mode.text == "real":
+        if recorded is None:
+            raise ValueError("a mode with real text needs a recording")
+        return _batch_of_text(mode, rows, vocab_size, recorded.to(device))
     random = _Random(device)
     positions = mode.drafts + 1
     logits, likely = _logits(mode.logits, rows * positions, vocab_size, random, recorded)
@@ -144,6 +177,19 @@ def make_batch(
     return batch
 
 
+def _batch_of_text(mode: Mode, rows: int, vocab_size: int, recorded: Recording) -> Batch:
+    logits, histories = recorded.at_vocabulary(recorded.spread(rows), vocab_size)
+    requests = [
+        Request(row, SamplingParams(**_params(mode, row), seed=row), ids[:PROMPT_LENGTH], ids[PROMPT_LENGTH:])
+        for row, ids in enumerate(histories)
+    ]
+    batch = Batch(logits, requests, mode=mode)
+    if mode.call == "score":
+        # These are the tokens of a rollout, which a trainer would score.
+        batch.scored = _Random(logits.device).drawn(logits)
+    return batch
+
+
 class _Random:
     def __init__(self, device: torch.device) -> None:
         self._options: dict[str, Any] = {
@@ -161,19 +207,23 @@ class _Random:
     def uniform(self, *shape: int) -> torch.Tensor:
         return torch.rand(shape, **self._options)
 
+    def drawn(self, logits: torch.Tensor) -> torch.Tensor:
+        odds = logits.softmax(1, dtype=torch.float32).nan_to_num_(1.0)
+        return torch.multinomial(odds, 1, generator=self._options["generator"])[:, 0]
+
     def distinct_ids(self, rows: int, count: int, vocab_size: int) -> torch.Tensor:
         spread = torch.randperm(vocab_size, **self._options)[:count]
         return (self.integers(vocab_size, rows, 1) + spread) % vocab_size
 
 
 def _logits(
-    kind: str, rows: int, vocab_size: int, random: _Random, recorded: torch.Tensor | None
+    kind: str, rows: int, vocab_size: int, random: _Random, recorded: Recording | None
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The logits, and the ids of each row's likely tokens. Flat and equal rows get random ids instead."""
     if recorded is not None and kind == "real":
-        recorded = recorded.to(random.device, torch.bfloat16)
-        chosen = torch.arange(rows, device=random.device) % len(recorded)
-        return recorded[chosen], recorded.topk(LIKELY_TOKENS).indices[chosen]
+        real = recorded.to(random.device).logits
+        chosen = torch.arange(rows, device=random.device) % len(real)
+        return real[chosen], real.topk(LIKELY_TOKENS).indices[chosen]
     likely = random.distinct_ids(rows, LIKELY_TOKENS, vocab_size)
     if kind == "equal":
         return torch.zeros(rows, vocab_size, dtype=torch.bfloat16, device=random.device), likely
