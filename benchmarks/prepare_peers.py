@@ -11,7 +11,9 @@ from pathlib import Path
 
 from peers import flashinfer_build, wheels
 
-VOCAB_SIZES = (128_256, 32_000, 262_144)
+TEXT_VOCAB_SIZES = (128_256, 50_257, 50_304)
+"""The last two are GPT-2's odd vocabulary and the next multiple of 64."""
+SYNTHETIC_VOCAB_SIZES = (128_256, 32_000, 262_144)
 ROWS = (1, 8, 32, 128, 512)
 TOP_K = 50
 
@@ -23,7 +25,7 @@ def main() -> None:
     wheels.unpack(folder / "wheels", folder / "site")
     sys.path.insert(0, str(folder / "site"))
     os.environ |= {"FLASHINFER_CUDA_ARCH_LIST": "9.0a", "FLASHINFER_WORKSPACE_BASE": str(folder)}
-    flashinfer_build.build(folder / "libraries", VOCAB_SIZES, ROWS, TOP_K)
+    flashinfer_build.build(folder / "libraries", {*TEXT_VOCAB_SIZES, *SYNTHETIC_VOCAB_SIZES}, ROWS, TOP_K)
 
 
 if __name__ == "__main__":

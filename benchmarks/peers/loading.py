@@ -1,6 +1,10 @@
-"""Makes the peers importable from the folder that prepare_peers.py has filled."""
+"""Imports the peers from the folder that prepare_peers.py has filled.
+
+Each is imported when it is first used, so that one which cannot be loaded does not stop the others.
+"""
 
 import functools
+import importlib
 import sys
 import types
 from pathlib import Path
@@ -21,15 +25,34 @@ class _RadixTopKAlone:
         return None
 
 
-def load(folder: Path) -> None:
+def load(folder: Path, device: torch.device) -> None:
     sys.path.insert(0, str(folder / "site"))
-    sys.modules.update(stand_ins.for_vllm(torch.device("cuda")) | stand_ins.for_tokenspeed())
+    sys.modules.update(stand_ins.for_vllm(device) | stand_ins.for_tokenspeed())
+
+
+def vllm(module: str) -> Any:
+    return importlib.import_module(f"vllm.v1.{module}")
+
+
+def tokenspeed(module: str) -> Any:
+    return importlib.import_module(f"tokenspeed_kernel.ops.sampling.triton.{module}")
+
+
+def flashinfer(module: str) -> Any:
+    _use_compiled_libraries()
+    return importlib.import_module(f"flashinfer.{module}")
+
+
+@functools.cache
+def _use_compiled_libraries() -> None:
     import tvm_ffi
     from flashinfer import cake_sampling, sampling, topk
 
+    libraries = Path(sampling.__file__).parents[2] / "libraries"
+
     @functools.cache
     def library(name: str) -> Any:
-        return tvm_ffi.load_module(str(folder / "libraries" / f"{name}.so"))
+        return tvm_ffi.load_module(str(libraries / f"{name}.so"))
 
     sampling.gen_sampling_module = lambda: types.SimpleNamespace(build_and_load=lambda: library("sampling"))
     topk.gen_topk_module = lambda: types.SimpleNamespace(

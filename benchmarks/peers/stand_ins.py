@@ -42,6 +42,7 @@ def for_vllm(device: torch.device) -> dict[str, types.ModuleType]:
         "utils.gpu_sync_debug": {"gpu_sync_allowed": contextlib.nullcontext},
         "utils.math_utils": {"cdiv": triton.cdiv, "next_power_of_2": triton.next_power_of_2},
         "utils.platform_utils": {"num_compute_units": lambda index=0: processors},
+        "v1.outputs": {"LogprobsTensors": types.SimpleNamespace},
         "v1.worker.gpu.spec_decode.draft_logits": {"draft_logits_row": _no_draft_row},
         "model_executor.warmup.jit_warmup_triton_helper": {
             "triton_kernel_dispatcher_with_warmup": lambda kernel, warmup_inputs: _launcher(kernel)

@@ -40,7 +40,7 @@ def as_table(entries: list[Entry]) -> Table:
     return table
 
 
-def as_json(bench: Bench, entries: list[Entry]) -> str:
+def as_json(bench: Bench, entries: list[Entry], **more: object) -> str:
     report = {
         "backend": bench.backend,
         "device": dataclasses.asdict(bench.device_info),
@@ -52,6 +52,7 @@ def as_json(bench: Bench, entries: list[Entry]) -> str:
             if (version := _version(name))
         },
         "results": [dataclasses.asdict(entry) for entry in entries],
+        **more,
     }
     return json.dumps(report, indent=1) + "\n"
 

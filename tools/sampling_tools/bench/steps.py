@@ -41,16 +41,16 @@ class Bench:
             self.backend, self.device_info = sampler.backend_name, sampler.device_info
             self.on_gpu = isinstance(sampler.device, torch.device) and sampler.device.type == "cuda"
             self.in_graphs = self.on_gpu and not captured and "caller_graphs" in sampler.capabilities.features
-            self._batch_device = sampler.device if self.on_gpu else torch.device("cpu")
+            self.batch_device = sampler.device if self.on_gpu else torch.device("cpu")
         self._device, self._captured = device, captured
-        self._recorded = recorded and recorded.to(self._batch_device)
+        self._recorded = recorded and recorded.to(self.batch_device)
         # Off hardware a step may take many seconds, and its time means nothing, so few are made.
         self._repeats, replays = (
             (REPLAYS, _REPLAYS_PER_COPY) if self.device_info.kind == "hardware" else (1, 2)
         )
         self._steps_per_copy = replays if captured else 1
         if self.on_gpu:
-            torch.cuda.set_device(self._batch_device)
+            torch.cuda.set_device(self.batch_device)
 
     @property
     def method(self) -> str:
@@ -68,7 +68,7 @@ class Bench:
         count = calls_in_a_graph(rows * (mode.drafts + 1), vocab_size) if self.in_graphs else 1
         if mode.text == "real" and self.device_info.kind == "hardware":
             count = max(count, math.ceil(_FEWEST_ROWS_OF_TEXT / rows))
-        whole = make_batch(mode, count * rows, vocab_size, self._batch_device, self._recorded)
+        whole = make_batch(mode, count * rows, vocab_size, self.batch_device, self._recorded)
         return [whole.part(slice(start, start + rows)) for start in range(0, count * rows, rows)]
 
     def time(self, batches: list[Batch], checked_rows: int = CHECKED_ROWS) -> Timing:

@@ -41,6 +41,9 @@ class Graph:
     def __init__(self, calls: Sequence[Callable[[], Any]]) -> None:
         self._graph = torch.cuda.CUDAGraph()
         torch.cuda.synchronize()
+        # Earlier graphs leave their memory reserved, and torch cannot take it back during a capture.
+        if torch.cuda.memory_reserved() > torch.cuda.mem_get_info()[0]:
+            torch.cuda.empty_cache()
         # torch.cuda.graph would run Python's garbage collector first, which is slow.
         with torch.cuda.stream(torch.cuda.Stream()):  # type: ignore[no-untyped-call]
             self._graph.capture_begin()

@@ -97,10 +97,8 @@ MODES = {
     "full+dry": _FULL_DRY,
     "full+ngram": _PHRASES.changed(no_repeat_ngram_size=3),
     "full+budget": _THINKING.changed(thinking_token_budget=4096),
-    "full+forced": _THINKING.changed(thinking_token_budget=1024),
     "dry-32768": _LONG_DRY,
     "dry-one-token": replace(_FULL_DRY, text="one token"),
-    "dry-32768-one-token": replace(_LONG_DRY, text="one token"),
     "min-p+dry": replace(_PHRASES, params={"min_p": 0.05, **_DRY}),
 }
 
@@ -118,11 +116,8 @@ class Batch:
 
     def part(self, rows: slice) -> "Batch":
         optional = self.bitmask, self.drafts, self.scored
-        bitmask, drafts, scored = (None if each is None else each[rows].contiguous() for each in optional)
-        logits = self.logits[rows].contiguous()
-        # A model's logits start on a 16-byte boundary, even if an odd vocabulary's later rows do not.
-        logits = logits.clone() if logits.data_ptr() % 16 else logits
-        return Batch(logits, self.requests[rows], bitmask, drafts, self.mode, scored)
+        bitmask, drafts, scored = (None if each is None else _as_if_new(each[rows]) for each in optional)
+        return Batch(_as_if_new(self.logits[rows]), self.requests[rows], bitmask, drafts, self.mode, scored)
 
     def params_to_draw(self) -> dict[str, torch.Tensor]:
         """The seeds, positions and filters of the batch's next step, as `draw` takes them on any backend."""
@@ -175,6 +170,12 @@ def make_batch(
         batch.logits = logits.view(rows, positions, vocab_size)
         batch.drafts = batch.logits[:, :-1].argmax(2)
     return batch
+
+
+def _as_if_new(part: torch.Tensor) -> torch.Tensor:
+    """An engine's tensors are dense and start on a 16-byte boundary. Others may take other kernels."""
+    is_alike = part.data_ptr() % 16 == 0 and part.stride(0) == math.prod(part.shape[1:])
+    return part if is_alike else part.clone(memory_format=torch.contiguous_format)
 
 
 def _batch_of_text(mode: Mode, rows: int, vocab_size: int, recorded: Recording) -> Batch:
