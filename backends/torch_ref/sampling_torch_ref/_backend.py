@@ -17,7 +17,7 @@ from ._device import resolve_device
 from ._history import Histories
 from ._penalties import penalize
 from ._rejection import judge
-from ._results import copy_rows, idle_result
+from ._results import copy_result, idle_result
 from ._rows import LiveRequest, Rows
 from ._sample import Adjusted, kept_rows, probabilities, sample_rows
 from ._score import score_rows
@@ -82,7 +82,8 @@ class TorchRefBackend(Backend[Tensor]):
         adjusted = torch.full(shape, -math.inf, dtype=torch.float32, device=self.device)
         is_lifted = torch.zeros(len(logits), dtype=torch.bool, device=self.device)
         for part in self._adjusted(logits, bitmask):
-            adjusted[part.rows.index], is_lifted[part.rows.index] = part.logits, part.is_lifted
+            adjusted[part.rows.index] = part.logits
+            is_lifted[part.rows.index] = is_lifted.new_tensor(part.is_lifted)
         return adjusted if self._shard is None else self._shard.gather_adjusted(adjusted, is_lifted)
 
     def sample(self, adjusted: Tensor, raw: Tensor | None) -> StepResult[Tensor]:
@@ -94,16 +95,16 @@ class TorchRefBackend(Backend[Tensor]):
         batch = self._batch()
         if not batch:
             return
-        ids = batch.take(tokens.long())
-        if ids.ndim == 1:
-            ids = ids[:, None]
-        wanted = (ids >= 0) & (ids < self.config.vocab_size)
-        if status is not None:
-            wanted &= batch.take(status)[:, None] <= Status.NAN
+        given = batch.take(tokens[:, None] if tokens.ndim == 1 else tokens).tolist()
+        statuses = [Status.OK] * len(batch) if status is None else batch.take(status).tolist()
+        ids = [
+            [token for token in own if 0 <= token < self.config.vocab_size] if code <= Status.NAN else []
+            for own, code in zip(given, statuses, strict=True)
+        ]
         change = self._histories.undo if undo else self._histories.append
         self.begin_change()
         with phase("append"):
-            change(batch.slots, ids, wanted)
+            change(batch, ids)
 
     def propose(self, logits: Tensor, pending: Tensor | None, bitmask: Tensor | None) -> StepResult[Tensor]:
         """Adjust and draw one slice at a time, so that the whole batch's adjusted logits are never held.
@@ -131,7 +132,7 @@ class TorchRefBackend(Backend[Tensor]):
     def verify_drafts(self, logits: Tensor, drafts: Drafts, bitmask: Tensor | None) -> StepResult[Tensor]:
         if self._shard is None:
             return super().verify_drafts(logits, drafts, bitmask)
-        restore = self._histories.save(self._batch().slots)
+        restore = self._histories.save(self._batch())
         try:
             return super().verify_drafts(logits, drafts, bitmask)
         except BackendUnavailable:
@@ -150,7 +151,7 @@ class TorchRefBackend(Backend[Tensor]):
             rows = part.rows
             p = probabilities(part.logits, rows, self.config)
             chosen, rejected[rows.index] = judge(p, rows.take(drafts), probs, rows, part.positions)
-            copy_rows(sample_rows(part, self.config, chosen), result, rows.index)
+            sample_rows(part, self.config, result, chosen)
         return result, rejected
 
     def draw(self, logits: Tensor, params: RowParams, bitmask: Tensor | None) -> StepResult[Tensor]:
@@ -170,9 +171,9 @@ class TorchRefBackend(Backend[Tensor]):
             cleaned, had_nan = clean(rows.take(logits))
             if bitmask is not None:
                 self._whole.ban_zero_bits(cleaned, rows.take(bitmask))
-            positions = rows.take(params.positions.long())
-            part = Adjusted(rows, cleaned, None, had_nan, torch.zeros_like(had_nan), positions)
-            copy_rows(sample_rows(part, self.config), result, rows.index)
+            positions = rows.take(params.positions).tolist()
+            part = Adjusted(rows, cleaned, None, had_nan, [False] * len(rows), positions)
+            sample_rows(part, self.config, result)
         return result
 
     def kept(self, logits: Tensor, bitmask: Tensor | None) -> Tensor:
@@ -225,7 +226,7 @@ class TorchRefBackend(Backend[Tensor]):
         result = own if out is None else replace(own, tokens=out)
 
         def replay() -> StepResult[Tensor]:
-            copy_rows(self.step(logits, bitmask, out), own, slice(None))
+            copy_result(self.step(logits, bitmask, out), own)
             return result
 
         return replay
@@ -251,11 +252,11 @@ class TorchRefBackend(Backend[Tensor]):
             self._cached_batch = Rows(list(self._slot_of_row), requests, self.device)
         return self._cached_batch
 
-    def _positions(self, rows: Rows) -> Tensor:
+    def _positions(self, rows: Rows) -> list[int]:
         given = self.row_selection.positions
-        return self._histories.positions(rows.slots) if given is None else rows.take(given.long())
+        return self._histories.positions(rows) if given is None else rows.take(given).tolist()
 
-    def _slices(self) -> Iterator[Rows]:
+    def _slices(self) -> list[Rows]:
         return self._batch().slices(self._slice_rows)
 
     def _adjusted(self, logits: Tensor, bitmask: Tensor | None) -> Iterator[Adjusted]:
@@ -269,7 +270,8 @@ class TorchRefBackend(Backend[Tensor]):
                 mask = None if bitmask is None else rows.take(bitmask)
                 is_lifted = ban(adjusted, rows, histories, mask, config.min_tokens_yields)
                 if config.thinking is not None:
-                    is_lifted[force_ends(adjusted, rows, histories, config.thinking)] = False
+                    for row in force_ends(adjusted, rows, histories, config.thinking).tolist():
+                        is_lifted[row] = False
             yield Adjusted(rows, adjusted, raw, had_nan, is_lifted, self._positions(rows))
 
     def _given(self, adjusted: Tensor, raw: Tensor | None, columns: Columns) -> Iterator[Adjusted]:
@@ -278,8 +280,8 @@ class TorchRefBackend(Backend[Tensor]):
             cleaned, had_nan = clean(rows.take(columns.without_padding(adjusted)))
             raw_rows = None if raw is None else rows.take(columns.without_padding(raw))
             if raw_rows is not None:
-                had_nan |= holds_nan(raw_rows)
-            yield Adjusted(rows, cleaned, raw_rows, had_nan, torch.zeros_like(had_nan), self._positions(rows))
+                had_nan = [own or in_raw for own, in_raw in zip(had_nan, holds_nan(raw_rows), strict=True)]
+            yield Adjusted(rows, cleaned, raw_rows, had_nan, [False] * len(rows), self._positions(rows))
 
     def _whole_rows(self, logits: Tensor, bitmask: Tensor | None) -> Iterator[Adjusted]:
         """`_adjusted` with every shard's columns, which 8.2 needs."""
@@ -294,9 +296,10 @@ class TorchRefBackend(Backend[Tensor]):
         if self._sharded is not None:
             self._sharded.sample(parts, result)
             return result
-        for part in parts:
-            with phase("draw"):
-                copy_rows(sample_rows(part, self.config), result, part.rows.index)
+        with torch.inference_mode():  # It spares each small operation autograd's bookkeeping.
+            for part in parts:
+                with phase("draw"):
+                    sample_rows(part, self.config, result)
         return result
 
     def _idle_result(self, rows: int) -> StepResult[Tensor]:

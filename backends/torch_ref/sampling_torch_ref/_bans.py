@@ -14,7 +14,7 @@ from ._repeats import find_repeats, is_listed, read_windows
 from ._rows import Rows
 
 
-def ban(logits: Tensor, rows: Rows, histories: Histories, bitmask: Tensor | None, yields: bool) -> Tensor:
+def ban(logits: Tensor, rows: Rows, histories: Histories, bitmask: Tensor | None, yields: bool) -> list[bool]:
     """Adjust float32 logits in place. With `yields`, follow 2.9 and flag the rows that it finds empty."""
     if bitmask is not None:
         histories.columns.ban_zero_bits(logits, bitmask)
@@ -25,14 +25,17 @@ def ban(logits: Tensor, rows: Rows, histories: Histories, bitmask: Tensor | None
     if with_ngram_ban := rows.where(lambda settings: settings.ngram_ban is not None):
         _ban_repeated_ngrams(logits, with_ngram_ban, histories)
     # These come last, so that 2.9 sees what every other ban has left.
-    places = _early_stops(rows, histories)
+    with_stops = rows.where(lambda settings: len(settings.stop_ids))
+    if not (with_stops or yields):
+        return [False] * len(rows)
+    places = _early_stops(with_stops, histories)
     before = logits[places]
     logits[places] = -math.inf
     if not yields:
-        return torch.zeros(len(rows), dtype=torch.bool, device=rows.device)
+        return [False] * len(rows)
     is_lifted = logits.amax(1) == -math.inf
     logits[places] = torch.where(is_lifted[places[0]], before, -math.inf)
-    return is_lifted
+    return is_lifted.tolist()
 
 
 def _ban_disallowed(logits: Tensor, rows: Rows, columns: Columns) -> None:
@@ -42,15 +45,14 @@ def _ban_disallowed(logits: Tensor, rows: Rows, columns: Columns) -> None:
     logits[rows.index] = restricted
 
 
-def _early_stops(all_rows: Rows, histories: Histories) -> tuple[Tensor, Tensor]:
+def _early_stops(rows: Rows, histories: Histories) -> tuple[Tensor, Tensor]:
     """Where the stop ids lie that `min_tokens` still bans."""
-    rows = all_rows.where(lambda settings: len(settings.stop_ids))
     if not rows:
         return rows.index, rows.index
     stop_ids = [settings.stop_ids for settings in rows.settings]
     owners = rows.owners(stop_ids)
     min_tokens = rows.column(lambda settings: settings.min_tokens, torch.int64)[:, 0]
-    too_early = (histories.output_lengths(rows.slots) < min_tokens)[owners]
+    too_early = (histories.output_lengths(rows) < min_tokens)[owners]
     return histories.columns.find(rows.index[owners[too_early]], rows.joined(stop_ids)[too_early])[0]
 
 
@@ -58,9 +60,9 @@ def _ban_word_endings(logits: Tensor, rows: Rows, histories: Histories) -> None:
     """Ban a bad word's last token where the output ends with the rest of it."""
     tables = [request.bad_words for request in rows.requests]
     owners, (words, distances, tokens) = rows.owners(tables), rows.joined(tables).T
-    slots, is_last = rows.slots[owners], distances == 0
-    is_there = (distances <= histories.output_lengths(slots)) & (
-        histories.tokens_back(slots, distances) == tokens
+    is_last = distances == 0
+    is_there = (distances <= histories.output_lengths(rows)[owners]) & (
+        histories.tokens_back(rows, owners, distances) == tokens
     )
     is_matched = torch.ones((len(rows), BackendConfig.max_bad_words), dtype=torch.bool, device=rows.device)
     is_missing = ~is_there & ~is_last

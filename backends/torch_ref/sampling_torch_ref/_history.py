@@ -1,6 +1,7 @@
 """Section 7: the requests' histories, which are all the state that lives on the device."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -8,7 +9,9 @@ from torch import Tensor
 
 from sampling_core.backend import BackendConfig, ThinkingMarkers, TokenHistory
 
+from ._chunks import chunks_at
 from ._columns import Columns
+from ._rows import Rows
 
 NO_TOKEN = -1
 """Stands for a placeholder (7.5), and for a place before a history begins. It matches nothing."""
@@ -17,6 +20,9 @@ NO_TOKEN = -1
 # above count it in the output.
 _IN_PROMPT = 1
 _PER_OUTPUT = 2
+
+# The search for seen tokens skips the empty chunks. These are short, since a history's ids may be scattered.
+_CHUNK = 32
 
 _NOT_THINKING = -1
 
@@ -36,12 +42,13 @@ class Histories:
     def __init__(self, config: BackendConfig, columns: Columns, device: torch.device) -> None:
         slots, self._sees_prompt = config.max_requests, config.conventions.repetition_sees_prompt
         self._markers, self._vocab_size, self.columns = config.thinking, config.vocab_size, columns
-        self._occurrences = torch.empty((slots, columns.width), dtype=torch.int32, device=device)
+        width = math.ceil(columns.width / _CHUNK) * _CHUNK
+        self._occurrences = torch.empty((slots, width), dtype=torch.int32, device=device)
         # Token i of prompt and output together stands at place i, modulo the ring's length.
         self._ring_length = config.recent_length + config.max_pending
         self._rings = torch.empty((slots, self._ring_length), dtype=torch.int32, device=device)
-        self._prompt_lengths = torch.empty(slots, dtype=torch.int64, device=device)
-        self._output_lengths = torch.empty(slots, dtype=torch.int64, device=device)
+        self._prompt_lengths: dict[int, int] = {}
+        self._output_lengths: dict[int, int] = {}
         # How many tokens a history has up to and with the `start` of its open thought (2.10).
         self._thought_starts = torch.empty(slots, dtype=torch.int64, device=device)
         self._thought_starts_before_append = torch.empty_like(self._thought_starts)
@@ -66,89 +73,104 @@ class Histories:
             start, end = _last_markers(both[None], self._markers)
             self._thought_starts[slot] = torch.where(start > end, start, _NOT_THINKING)[0]
 
-    def append(self, slots: Tensor, tokens: Tensor, wanted: Tensor) -> None:
-        """Append the `wanted` ones among `tokens`; both are `[rows, m]`."""
+    def append(self, rows: Rows, tokens: Sequence[Sequence[int]]) -> None:
+        """`tokens` has a list for each row."""
         if self._markers is not None:
-            self._follow_thoughts(slots, tokens, wanted, self._markers)
-        before, added = self.lengths(slots)[:, None], wanted.sum(1)
-        places = before + wanted.cumsum(1) - 1
-        # More tokens than the ring holds would race for its places, so only the last ones are written.
-        is_recent = places >= before + added[:, None] - self._ring_length
-        rows, columns = (wanted & is_recent).nonzero(as_tuple=True)
-        self._count(slots, tokens, wanted, _PER_OUTPUT)
-        self._rings[slots[rows], places[rows, columns] % self._ring_length] = tokens[rows, columns].int()
-        self._output_lengths[slots] += added
+            self._follow_thoughts(rows, tokens, self._markers)
+        recent = []
+        for request, own in zip(rows.requests, tokens, strict=True):
+            # More tokens than the ring holds would race for its places, so only the last ones are written.
+            numbered = list(enumerate(own, self._length(request.slot)))[-self._ring_length :]
+            recent += [(request.slot, place % self._ring_length, token) for place, token in numbered]
+        _write(self._rings, recent, accumulate=False)
+        self._count(rows, tokens, 1)
 
-    def undo(self, slots: Tensor, tokens: Tensor, wanted: Tensor) -> None:
+    def undo(self, rows: Rows, tokens: Sequence[Sequence[int]]) -> None:
         """Take back the last `append`.
 
         The ring needs no repair: it has room for the most pending tokens beside all that is ever read.
         """
-        self._count(slots, tokens, wanted, -_PER_OUTPUT)
-        self._output_lengths[slots] -= wanted.sum(1)
+        self._count(rows, tokens, -1)
         if self._markers is not None:
-            self._thought_starts[slots] = self._thought_starts_before_append[slots]
+            self._thought_starts[rows.slots] = self._thought_starts_before_append[rows.slots]
 
-    def save(self, slots: Tensor) -> Callable[[], None]:
-        """Returns a function that takes back all that is appended to these slots from now on."""
-        tensors = self._occurrences, self._rings, self._output_lengths, self._thought_starts
-        saved = [tensor[slots] for tensor in tensors]
+    def save(self, rows: Rows) -> Callable[[], None]:
+        """Returns a function that takes back all that is appended to these rows from now on."""
+        tensors = self._occurrences, self._rings, self._thought_starts
+        saved, output_lengths = [tensor[rows.slots] for tensor in tensors], dict(self._output_lengths)
 
         def restore() -> None:
+            self._output_lengths = output_lengths
             for tensor, before in zip(tensors, saved, strict=True):
-                tensor[slots] = before
+                tensor[rows.slots] = before
 
         return restore
 
-    def seen(self, slots: Tensor) -> Seen:
-        occurrences = self._occurrences.index_select(0, slots)
-        rows, columns = occurrences.nonzero(as_tuple=True)
-        return Seen(rows, columns, occurrences[rows, columns] // _PER_OUTPUT)
+    def seen(self, rows: Rows) -> Seen:
+        chunks = self._occurrences.view(len(self._occurrences), -1, _CHUNK)
+        # Taking all rows at once would copy their occurrences first.
+        maxima = torch.stack([chunks[request.slot].amax(1) for request in rows.requests])
+        owners, numbers = maxima.nonzero(as_tuple=True)
+        occurrences = chunks_at(chunks, rows.slots[owners], numbers)
+        found, lanes = occurrences.nonzero(as_tuple=True)
+        columns = lanes.add(numbers.index_select(0, found), alpha=_CHUNK)
+        return Seen(owners.index_select(0, found), columns, occurrences[found, lanes] // _PER_OUTPUT)
 
-    def lengths(self, slots: Tensor) -> Tensor:
+    def lengths(self, rows: Rows) -> Tensor:
         """Of prompt and output together."""
-        return self._prompt_lengths[slots] + self._output_lengths[slots]
+        return rows.integers([self._length(request.slot) for request in rows.requests])
 
-    def output_lengths(self, slots: Tensor) -> Tensor:
-        return self._output_lengths[slots]
+    def output_lengths(self, rows: Rows) -> Tensor:
+        return rows.integers([self._output_lengths[request.slot] for request in rows.requests])
 
-    def thought_lengths(self, slots: Tensor) -> Tensor:
+    def thought_lengths(self, rows: Rows) -> Tensor:
         """How many tokens follow the last `start`, or -1 for a request that is not thinking."""
-        starts = self._thought_starts[slots]
-        return torch.where(starts == _NOT_THINKING, -1, self.lengths(slots) - starts)
+        starts = self._thought_starts[rows.slots]
+        return torch.where(starts == _NOT_THINKING, -1, self.lengths(rows) - starts)
 
-    def positions(self, slots: Tensor) -> Tensor:
+    def positions(self, rows: Rows) -> list[int]:
         """The position that keys each request's noise (4.4), not yet reduced modulo 2^32."""
-        return self.lengths(slots) - 1
+        return [self._length(request.slot) - 1 for request in rows.requests]
 
-    def tokens_back(self, slots: Tensor, distances: Tensor) -> Tensor:
-        """The tokens at these distances from the histories' ends, where 1 is the last. The two broadcast."""
-        places = self.lengths(slots) - distances
-        return self._rings[slots, places % self._ring_length].masked_fill(places < 0, NO_TOKEN)
+    def tokens_back(self, rows: Rows, owners: Tensor, distances: Tensor) -> Tensor:
+        """The tokens at these distances from the owners' ends, where 1 is the last. The two broadcast."""
+        places = self.lengths(rows)[owners] - distances
+        return self._rings[rows.slots[owners], places % self._ring_length].masked_fill(places < 0, NO_TOKEN)
 
-    def last_tokens(self, slots: Tensor, count: int) -> Tensor:
+    def last_tokens(self, rows: Rows, count: int) -> Tensor:
         """The histories' ends as `[rows, count]`, oldest first."""
-        return self.tokens_back(slots[:, None], torch.arange(count, 0, -1, device=slots.device))
+        owners = torch.arange(len(rows), device=rows.device)[:, None]
+        return self.tokens_back(rows, owners, torch.arange(count, 0, -1, device=rows.device))
 
-    def _count(self, slots: Tensor, tokens: Tensor, wanted: Tensor, change: int) -> None:
-        rows, columns = wanted.nonzero(as_tuple=True)
-        places, _ = self.columns.find(slots[rows], tokens[rows, columns])
-        self._occurrences.index_put_(
-            places, self._occurrences.new_full(places[0].shape, change), accumulate=True
-        )
+    def _length(self, slot: int) -> int:
+        return self._prompt_lengths[slot] + self._output_lengths[slot]
 
-    def _follow_thoughts(
-        self, slots: Tensor, tokens: Tensor, wanted: Tensor, markers: ThinkingMarkers
-    ) -> None:
+    def _count(self, rows: Rows, tokens: Sequence[Sequence[int]], sign: int) -> None:
+        held, changes = self.columns.tokens, []
+        for request, own in zip(rows.requests, tokens, strict=True):
+            self._output_lengths[request.slot] += sign * len(own)
+            changes += [
+                (request.slot, token - held.start, sign * _PER_OUTPUT) for token in own if token in held
+            ]
+        _write(self._occurrences, changes, accumulate=True)
+
+    def _follow_thoughts(self, rows: Rows, tokens: Sequence[Sequence[int]], markers: ThinkingMarkers) -> None:
         """Open or close each request's thought by the markers that end among the tokens to be appended."""
-        wanted_first = wanted.int().sort(descending=True, stable=True).indices
-        new = torch.where(wanted, tokens, NO_TOKEN).gather(1, wanted_first)
+        most, slots = max(map(len, tokens)), rows.slots
+        new = rows.integers([[*own, *[NO_TOKEN] * (most - len(own))] for own in tokens])
         # A marker may have begun in the tokens that the history already has.
         old = markers.max_length - 1
-        start, end = _last_markers(torch.cat([self.last_tokens(slots, old), new], 1), markers)
-        after = torch.where(start > end, self.lengths(slots) - old + start, _NOT_THINKING)
+        start, end = _last_markers(torch.cat([self.last_tokens(rows, old), new], 1), markers)
+        after = torch.where(start > end, self.lengths(rows) - old + start, _NOT_THINKING)
         before = self._thought_starts_before_append[slots] = self._thought_starts[slots]
         self._thought_starts[slots] = torch.where(torch.maximum(start, end) > old, after, before)
+
+
+def _write(table: Tensor, entries: list[tuple[int, int, int]], accumulate: bool) -> None:
+    """Each entry is a slot, a place in that slot's line, and a value."""
+    if entries:
+        slots, places, values = table.new_tensor(entries).unbind(1)
+        table.index_put_((slots, places), values, accumulate)
 
 
 def _last_markers(tokens: Tensor, markers: ThinkingMarkers) -> tuple[Tensor, Tensor]:

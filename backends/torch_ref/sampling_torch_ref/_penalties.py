@@ -32,22 +32,23 @@ def _add_bias(logits: Tensor, rows: Rows, columns: Columns) -> None:
         biased, is_held = columns.find(rows.owners(ids), rows.joined(ids))
         values = logits[biased]
         biases = rows.joined([settings.bias_values for settings in rows.settings])[is_held]
-        logits[biased] = _saturated(values, values + biases)
+        logits[biased] = _unless_infinite(values, _saturated(values + biases))
 
 
 def _penalize_seen(logits: Tensor, rows: Rows, histories: Histories, conventions: Conventions) -> None:
-    seen = histories.seen(rows.slots)
-    repetition = rows.column(lambda settings: settings.repetition_penalty)[seen.rows, 0]
-    frequency = rows.column(lambda settings: settings.frequency_penalty)[seen.rows, 0]
-    presence = rows.column(lambda settings: settings.presence_penalty)[seen.rows, 0]
+    seen = histories.seen(rows)
+    table = [
+        (each.repetition_penalty, each.frequency_penalty, each.presence_penalty) for each in rows.settings
+    ]
+    repetition, frequency, presence = logits.new_tensor(table).T.index_select(1, seen.rows)
     places = rows.index[seen.rows], seen.columns
-    values = logits[places]
+    values = before = logits[places]
     if not conventions.repetition_after_counts:
         values = _scale_repeated(values, repetition)
     values = _subtract_counts(values, seen.counts.float(), frequency, presence)
     if conventions.repetition_after_counts:
         values = _scale_repeated(values, repetition)
-    logits[places] = values
+    logits[places] = _unless_infinite(before, values)
 
 
 def _penalize_repeats(logits: Tensor, rows: Rows, histories: Histories) -> None:
@@ -61,27 +62,32 @@ def _penalize_repeats(logits: Tensor, rows: Rows, histories: Histories) -> None:
         each.float().to(rows.device)[repeats.rows, repeats.lengths] for each in (tables, tables / 4)
     )
     places, is_held = histories.columns.find(rows.index[repeats.rows], repeats.ids)
-    logits[places] = _lowered(logits[places], loss[is_held], quarter[is_held])
+    values = logits[places]
+    logits[places] = _unless_infinite(values, _lowered(values, loss[is_held], quarter[is_held]))
 
 
 def _scale_repeated(values: Tensor, penalty: Tensor) -> Tensor:
     # A true division: the reciprocal of a valid penalty may overflow or be subnormal.
-    return _saturated(values, torch.where(values > 0, values / penalty, values * penalty))
+    return _saturated(torch.where(values > 0, values / penalty, values * penalty))
 
 
 def _subtract_counts(values: Tensor, counts: Tensor, frequency: Tensor, presence: Tensor) -> Tensor:
-    loss = frequency * counts + presence
-    quarter = frequency * 0.25 * counts + presence * 0.25
-    return torch.where((counts > 0) & (loss != 0), _lowered(values, loss, quarter), values)
+    presence = presence * counts.sign()  # A token that only the prompt has loses nothing.
+    return _lowered(values, frequency * counts + presence, frequency * 0.25 * counts + presence * 0.25)
 
 
 def _lowered(values: Tensor, loss: Tensor, quarter_of_loss: Tensor) -> Tensor:
     # The loss may overflow float32 although the logit minus the loss does not. In that case the same sum is
     # done on a quarter of each term, which overflows only if the true result does.
     in_quarters = (values * 0.25 - quarter_of_loss) * 4
-    return _saturated(values, torch.where(loss.isfinite(), values - loss, in_quarters))
+    return _saturated(torch.where(loss.isinf(), in_quarters, values - loss))
 
 
-def _saturated(before: Tensor, after: Tensor) -> Tensor:
-    """An infinite logit stays as it is, and a finite one stays finite."""
-    return torch.where(before.isinf(), before, after.clamp(-_LARGEST, _LARGEST))
+def _saturated(values: Tensor) -> Tensor:
+    """A finite logit stays finite after each clause."""
+    return values.clamp_(-_LARGEST, _LARGEST)
+
+
+def _unless_infinite(before: Tensor, after: Tensor) -> Tensor:
+    """An infinite logit stays as it is."""
+    return torch.where(before.isinf(), before, after)

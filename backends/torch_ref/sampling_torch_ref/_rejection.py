@@ -8,7 +8,7 @@ from torch import Tensor
 
 from sampling_core import DraftProbs
 
-from ._candidates import first_best
+from ._chunks import Chunks
 from ._noise import gumbel_noise, uniform
 from ._rows import Rows
 from ._weights import GREEDY_BELOW, softmax
@@ -26,7 +26,7 @@ class Judged(NamedTuple):
     rejected: Tensor
 
 
-def judge(p: Tensor, drafts: Tensor, probs: DraftProbs, rows: Rows, positions: Tensor) -> Judged:
+def judge(p: Tensor, drafts: Tensor, probs: DraftProbs, rows: Rows, positions: list[int]) -> Judged:
     """`p` is float32 `[rows, vocab_size]`, and `drafts` has a token for each row."""
     q = _draft_distributions(probs, rows, p.shape[1])
     is_token = (drafts >= 0) & (drafts < p.shape[1])
@@ -38,7 +38,8 @@ def judge(p: Tensor, drafts: Tensor, probs: DraftProbs, rows: Rows, positions: T
     # A quotient, because u times a tiny q could round to 0.
     is_accepted = u < p_draft / q_draft
     residual = torch.where(p > q, (p - q).log(), -math.inf)
-    replacements = first_best(residual + gumbel_noise(rows.seeds, positions, ids + _RESIDUAL_IDS))[:, 0]
+    scores = residual + gumbel_noise(rows.seeds, positions, ids + _RESIDUAL_IDS)
+    replacements = Chunks(scores).first_place()[:, 0]
     tokens = torch.where(is_accepted, drafts, torch.where((p > q).any(1), replacements, -1))
     return Judged(torch.where(applies, tokens, -1), applies & ~is_accepted)
 

@@ -24,10 +24,10 @@ class Repeats(NamedTuple):
 
 def read_windows(rows: Rows, histories: Histories, sizes: list[int]) -> Tensor:
     """The windows as `[rows, width]`, oldest first. A shorter one has `NO_TOKEN` on its left."""
-    filled = torch.minimum(torch.tensor(sizes, device=rows.device), histories.lengths(rows.slots))
+    filled = torch.minimum(torch.tensor(sizes, device=rows.device), histories.lengths(rows))
     width = int(filled.max())
     distances = torch.arange(width, 0, -1, device=rows.device)
-    return histories.last_tokens(rows.slots, width).masked_fill(distances > filled[:, None], NO_TOKEN)
+    return histories.last_tokens(rows, width).masked_fill(distances > filled[:, None], NO_TOKEN)
 
 
 def is_listed(windows: Tensor, bitsets: list[NDArray[np.int32] | None]) -> Tensor:

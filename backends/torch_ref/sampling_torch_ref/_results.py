@@ -1,4 +1,4 @@
-"""Results, made blank and filled in parts."""
+"""Results, blank ones and copies."""
 
 import math
 
@@ -20,11 +20,6 @@ def idle_result(rows: int, max_logprobs: int, device: torch.device) -> StepResul
     )
 
 
-def copy_rows(source: StepResult[Tensor], target: StepResult[Tensor], places: Tensor | slice) -> None:
-    """`target[places] = source`, field by field."""
-    target.tokens[places] = source.tokens
-    target.status[places] = source.status
-    target.logprobs[places] = source.logprobs
-    target.ranks[places] = source.ranks
-    target.top_ids[places] = source.top_ids
-    target.top_logprobs[places] = source.top_logprobs
+def copy_result(source: StepResult[Tensor], target: StepResult[Tensor]) -> None:
+    for name in ("tokens", "status", "logprobs", "ranks", "top_ids", "top_logprobs"):
+        getattr(target, name).copy_(getattr(source, name))

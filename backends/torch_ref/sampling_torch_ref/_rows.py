@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -62,19 +62,23 @@ class Rows:
     @cached_property
     def index(self) -> Tensor:
         """`places`, on the device."""
-        return torch.tensor(self.places, dtype=torch.int64, device=self.device)
+        return self.integers(self.places)
 
     @cached_property
     def slots(self) -> Tensor:
-        slots = [request.slot for request in self.requests]
-        return torch.tensor(slots, dtype=torch.int64, device=self.device)
+        return self.integers([request.slot for request in self.requests])
 
     def take(self, tensor: Tensor) -> Tensor:
         """These rows of `tensor`, for reading only: consecutive ones come as a view."""
+        if len(self.places) == tensor.shape[0]:
+            return tensor
         first, last = self.places[0], self.places[-1]
         if last - first + 1 == len(self):
             return tensor[first : last + 1]
         return tensor.index_select(0, self.index)
+
+    def integers(self, values: Sequence[int] | Sequence[Sequence[int]]) -> Tensor:
+        return torch.tensor(values, dtype=torch.int64, device=self.device)
 
     def column(self, value: Callable[[Settings], float], dtype: torch.dtype = torch.float32) -> Tensor:
         """One number for each row, as `[rows, 1]`."""
@@ -99,10 +103,12 @@ class Rows:
                 places[key].append(place)
         return [self._subset(group) for group in places.values()]
 
-    def slices(self, size: int) -> Iterator[Rows]:
+    def slices(self, size: int) -> list[Rows]:
         """The same rows of the same tensor, at most `size` at a time."""
-        for start in range(0, len(self), size):
-            yield Rows(self.places[start : start + size], self.requests[start : start + size], self.device)
+        return [
+            Rows(self.places[start : start + size], self.requests[start : start + size], self.device)
+            for start in range(0, len(self), size)
+        ]
 
     def _subset(self, places: list[int]) -> Rows:
         return Rows(places, [self.requests[place] for place in places], self.device)

@@ -9,11 +9,10 @@ from torch import Tensor
 
 from sampling_core import BackendConfig, Settings, Status, StepResult
 
-from ._candidates import Candidates, collapse_infinite_rows, first_best
+from ._candidates import Candidates
 from ._clean import clean
 from ._draw import draw
 from ._logprobs import report_logprobs
-from ._results import idle_result
 from ._rows import Rows
 from ._truncate import filters_of, truncate
 from ._weights import softmax
@@ -27,44 +26,42 @@ class Adjusted(NamedTuple):
     """float32 without NaN, and without padding."""
     raw: Tensor | None
     """The same columns as the caller gave them."""
-    had_nan: Tensor
-    is_lifted: Tensor
+    had_nan: list[bool]
+    is_lifted: list[bool]
     """Whether 2.9 found nothing else left in these columns. Only shards need to know."""
-    positions: Tensor
+    positions: list[int]
 
 
-def sample_rows(part: Adjusted, config: BackendConfig, chosen: Tensor | None = None) -> StepResult[Tensor]:
-    """A row's entry of `chosen` takes the place of its draw, unless that entry is -1."""
+def sample_rows(
+    part: Adjusted, config: BackendConfig, result: StepResult[Tensor], chosen: Tensor | None = None
+) -> None:
+    """Fill in these rows of a blank result. A row's entry of `chosen`, unless -1, takes its draw's place."""
     rows, adjusted, raw, had_nan, _, positions = part
-    result = idle_result(len(rows), config.max_logprobs, rows.device)
-    adjusted = collapse_infinite_rows(adjusted)
-    best = adjusted.amax(1, keepdim=True)
-    empty = best[:, 0] == -math.inf
-    result.status.fill_(Status.OK).masked_fill_(had_nan, Status.NAN).masked_fill_(empty, Status.EMPTY)
-
-    kinds = zip(rows.settings, empty.tolist(), strict=True)
-    for group in rows.groups(None if is_empty else _group_key(settings) for settings, is_empty in kinds):
-        logits, group_best = group.take(adjusted), group.take(best)
-        shared, kept = group.settings[0], None
+    statuses = [Status.EMPTY] * len(rows)
+    for group, whole in _groups(adjusted, rows):
+        shared, places, kept = group.settings[0], group.take(rows.index), None
         if shared.greedy:
-            result.tokens[group.index] = first_best(logits)[:, 0]
+            tokens = whole.first_id()[:, 0]
         else:
-            kept = truncate(logits, group, group_best, config.conventions)
-            result.tokens[group.index] = draw(kept, group, group_best, group.take(positions))[:, 0]
+            kept = truncate(whole, group, config.conventions)
+            tokens = draw(kept, group, whole.best, [positions[row] for row in group.places])[:, 0]
         if chosen is not None:
             own = group.take(chosen)
-            result.tokens[group.index] = torch.where(own >= 0, own, group.take(result.tokens))
+            tokens = torch.where(own >= 0, own, tokens)
+        result.tokens[places] = tokens
+        for row in group.places:
+            statuses[row] = Status.NAN if had_nan[row] else Status.OK
 
         if shared.logprobs is None:
             continue
         if config.processed_logprobs:
-            kept = kept or truncate(logits, group, group_best, config.conventions)
-            report_logprobs(result, group, kept, group.column(lambda settings: settings.temperature))
+            source = kept or truncate(whole, group, config.conventions)
+            temperature = group.column(lambda settings: settings.temperature)
         else:
             assert raw is not None, "the sampler passes raw logits whenever a row asks for their logprobs"
-            source = Candidates.whole_vocabulary(clean(group.take(raw))[0])
-            report_logprobs(result, group, source, torch.ones_like(group_best))
-    return result
+            source, temperature = Candidates(clean(group.take(raw))[0]), torch.ones_like(whole.best)
+        report_logprobs(result, places, group, source, temperature)
+    result.status[rows.index] = result.status.new_tensor(statuses)
 
 
 def kept_rows(adjusted: Tensor, rows: Rows, config: BackendConfig) -> Tensor:
@@ -88,23 +85,29 @@ def probabilities(adjusted: Tensor, rows: Rows, config: BackendConfig) -> Tensor
     probs = torch.zeros_like(adjusted)
     for group, kept in _kept_by_group(adjusted, rows, config):
         temperature = group.column(lambda settings: settings.temperature)
-        shares = softmax(kept.logits, kept.logits.amax(1, keepdim=True), temperature)
+        shares = softmax(kept.logits, kept.best, temperature)
         # The places that hold no token add their 0 to some id.
         probs.index_put_((group.index[:, None], kept.ids.long()), shares, accumulate=True)
     return probs
 
 
 def _kept_by_group(adjusted: Tensor, rows: Rows, config: BackendConfig) -> Iterator[tuple[Rows, Candidates]]:
-    """The tokens that each row is drawn from. Empty rows are in no group."""
-    adjusted = collapse_infinite_rows(adjusted)
-    best = adjusted.amax(1, keepdim=True)
-    kinds = zip(rows.settings, (best[:, 0] == -math.inf).tolist(), strict=True)
-    for group in rows.groups(None if is_empty else _group_key(settings) for settings, is_empty in kinds):
-        logits, group_best = group.take(adjusted), group.take(best)
-        if group.settings[0].greedy:
-            yield group, Candidates(group_best, first_best(logits).int())
-        else:
-            yield group, truncate(logits, group, group_best, config.conventions)
+    """The tokens that each row is drawn from."""
+    for group, whole in _groups(adjusted, rows):
+        yield (
+            group,
+            whole.ranked(1) if group.settings[0].greedy else truncate(whole, group, config.conventions),
+        )
+
+
+def _groups(adjusted: Tensor, rows: Rows) -> Iterator[tuple[Rows, Candidates]]:
+    """The rows that need the same work, and all their tokens. Empty rows are in no group."""
+    whole = Candidates(adjusted).collapse_infinite_rows()
+    kinds = zip(rows.settings, whole.best.tolist(), strict=True)
+    for group in rows.groups(
+        _group_key(settings) if best > -math.inf else None for settings, (best,) in kinds
+    ):
+        yield group, whole if len(group) == len(rows) else Candidates(group.take(whole.logits))
 
 
 def _group_key(settings: Settings) -> Hashable:

@@ -7,16 +7,17 @@ from torch import Tensor
 
 from sampling_core.backend import ScoreResult, Status
 
-from ._candidates import collapse_infinite_rows
+from ._candidates import Candidates
 from ._weights import entropy_of, fixed_surprises, fixed_weights, log_weights, real_total
 
 
 def score_rows(
-    logits: Tensor, had_nan: Tensor, tokens: Tensor, temperature: Tensor, top: int
+    logits: Tensor, had_nan: list[bool], tokens: Tensor, temperature: Tensor, top: int
 ) -> ScoreResult[Tensor]:
     """`logits` are clean and masked, `tokens` int64 `[rows, m]` and `temperature` float32 `[rows, 1]`."""
-    logits = collapse_infinite_rows(logits)
-    best = logits.amax(1, keepdim=True)
+    source = Candidates(logits).collapse_infinite_rows()
+    logits, best = source.logits, source.best
+    status = torch.tensor([Status.NAN if nan else Status.OK for nan in had_nan], device=logits.device)
     is_empty = best[:, 0] == -math.inf
     # This limit keeps NaN out of an empty row.
     best = best.clamp(min=torch.finfo(torch.float32).min)
@@ -40,5 +41,5 @@ def score_rows(
         top_ids=torch.nn.functional.pad(ids[:, :top], spare).masked_fill(ranked == -math.inf, -1),
         top_logprobs=log_weights(ranked, best, temperature) - real_total(total).log(),
         entropy=entropy_of(total, surprise)[:, 0],
-        status=torch.where(is_empty, Status.EMPTY, torch.where(had_nan, Status.NAN, Status.OK)).int(),
+        status=torch.where(is_empty, Status.EMPTY, status).int(),
     )

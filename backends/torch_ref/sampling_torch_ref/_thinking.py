@@ -15,13 +15,13 @@ def force_ends(logits: Tensor, rows: Rows, histories: Histories, markers: Thinki
     """Adjust float32 logits in place. Returns the rows whose token is forced."""
     if not (limited := rows.where(lambda settings: settings.thinking_budget is not None)):
         return limited.index
-    lengths = histories.thought_lengths(limited.slots)
+    lengths = histories.thought_lengths(limited)
     is_spent = lengths >= limited.column(lambda settings: settings.thinking_budget or 0, torch.int64)[:, 0]
     forced = limited.index[is_spent]
     if not len(forced):
         return forced
     forced_end = torch.tensor(markers.forced_end, device=rows.device)
-    recent = histories.last_tokens(limited.slots, len(forced_end))
+    recent = histories.last_tokens(limited, len(forced_end))
     emitted = torch.zeros_like(lengths)
     for count in range(1, len(forced_end)):
         emitted[(count <= lengths) & (recent[:, -count:] == forced_end[:count]).all(1)] = count

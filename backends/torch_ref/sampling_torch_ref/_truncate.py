@@ -18,15 +18,15 @@ def filters_of(settings: Settings) -> Hashable:
     return settings.top_k.bit_length(), settings.min_p > 0, settings.top_p_cut < 1
 
 
-def truncate(logits: Tensor, rows: Rows, best: Tensor, conventions: Conventions) -> Candidates:
-    """The kept tokens of rows that agree in `filters_of`. `best` is finite `[rows, 1]`."""
-    shared = rows.settings[0]
-    kept = Candidates.whole_vocabulary(logits)
+def truncate(whole: Candidates, rows: Rows, conventions: Conventions) -> Candidates:
+    """The kept tokens of rows that agree in `filters_of`, and whose best logits are finite."""
+    shared, kept, best = rows.settings[0], whole, whole.best
     # Both top-k and min-p keep the head of one ranking, so it does not matter which comes first.
     if shared.top_k:
-        kept = kept.keep_best(rows.column(lambda settings: settings.top_k, torch.int64))
-    elif logits.amin() == -math.inf:  # Bans may have left few tokens.
-        kept = kept.keep(logits > -math.inf)
+        kept = kept.ranked(max(settings.top_k for settings in rows.settings))
+        kept = kept.keep_first(rows.column(lambda settings: settings.top_k, torch.int64))
+    elif kept.logits.amin() == -math.inf:  # Bans may have left few tokens.
+        kept = kept.keep(kept.logits > -math.inf)
     if shared.min_p > 0 and not conventions.min_p_after_top_p:
         kept = _min_p(kept, rows, best)
     if shared.top_p_cut < 1:
@@ -48,12 +48,13 @@ def _top_p(kept: Candidates, rows: Rows, best: Tensor) -> Candidates:
     total = weights.sum(1, keepdim=True)
     threshold = top_p_limit(total, rows.column(lambda settings: settings.top_p_cut))
 
-    # Top-p cuts off up to `total - threshold` of the weight. Tokens that each weigh at most a `width`-th of
-    # that fit in it even all together, so they can be dropped without sorting. The best token is never among
-    # them, because it weighs at least a `width`-th of the total.
-    kept = kept.keep(weights > (total - threshold) // kept.width)
+    if not rows.settings[0].top_k:  # Top-k leaves its tokens ranked.
+        # Top-p cuts off up to `total - threshold` of the weight. Tokens that each weigh at most a `width`-th
+        # of that fit in it even all together, so they can be dropped without sorting. The best token is never
+        # among them, because it weighs at least a `width`-th of the total.
+        is_heavy = weights > (total - threshold) // kept.width
+        kept = kept.keep(is_heavy).ranked(int(is_heavy.sum(1, dtype=torch.int32).max()))
+        weights = fixed_weights(kept.logits, best, temperature)
 
-    descending = kept.logits.sort(descending=True).values
-    weights = fixed_weights(descending, best, temperature)
     weight_before = weights.cumsum(1) - weights
-    return kept.keep_leading(descending, (weight_before < threshold).sum(1, keepdim=True))
+    return kept.keep_first((weight_before < threshold).sum(1, keepdim=True))

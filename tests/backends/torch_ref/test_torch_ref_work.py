@@ -7,9 +7,11 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from sampling_core import Request, Sampler, SamplingParams
+from sampling_torch_ref._chunks import CHUNK
 
 VOCAB = 8192
-NOISE = "log1p"  # Nothing else calls it.
+NOISE = "ceil"  # Nothing else calls it.
+KEYS = "rsub"  # Nor this, which reverses the ids.
 
 
 class Operations(TorchDispatchMode):
@@ -51,6 +53,11 @@ def test_top_k_sorts_and_scores_only_k_tokens(logits):
     assert max(sizes["topk"] + sizes["sort"] + sizes["exp"] + sizes[NOISE]) == 50
 
 
+@pytest.mark.parametrize("logits", [random_rows(), torch.zeros(1, VOCAB)], ids=["distinct", "all tied"])
+def test_top_k_looks_into_only_k_chunks(logits):
+    assert operations_of(logits, [SamplingParams(top_k=5)])[KEYS] == [VOCAB // CHUNK, 5 * CHUNK]
+
+
 def test_a_neighbour_with_a_huge_k_costs_a_row_nothing():
     sizes = operations_of(random_rows(2), [SamplingParams(top_k=5), SamplingParams(top_k=4000)])
     assert sorted(sizes[NOISE]) == [5, 4000]
@@ -58,7 +65,7 @@ def test_a_neighbour_with_a_huge_k_costs_a_row_nothing():
 
 def test_top_p_sorts_only_tokens_that_could_be_in_the_nucleus():
     sizes = operations_of(ten_likely_tokens(), [SamplingParams(top_p=0.5)])
-    assert (sizes["sort"], sizes[NOISE]) == ([10], [5])
+    assert (sizes["topk"], sizes["sort"], sizes[NOISE]) == ([10], [], [5])
 
 
 def test_min_p_sorts_nothing():
@@ -80,6 +87,14 @@ def test_a_greedy_row_needs_no_noise_and_no_weights():
 def test_penalties_touch_only_the_seen_tokens_of_penalized_rows():
     params = [SamplingParams(temperature=0, repetition_penalty=penalty) for penalty in (1, 2, 1)]
     assert operations_of(random_rows(3), params)["div"] == [3]
+
+
+def test_the_search_for_seen_tokens_skips_the_chunks_that_have_none():
+    sampler = Sampler("torch_ref", vocab_size=VOCAB, max_requests=1)
+    sampler.prepare_step([Request(0, SamplingParams(repetition_penalty=2), prompt=[1, 2, VOCAB - 1])])
+    with Operations() as operations:
+        sampler.apply_penalties(random_rows())
+    assert max(operations.sizes["index_select"]) == 2 * 32
 
 
 def test_the_search_for_repeats_reads_the_history_and_not_the_room_for_it():

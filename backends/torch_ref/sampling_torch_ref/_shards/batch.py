@@ -36,7 +36,7 @@ class ShardedCalls:
         return self._shard.gather_kept(mask)
 
     def score(
-        self, logits: Tensor, had_nan: Tensor, tokens: Tensor, temperatures: Tensor, top: int
+        self, logits: Tensor, had_nan: list[bool], tokens: Tensor, temperatures: Tensor, top: int
     ) -> list[ScoreResult[Tensor]]:
         first_id = self._shard.tokens.start
         rows = zip(logits, had_nan, tokens, temperatures, strict=True)
@@ -60,9 +60,9 @@ class ShardedCalls:
         return OwnRow(
             request.settings,
             request.seed,
-            part.positions[row, None],
+            part.positions[row],
             possible(row_keys(part.logits[row], first_id)),
             raw_keys,
-            bool(part.had_nan[row]),
-            bool(part.is_lifted[row]),
+            part.had_nan[row],
+            part.is_lifted[row],
         )

@@ -1,30 +1,18 @@
-"""A token's key is an int64 with its logit above its reversed id. The greater key ranks first (section 3)."""
+"""One row's tokens as a list of their keys."""
 
 import math
 
 import torch
 from torch import Tensor
 
+from .._keys import keys_of, logits_of
+
 NO_KEY = -(2**63)
-_LAST_ID = 2**31 - 1
-
-
-def keys_of(logits: Tensor, ids: Tensor) -> Tensor:
-    # Adding 0 turns -0.0 into 0.0.
-    return _reverse_negatives((logits + 0.0).view(torch.int32)).long() << 32 | _LAST_ID - ids
 
 
 def row_keys(logits: Tensor, first_id: int) -> Tensor:
     """Those of neighbouring tokens."""
     return keys_of(logits, torch.arange(first_id, first_id + len(logits), device=logits.device))
-
-
-def logits_of(keys: Tensor) -> Tensor:
-    return _reverse_negatives((keys >> 32).int()).view(torch.float32)
-
-
-def ids_of(keys: Tensor) -> Tensor:
-    return _LAST_ID - (keys & _LAST_ID)
 
 
 def possible(keys: Tensor) -> Tensor:
@@ -49,8 +37,3 @@ def sum_before(keys: Tensor, amounts: Tensor, others: Tensor) -> Tensor:
     # A key's bin is the number of others that it ranks before.
     bins = amounts.new_zeros(len(others) + 1).index_add_(0, torch.searchsorted(ascending, keys), amounts)
     return torch.empty_like(others).scatter_(0, order, (amounts.sum() - bins.cumsum(0))[:-1])
-
-
-def _reverse_negatives(bits: Tensor) -> Tensor:
-    """This makes a float's bits compare as the float does, and it undoes itself."""
-    return bits ^ ((bits >> 31) & _LAST_ID)

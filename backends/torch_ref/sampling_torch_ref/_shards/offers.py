@@ -9,8 +9,9 @@ from torch import Tensor
 
 from sampling_core.backend import BackendConfig, Exchanges, Settings, Status
 
+from .._keys import ids_of, keys_of, logits_of
 from .._noise import gumbel_noise
-from .keys import NO_KEY, first_keys, ids_of, keys_of, logits_of, padded, possible
+from .keys import NO_KEY, first_keys, padded, possible
 from .lockstep import Talk, exchange
 from .softmax import Softmax
 
@@ -23,7 +24,7 @@ class OwnRow:
 
     settings: Settings
     seed: int
-    position: Tensor
+    position: int
     keys: Tensor
     """Those of the adjusted logits above -inf, in the order of their ids."""
     raw_keys: Tensor
@@ -41,7 +42,8 @@ class OwnRow:
 
     def scores(self, softmax: Softmax, keys: Tensor) -> Tensor:
         return (
-            softmax.log_weights(keys) + gumbel_noise([self.seed], self.position, ids_of(keys).int()[None])[0]
+            softmax.log_weights(keys)
+            + gumbel_noise([self.seed], [self.position], ids_of(keys).int()[None])[0]
         )
 
     def by_score(self, softmax: Softmax, keys: Tensor) -> Tensor:

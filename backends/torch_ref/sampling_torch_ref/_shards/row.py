@@ -7,9 +7,10 @@ from torch import Tensor
 
 from sampling_core.backend import BackendConfig, Exchanges, Status
 
+from .._keys import ids_of
 from .._weights import top_p_limit
 from .cut import find_cut
-from .keys import first_keys, ids_of, padded, possible, sum_before
+from .keys import first_keys, padded, possible, sum_before
 from .lockstep import Talk, exchange
 from .offers import Offers, OwnRow, exchange_offers, staircase
 from .softmax import Softmax

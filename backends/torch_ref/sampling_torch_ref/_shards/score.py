@@ -7,20 +7,21 @@ from torch import Tensor
 
 from sampling_core.backend import ScoreResult, Status
 
+from .._keys import logits_of
 from .._weights import entropy_of, fixed_surprises
-from .keys import NO_KEY, first_keys, logits_of, padded, possible, row_keys, sum_before
+from .keys import NO_KEY, first_keys, padded, possible, row_keys, sum_before
 from .lockstep import Talk, exchange
 from .softmax import Softmax
 
 
 def score_row(
-    logits: Tensor, first_id: int, had_nan: Tensor, tokens: Tensor, temperature: Tensor, top: int
+    logits: Tensor, first_id: int, had_nan: bool, tokens: Tensor, temperature: Tensor, top: int
 ) -> Talk[ScoreResult[Tensor]]:
     """`logits` are this shard's, after the bitmask. The result has one row."""
     keys, columns = row_keys(logits, first_id), tokens - first_id
     is_own = (tokens >= first_id) & (columns < len(keys))
     nans, scored, tops = yield from exchange(
-        had_nan.long()[None],
+        keys.new_tensor([had_nan]),
         torch.where(is_own, keys[torch.where(is_own, columns, 0)], NO_KEY),
         padded(first_keys(keys, max(top, 1)), max(top, 1)),
     )

@@ -7,8 +7,9 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from .._keys import ids_of, logits_of
 from .._weights import fixed_weights, log_weights, real_total
-from .keys import first_keys, ids_of, logits_of, padded
+from .keys import first_keys, padded
 
 
 @dataclass(frozen=True)
