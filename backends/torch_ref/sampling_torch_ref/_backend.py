@@ -95,7 +95,7 @@ class TorchRefBackend(Backend[Tensor]):
         batch = self._batch()
         if not batch:
             return
-        given = batch.take(tokens[:, None] if tokens.ndim == 1 else tokens).tolist()
+        given = batch.take((tokens[:, None] if tokens.ndim == 1 else tokens).long()).tolist()
         statuses = [Status.OK] * len(batch) if status is None else batch.take(status).tolist()
         ids = [
             [token for token in own if 0 <= token < self.config.vocab_size] if code <= Status.NAN else []
@@ -171,7 +171,7 @@ class TorchRefBackend(Backend[Tensor]):
             cleaned, had_nan = clean(rows.take(logits))
             if bitmask is not None:
                 self._whole.ban_zero_bits(cleaned, rows.take(bitmask))
-            positions = rows.take(params.positions).tolist()
+            positions = rows.take(params.positions.long()).tolist()
             part = Adjusted(rows, cleaned, None, had_nan, [False] * len(rows), positions)
             sample_rows(part, self.config, result)
         return result
@@ -254,7 +254,7 @@ class TorchRefBackend(Backend[Tensor]):
 
     def _positions(self, rows: Rows) -> list[int]:
         given = self.row_selection.positions
-        return self._histories.positions(rows) if given is None else rows.take(given).tolist()
+        return self._histories.positions(rows) if given is None else rows.take(given.long()).tolist()
 
     def _slices(self) -> list[Rows]:
         return self._batch().slices(self._slice_rows)

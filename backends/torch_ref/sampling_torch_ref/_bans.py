@@ -31,9 +31,7 @@ def ban(logits: Tensor, rows: Rows, histories: Histories, bitmask: Tensor | None
     places = _early_stops(with_stops, histories)
     before = logits[places]
     logits[places] = -math.inf
-    if not yields:
-        return [False] * len(rows)
-    is_lifted = logits.amax(1) == -math.inf
+    is_lifted = (logits.amax(1) == -math.inf) & yields
     logits[places] = torch.where(is_lifted[places[0]], before, -math.inf)
     return is_lifted.tolist()
 

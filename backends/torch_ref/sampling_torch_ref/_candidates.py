@@ -9,7 +9,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from ._chunks import Chunks
+from ._chunks import CHUNK, Chunks
 
 
 @dataclass(frozen=True)
@@ -51,30 +51,23 @@ class Candidates:
             return tokens
         return torch.where(self.moved_ids == tokens, self.logits, -math.inf).argmax(1, keepdim=True)
 
-    def ranked(self, count: int) -> Candidates:
-        """Each row's first `count` tokens, in their ranking."""
-        places = self._chunks.first_places(min(count, self.width))
-        return Candidates(self.logits.gather(1, places), self._ids_at(places).int())
-
-    def keep_first(self, counts: Tensor) -> Candidates:
-        """Drop all but each row's first `counts` places. `counts` is `[rows, 1]`, not all 0."""
-        width = min(int(counts.max()), self.width)
-        is_past = torch.arange(width, device=counts.device) >= counts
-        return Candidates(self.logits[:, :width].masked_fill(is_past, -math.inf), self.ids[:, :width])
+    def ranked(self, counts: list[int]) -> Candidates:
+        """Each row's first `counts` tokens, in their ranking. Not all counts are 0."""
+        width = min(max(counts), self.width)
+        places = self._chunks.first_places(width)
+        logits = self.logits.gather(1, places)
+        if min(counts) < width:
+            is_past = torch.arange(width, device=places.device) >= places.new_tensor(counts)[:, None]
+            logits.masked_fill_(is_past, -math.inf)
+        return Candidates(logits, self._ids_at(places).int())
 
     def keep(self, wanted: Tensor) -> Candidates:
         """Drop all but the `wanted` places, and close the gaps if that at least halves the width."""
-        counts = wanted.sum(1, dtype=torch.int32)
-        width = max(int(counts.max()), 1)
-        if 2 * width > self.width:
-            return Candidates(torch.where(wanted, self.logits, -math.inf), self.moved_ids)
-        rows, old = wanted.nonzero(as_tuple=True)
-        new = torch.arange(len(rows), device=rows.device) - (counts.cumsum(0) - counts)[rows]
-        logits = self.logits.new_full((len(counts), width), -math.inf)
-        ids = counts.new_zeros((len(counts), width))
-        logits[rows, new] = self.logits[rows, old]
-        ids[rows, new] = old.int() if self.moved_ids is None else self.moved_ids[rows, old]
-        return Candidates(logits, ids)
+        if self.width > CHUNK:  # Closing the gaps of a narrower row costs more than it saves.
+            counts = wanted.sum(1, dtype=torch.int32)
+            if 2 * (width := max(int(counts.max()), 1)) <= self.width:
+                return self._packed(wanted, counts, width)
+        return Candidates(torch.where(wanted, self.logits, -math.inf), self.moved_ids)
 
     def collapse_infinite_rows(self) -> Candidates:
         """Where a row's best logit is +inf, give its first-ranked token all the probability (4.1, 6.4)."""
@@ -89,3 +82,12 @@ class Candidates:
 
     def _ids_at(self, places: Tensor) -> Tensor:
         return places if self.moved_ids is None else self.moved_ids.gather(1, places)
+
+    def _packed(self, wanted: Tensor, counts: Tensor, width: int) -> Candidates:
+        rows, old = wanted.nonzero(as_tuple=True)
+        new = torch.arange(len(rows), device=rows.device) - (counts.cumsum(0) - counts)[rows]
+        logits = self.logits.new_full((len(counts), width), -math.inf)
+        ids = counts.new_zeros((len(counts), width))
+        logits[rows, new] = self.logits[rows, old]
+        ids[rows, new] = old.int() if self.moved_ids is None else self.moved_ids[rows, old]
+        return Candidates(logits, ids)

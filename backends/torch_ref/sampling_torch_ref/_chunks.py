@@ -1,4 +1,7 @@
-"""Finds each row's best places from the maxima of its chunks, which torch computes many times faster."""
+"""Finds each row's best places from the maxima of its chunks.
+
+torch takes a maximum with vector instructions, but `argmax` and `topk` go through a row value by value.
+"""
 
 import math
 
@@ -26,7 +29,7 @@ class Chunks:
         self.best, self._first_chunk = highest.values, highest.indices
 
     def first_place(self) -> Tensor:
-        """`[rows, 1]`."""
+        """The first-ranked place, as `[rows, 1]`."""
         return self._contents(self._first_chunk).argmax(1, keepdim=True).add_(self._first_chunk, alpha=CHUNK)
 
     def first_places(self, count: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""Section 7: the requests' histories, which are all the state that lives on the device."""
+"""Section 7: the requests' histories. All but their lengths live on the device."""
 
 import math
 from collections.abc import Callable, Sequence

@@ -7,8 +7,9 @@ _LAST_ID = 2**31 - 1
 
 
 def keys_of(logits: Tensor, ids: Tensor) -> Tensor:
-    # Adding 0 turns -0.0 into 0.0.
-    return _reverse_negatives((logits + 0.0).view(torch.int32)).long() << 32 | _LAST_ID - ids
+    """`ids` are int64."""
+    order = _reverse_negatives((logits + 0.0).view(torch.int32))  # Adding 0 turns -0.0 into 0.0.
+    return torch.add(_LAST_ID - ids, order, alpha=2**32)
 
 
 def logits_of(keys: Tensor) -> Tensor:

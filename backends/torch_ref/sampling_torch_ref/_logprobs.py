@@ -13,28 +13,24 @@ from ._weights import fixed_weights, log_weights, real_total
 
 
 def report_logprobs(
-    result: StepResult[Tensor], places: Tensor, rows: Rows, source: Candidates, temperature: Tensor
+    result: StepResult[Tensor], index: Tensor, rows: Rows, source: Candidates, temperature: Tensor
 ) -> None:
-    """Fill in the rows' `places` of `result`, whose tokens are drawn, from the softmax of `source`."""
-    tokens = result.tokens[places, None]
-    chosen = source.places_of(tokens)
-    own = source.logits.gather(1, chosen)
+    """Fill in `result` at `index`, where the rows' tokens are drawn, from the softmax of `source`."""
+    tokens = result.tokens[index, None]
+    own_place = source.places_of(tokens)
+    own = source.logits.gather(1, own_place)
     ahead = (source.logits > own) | ((source.logits == own) & (source.ids < tokens.int()))
-    result.ranks[places] = ahead.sum(1, dtype=torch.int32) + 1
+    result.ranks[index] = ahead.sum(1, dtype=torch.int32) + 1
 
     source = source.collapse_infinite_rows()
     # Raw logits may be all -inf where the caller's own adjusted ones are not; this bound keeps NaN out.
     best = source.best.clamp(min=torch.finfo(torch.float32).min)
     log_total = real_total(fixed_weights(source.logits, best, temperature).sum(1, keepdim=True)).log()
-    logprobs = log_weights(source.logits.gather(1, chosen), best, temperature) - log_total
-    result.logprobs[places] = logprobs[:, 0]
+    logprobs = log_weights(source.logits.gather(1, own_place), best, temperature) - log_total
+    result.logprobs[index] = logprobs[:, 0]
 
-    if longest := max(settings.logprobs or 0 for settings in rows.settings):
-        top = source.ranked(longest).keep_first(
-            rows.column(lambda settings: settings.logprobs or 0, torch.int64)
-        )
-        result.top_ids[places, : top.width] = top.ids.long().masked_fill(top.logits == -math.inf, -1)
-        # Adding 0 turns -0.0 into 0.0, as a key does.
-        result.top_logprobs[places, : top.width] = (
-            log_weights(top.logits + 0.0, best, temperature) - log_total
-        )
+    if any(counts := [settings.logprobs or 0 for settings in rows.settings]):
+        top = source.ranked(counts)
+        result.top_ids[index, : top.width] = top.ids.long().masked_fill(top.logits == -math.inf, -1)
+        logits = top.logits + 0.0  # This turns -0.0 into 0.0, as a shard's key does.
+        result.top_logprobs[index, : top.width] = log_weights(logits, best, temperature) - log_total

@@ -1,4 +1,4 @@
-"""Results, blank ones and copies."""
+"""Makes blank results, and copies one result into another."""
 
 import math
 

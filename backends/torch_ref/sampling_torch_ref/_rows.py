@@ -82,7 +82,9 @@ class Rows:
 
     def column(self, value: Callable[[Settings], float], dtype: torch.dtype = torch.float32) -> Tensor:
         """One number for each row, as `[rows, 1]`."""
-        return torch.tensor([value(each) for each in self.settings], dtype=dtype, device=self.device)[:, None]
+        return torch.tensor([value(each) for each in self.settings], dtype=dtype, device=self.device).view(
+            -1, 1
+        )
 
     def joined(self, arrays: Sequence[NDArray[Any]]) -> Tensor:
         """One array for each row, end to end on the device."""
@@ -105,10 +107,23 @@ class Rows:
 
     def slices(self, size: int) -> list[Rows]:
         """The same rows of the same tensor, at most `size` at a time."""
+        if 0 < len(self) <= size:
+            return [self]
         return [
             Rows(self.places[start : start + size], self.requests[start : start + size], self.device)
             for start in range(0, len(self), size)
         ]
 
+    @cached_property
+    def _all(self) -> Rows:
+        return Rows(range(len(self)), self.requests, self.device)
+
+    @cached_property
+    def _none(self) -> Rows:
+        return Rows([], [], self.device)
+
     def _subset(self, places: list[int]) -> Rows:
+        # The two common subsets are kept, so that later steps find their tensors made.
+        if len(places) in (0, len(self.places)):
+            return self._all if places else self._none
         return Rows(places, [self.requests[place] for place in places], self.device)

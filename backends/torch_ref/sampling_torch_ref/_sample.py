@@ -39,7 +39,7 @@ def sample_rows(
     rows, adjusted, raw, had_nan, _, positions = part
     statuses = [Status.EMPTY] * len(rows)
     for group, whole in _groups(adjusted, rows):
-        shared, places, kept = group.settings[0], group.take(rows.index), None
+        shared, index, kept = group.settings[0], group.take(rows.index), None
         if shared.greedy:
             tokens = whole.first_id()[:, 0]
         else:
@@ -48,7 +48,7 @@ def sample_rows(
         if chosen is not None:
             own = group.take(chosen)
             tokens = torch.where(own >= 0, own, tokens)
-        result.tokens[places] = tokens
+        result.tokens[index] = tokens
         for row in group.places:
             statuses[row] = Status.NAN if had_nan[row] else Status.OK
 
@@ -60,7 +60,7 @@ def sample_rows(
         else:
             assert raw is not None, "the sampler passes raw logits whenever a row asks for their logprobs"
             source, temperature = Candidates(clean(group.take(raw))[0]), torch.ones_like(whole.best)
-        report_logprobs(result, places, group, source, temperature)
+        report_logprobs(result, index, group, source, temperature)
     result.status[rows.index] = result.status.new_tensor(statuses)
 
 
@@ -94,19 +94,18 @@ def probabilities(adjusted: Tensor, rows: Rows, config: BackendConfig) -> Tensor
 def _kept_by_group(adjusted: Tensor, rows: Rows, config: BackendConfig) -> Iterator[tuple[Rows, Candidates]]:
     """The tokens that each row is drawn from."""
     for group, whole in _groups(adjusted, rows):
-        yield (
-            group,
-            whole.ranked(1) if group.settings[0].greedy else truncate(whole, group, config.conventions),
-        )
+        if group.settings[0].greedy:
+            yield group, whole.ranked([1] * len(group))
+        else:
+            yield group, truncate(whole, group, config.conventions)
 
 
 def _groups(adjusted: Tensor, rows: Rows) -> Iterator[tuple[Rows, Candidates]]:
     """The rows that need the same work, and all their tokens. Empty rows are in no group."""
     whole = Candidates(adjusted).collapse_infinite_rows()
     kinds = zip(rows.settings, whole.best.tolist(), strict=True)
-    for group in rows.groups(
-        _group_key(settings) if best > -math.inf else None for settings, (best,) in kinds
-    ):
+    keys = [_group_key(settings) if best > -math.inf else None for settings, (best,) in kinds]
+    for group in rows.groups(keys):
         yield group, whole if len(group) == len(rows) else Candidates(group.take(whole.logits))
 
 

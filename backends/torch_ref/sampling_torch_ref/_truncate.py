@@ -23,8 +23,7 @@ def truncate(whole: Candidates, rows: Rows, conventions: Conventions) -> Candida
     shared, kept, best = rows.settings[0], whole, whole.best
     # Both top-k and min-p keep the head of one ranking, so it does not matter which comes first.
     if shared.top_k:
-        kept = kept.ranked(max(settings.top_k for settings in rows.settings))
-        kept = kept.keep_first(rows.column(lambda settings: settings.top_k, torch.int64))
+        kept = kept.ranked([settings.top_k for settings in rows.settings])
     elif kept.logits.amin() == -math.inf:  # Bans may have left few tokens.
         kept = kept.keep(kept.logits > -math.inf)
     if shared.min_p > 0 and not conventions.min_p_after_top_p:
@@ -53,8 +52,8 @@ def _top_p(kept: Candidates, rows: Rows, best: Tensor) -> Candidates:
         # of that fit in it even all together, so they can be dropped without sorting. The best token is never
         # among them, because it weighs at least a `width`-th of the total.
         is_heavy = weights > (total - threshold) // kept.width
-        kept = kept.keep(is_heavy).ranked(int(is_heavy.sum(1, dtype=torch.int32).max()))
+        kept = kept.keep(is_heavy).ranked(is_heavy.sum(1, dtype=torch.int32).tolist())
         weights = fixed_weights(kept.logits, best, temperature)
 
     weight_before = weights.cumsum(1) - weights
-    return kept.keep_first((weight_before < threshold).sum(1, keepdim=True))
+    return kept.keep(weight_before < threshold)

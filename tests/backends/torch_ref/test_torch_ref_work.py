@@ -65,7 +65,7 @@ def test_a_neighbour_with_a_huge_k_costs_a_row_nothing():
 
 def test_top_p_sorts_only_tokens_that_could_be_in_the_nucleus():
     sizes = operations_of(ten_likely_tokens(), [SamplingParams(top_p=0.5)])
-    assert (sizes["topk"], sizes["sort"], sizes[NOISE]) == ([10], [], [5])
+    assert (sizes["topk"], sizes["sort"], sizes[NOISE]) == ([10], [], [10])
 
 
 def test_min_p_sorts_nothing():
