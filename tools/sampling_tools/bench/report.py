@@ -1,6 +1,7 @@
 """A benchmark's results, as a table and as JSON."""
 
 import dataclasses
+import functools
 import json
 from importlib import metadata
 
@@ -57,6 +58,7 @@ def as_json(bench: Bench, entries: list[Entry], **more: object) -> str:
     return json.dumps(report, indent=1) + "\n"
 
 
+@functools.cache
 def _version(package: str) -> str | None:
     try:
         return metadata.version(package)
