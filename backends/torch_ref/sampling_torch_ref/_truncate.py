@@ -12,6 +12,9 @@ from ._candidates import Candidates
 from ._rows import Rows
 from ._weights import fixed_weights, log_weights, top_p_limit
 
+# The bins reach down to a log-weight of -32, below which every fixed weight is 0.
+_BINS, _BINS_A_NAT = 512, 16
+
 
 def filters_of(settings: Settings) -> Hashable:
     """Equal for rows that can be truncated together: the same filters, and k within a factor of two."""
@@ -48,12 +51,17 @@ def _top_p(kept: Candidates, rows: Rows, best: Tensor) -> Candidates:
     threshold = top_p_limit(total, rows.column(lambda settings: settings.top_p_cut))
 
     if not rows.settings[0].top_k:  # Top-k leaves its tokens ranked.
-        # Top-p cuts off up to `total - threshold` of the weight. Tokens that each weigh at most a `width`-th
-        # of that fit in it even all together, so they can be dropped without sorting. The best token is never
-        # among them, because it weighs at least a `width`-th of the total.
-        is_heavy = weights > (total - threshold) // kept.width
-        kept = kept.keep(is_heavy).ranked(is_heavy.sum(1, dtype=torch.int32).tolist())
+        is_near = _near_nucleus(log_weights(kept.logits, best, temperature), weights, threshold)
+        kept = kept.keep(is_near).ranked(is_near.sum(1, dtype=torch.int32).tolist())
         weights = fixed_weights(kept.logits, best, temperature)
 
     weight_before = weights.cumsum(1) - weights
     return kept.keep(weight_before < threshold)
+
+
+def _near_nucleus(logarithms: Tensor, weights: Tensor, threshold: Tensor) -> Tensor:
+    """Flags all that top-p keeps and few more, from a histogram, so that only those have to be sorted."""
+    bins = logarithms.mul_(-_BINS_A_NAT).clamp_(max=_BINS - 1).long()
+    in_bins = weights.new_zeros((len(weights), _BINS)).scatter_add_(1, bins, weights)
+    # A bin's tokens rank after those of every earlier bin, so none past the threshold's bin is kept.
+    return bins <= (in_bins.cumsum(1) < threshold).sum(1, keepdim=True)

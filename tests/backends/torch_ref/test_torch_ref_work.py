@@ -68,6 +68,13 @@ def test_top_p_sorts_only_tokens_that_could_be_in_the_nucleus():
     assert (sizes["topk"], sizes["sort"], sizes[NOISE]) == ([10], [], [10])
 
 
+def test_top_p_sorts_little_more_than_the_nucleus_of_a_flat_row():
+    logits = random_rows()
+    nucleus = (logits.softmax(1).sort(descending=True).values.cumsum(1) < 0.5).sum()
+    (ranked,) = operations_of(logits, [SamplingParams(top_p=0.5)])["topk"]
+    assert nucleus < ranked < 1.2 * nucleus
+
+
 def test_min_p_sorts_nothing():
     sizes = operations_of(ten_likely_tokens(), [SamplingParams(min_p=0.1)])
     assert (sizes["sort"], sizes["topk"], sizes[NOISE]) == ([], [], [10])
