@@ -51,7 +51,8 @@ def attach(runner: Any, backend: str, shard: ShardColumns | None = None) -> Core
     speculates = stock_verifier is not None
     samples_drafts = speculates and runner.speculative_config.draft_sample_method != "greedy"
     _require_features(core, stock, speculates, samples_drafts)
-    runner.sampler = sampler = CoreSampler(core, columns, stock, stock_verifier, max_logprobs)
+    draft_logits = getattr(getattr(runner, "speculator", None), "draft_logits", None)
+    runner.sampler = sampler = CoreSampler(core, columns, stock, stock_verifier, draft_logits)
     shard_head = runner.model.compute_logits_local if shard else None
     runner.prompt_logprobs_worker = PromptScorer(
         core, columns, runner.prompt_logprobs_worker, max_logprobs, shard_head

@@ -1,7 +1,6 @@
 """The places where the plugin enters vLLM, which has no hook for a sampler of another's making."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 from vllm.sampling_params import SamplingParams
@@ -10,6 +9,7 @@ from vllm.v1.worker.worker_base import WorkerWrapperBase
 
 from sampling_core import BackendUnavailable, registered_backends
 
+from .._wrapping import run_after
 from ._front_end import check_stages
 from ._params import refuse_past_worker_limits
 
@@ -20,7 +20,7 @@ def install_hooks(backend: str) -> None:
     if backend not in (known := ["auto", *registered_backends()]):
         raise BackendUnavailable(f"SAMPLING_CORE_BACKEND is {backend!r}, but it takes {', '.join(known)}")
     # This is the API process's last change to a request's lists of ids, and an error here is an HTTP 400.
-    _run_after(SamplingParams, "update_from_generation_config", refuse_past_worker_limits)
+    run_after(SamplingParams, "update_from_generation_config", refuse_past_worker_limits)
     process_inputs = InputProcessor.process_inputs
 
     @functools.wraps(process_inputs)
@@ -31,7 +31,7 @@ def install_hooks(backend: str) -> None:
 
     InputProcessor.process_inputs = process_and_check
     # Every kind of worker passes through this wrapper, so none can go on without us in silence.
-    _run_after(WorkerWrapperBase, "init_device", lambda wrapper, *_: _follow(wrapper.worker, backend))
+    run_after(WorkerWrapperBase, "init_device", lambda wrapper, *_: _follow(wrapper.worker, backend))
 
 
 def _follow(worker: Any, backend: str) -> None:
@@ -41,21 +41,8 @@ def _follow(worker: Any, backend: str) -> None:
     def take_over(*_: object) -> None:
         runner = worker.model_runner
         if sampler := attach(runner, backend, choose_shard(runner, backend)):
-            _run_after(worker, "compile_or_warm_up_model", sampler.end_start_up)
+            run_after(worker, "compile_or_warm_up_model", sampler.end_start_up)
 
     check_runner(getattr(worker, "model_runner", None))
     # What is allocated within `load_model` counts as weights, and vLLM's deepest sleep discards those.
-    _run_after(worker, "load_model", take_over)
-
-
-def _run_after(owner: Any, name: str, hook: Callable[..., object]) -> None:
-    """Make a method call `hook` with its own positional arguments, once it has done its work."""
-    method = getattr(owner, name)
-
-    @functools.wraps(method)
-    def followed(*arguments: Any, **options: Any) -> Any:
-        result = method(*arguments, **options)
-        hook(*arguments)
-        return result
-
-    setattr(owner, name, followed)
+    run_after(worker, "load_model", take_over)

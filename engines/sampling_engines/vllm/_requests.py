@@ -50,10 +50,11 @@ class Requests:
     def add(self, slot: int, params: Any) -> None:
         self._joining.append((slot, with_signed_seed(params)))
 
-    def admit_added(self, starting_up: bool) -> None:
+    def admit_added(self, starting_up: bool, is_warm: bool) -> None:
         """vLLM has written the new requests' tokens into its table by now, and they are counted from there.
 
-        While it starts up, its own sampler gets every request as well.
+        While it starts up, its own sampler gets every request as well. The library gets none of those before
+        its warm-up, which could not append to a history once there was a request.
         """
         stock, any_for_stock = self._stock, False
         for slot, params in self._joining:
@@ -61,7 +62,7 @@ class Requests:
             reason = (
                 (f"the logits processor {type(acting[0]).__name__}" if acting else None)
                 or what_only_stock_does(params, stock.logprobs_mode, self._speculates, self._watermarks)
-                or self._admit(slot, params)
+                or ("the warm-up" if starting_up and not is_warm else self._admit(slot, params))
             )
             if reason or starting_up:
                 self._admit_to_stock(slot, params, bool(acting))

@@ -20,19 +20,20 @@ from ._columns import AllColumns
 from ._mask import kept_as_logits, mask_for_vllm
 from ._requests import HANDED_OVER, LOGPROBS, MAY_BE_EMPTY, NAMED_IDS, Requests
 from ._stand_in import StandIn
-from ._turn import Drafts, Turn, drafts_of
+from ._turn import Drafts, Turn, drafts_of, probs_of
 
 
 class CoreSampler(StandIn):
     def __init__(
-        self, core: SlotSampler, columns: AllColumns, stock: Any, stock_verifier: Any, max_logprobs: int
+        self, core: SlotSampler, columns: AllColumns, stock: Any, stock_verifier: Any, draft_logits: Any
     ) -> None:
+        """`draft_logits` is the cache that vLLM will give its rejection sampler, if it has one."""
         super().__init__(stock)
-        self._core, self._stock_verifier, self._max_logprobs = core, stock_verifier, max_logprobs
+        self._core, self._stock_verifier, self._draft_logits = core, stock_verifier, draft_logits
         self._columns = columns
         self._requests = Requests(core, stock, speculates=stock_verifier is not None)
         self._processed = stock.logprobs_mode == "processed_logprobs"
-        self._starting_up, self._compiled = True, False
+        self._starting_up, self._is_warm = True, False
         # vLLM only reads these, so turns that are in flight together can share them.
         ones = torch.ones(stock.req_states.max_num_reqs, dtype=torch.int32, device=core.device)
         zeros = torch.zeros_like(ones)
@@ -47,7 +48,7 @@ class CoreSampler(StandIn):
         self._requests.add(slot, params)
 
     def apply_staged_writes(self) -> None:
-        self._requests.admit_added(self._starting_up)
+        self._requests.admit_added(self._starting_up, self._is_warm)
 
     def __call__(self, logits: Tensor, batch: Any) -> Any:
         return self.sample_batch(logits, batch, None, self.stock)
@@ -60,7 +61,10 @@ class CoreSampler(StandIn):
         # The turns by which vLLM measures memory bring whole rows, even where all others bring a shard.
         logits = self._columns.own(logits)
         if self._starting_up:
-            self._warm_up(logits, batch, by_stock)
+            # vLLM's trial turns measure memory and compile kernels, which a handed-over request needs too.
+            by_stock(logits, batch)
+            if not self._is_warm:
+                self._warm_up(logits, batch)
         slots, rows = batch.idx_mapping_np, batch.idx_mapping
         needs, handed_over, drawing = self._requests.needs_of(slots), None, None
         if batch.has_structured_output_reqs:
@@ -137,30 +141,33 @@ class CoreSampler(StandIn):
         temperatures = self.stock.sampling_states.temperature.np[turn.slots] if self._processed else None
         return _logprobs.score_named_ids(self._core, self._columns, turn, ids, temperatures)
 
-    def _warm_up(self, logits: Tensor, batch: Any, by_stock: _handover.Call) -> None:
-        """vLLM's trial turns measure memory and compile kernels, which a handed-over request needs too."""
-        by_stock(logits, batch)
-        if self._compiled:
-            return
-        self._compiled = True
+    def _warm_up(self, logits: Tensor, batch: Any) -> None:
+        """The first trial turn shows the type and the layout that the model's logits will always have."""
         if logits.shape[1] != self._columns.width:
             raise Unsupported(
                 f"sampling-core cannot serve this model, whose logits have {logits.shape[1]} columns for a "
                 f"vocabulary of {self.stock.req_states.vocab_size}. Unset SAMPLING_CORE_BACKEND."
             )
-        # The trials leave out some of our calls. Idle rows compile those, and change no history.
-        logits, slots = logits[: batch.num_reqs], batch.idx_mapping_np
+        self._core.warm_up(lambda: self._make_every_call(logits[: batch.num_reqs], batch))
+        self._is_warm = True
+
+    def _make_every_call(self, logits: Tensor, batch: Any) -> list[Any]:
+        """On idle rows, every call that a request can cause under this server's settings, and no other."""
+        stock, slots, results = self.stock, batch.idx_mapping_np, []
+        needs = MAY_BE_EMPTY
+        # In the other modes, every kind of logprob is left to vLLM's own code.
+        if stock.logprobs_mode.endswith("_logprobs"):
+            needs |= LOGPROBS if self._processed and self._stock_verifier else LOGPROBS | NAMED_IDS
+            results.append(_logprobs.of_prompt(self._core, logits, torch.zeros_like(batch.idx_mapping), 0))
         turn = Turn(logits, slots, torch.full_like(batch.idx_mapping, -1), None)
-        needs = LOGPROBS | MAY_BE_EMPTY
-        if not (self._processed and self._stock_verifier):
-            needs |= NAMED_IDS
-        self._draw(turn, needs)
+        results.append(self._draw(turn, needs))
         if self._stock_verifier:
+            inputs = batch.input_ids.new_zeros(len(slots))
             offsets = torch.arange(len(slots) + 1, dtype=torch.int32, device=logits.device)
-            drafts = Drafts(batch.input_ids.new_zeros(len(slots)), offsets, self.stock.num_speculative_tokens)
-            self._draw(turn._replace(drafts=drafts), needs)
-        for length in (0, self._max_logprobs):
-            _logprobs.of_prompt(self._core, logits, torch.zeros_like(batch.idx_mapping), length)
+            probs = probs_of(self._draft_logits, stock)
+            drafts = Drafts(inputs, offsets, stock.num_speculative_tokens, probs)
+            results.append(self._draw(turn._replace(drafts=drafts), needs))
+        return results
 
 
 class CoreRejectionSampler(StandIn):

@@ -30,7 +30,7 @@ class Turn(NamedTuple):
 
 
 def drafts_of(batch: Any, stock: Any, total: int, draft_logits: Any) -> Drafts:
-    """`total` is the number of rows of logits. vLLM keeps `draft_logits` only if it samples its drafts."""
+    """`total` is the number of rows of logits."""
     if batch.has_prefill and batch.num_draft_tokens_per_req[batch.is_prefilling_np].any():
         # The drafts of a request that is still within its prompt are placeholders, which this blanks.
         inputs, _ = gather_draft_sampled(
@@ -45,7 +45,11 @@ def drafts_of(batch: Any, stock: Any, total: int, draft_logits: Any) -> Drafts:
         inputs = batch.input_ids[:total]
     else:
         inputs = batch.input_ids.index_select(0, batch.logits_indices)
-    probs = None
-    if draft_logits is not None:
-        probs = DraftProbs(draft_logits.values, stock.sampling_states.temperature.gpu, by_slot=True)
-    return Drafts(inputs, batch.cu_num_logits, stock.num_speculative_tokens, probs)
+    return Drafts(inputs, batch.cu_num_logits, stock.num_speculative_tokens, probs_of(draft_logits, stock))
+
+
+def probs_of(draft_logits: Any, stock: Any) -> DraftProbs | None:
+    """vLLM keeps `draft_logits` only if it samples its drafts."""
+    if draft_logits is None:
+        return None
+    return DraftProbs(draft_logits.values, stock.sampling_states.temperature.gpu, by_slot=True)

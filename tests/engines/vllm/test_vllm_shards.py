@@ -38,9 +38,14 @@ def alone(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def agreed(tmp_path_factory, alone):
+def pair(tmp_path_factory):
+    return run_ranks(tmp_path_factory.mktemp("pair"), 2)
+
+
+@pytest.fixture(scope="module")
+def agreed(pair, alone):
     """Gives a scenario's outcome on two ranks, once both have shown one rank's result, bit for bit."""
-    first, second = run_ranks(tmp_path_factory.mktemp("pair"), 2)
+    first, second = pair
 
     def outcome(name):
         assert first[name]["result"] == alone[name]["result"]
@@ -108,6 +113,13 @@ def test_only_the_rows_that_vllms_own_code_takes_are_gathered(agreed, name, rows
 def test_a_server_that_needs_whole_rows_keeps_the_gather_and_says_why(agreed, name, reason):
     log = agreed(name)["log"]
     assert log.count(reason) == 1 and "without a gather" not in log
+
+
+@pytest.mark.parametrize("name", ["warm-up with drafts", "warm-up with processed logprobs"])
+def test_each_ranks_warm_up_is_complete_and_wastes_nothing(pair, name):
+    for outcomes in pair:
+        assert "without a gather" in outcomes[name]["log"]
+        outcomes[name]["result"].assert_warmed_exactly()
 
 
 def test_one_rank_says_nothing_of_shards(alone):

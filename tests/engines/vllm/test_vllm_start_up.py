@@ -109,8 +109,8 @@ def test_the_first_trial_turn_makes_every_call_of_both_samplers(options, calls):
         mock.patch.object(sampler.stock, "sample", wraps=sampler.stock.sample) as by_stock,
     ):
         trial_turn(runner)
-    assert {call[0] for call in core.mock_calls} == {"step", "score", "accumulate_counts"} | calls
-    assert by_stock.call_count == 1
+    assert {call[0] for call in core.mock_calls} == {"warm_up", "step", "score", "accumulate_counts"} | calls
+    assert by_stock.called
     sampler.end_start_up()
     requests = {"a": params(frequency_penalty=1, top_k=9)}
     assert decode(runner, requests) == decode(ours(**options), requests)

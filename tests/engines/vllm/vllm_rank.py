@@ -42,7 +42,16 @@ class Model(ModelWithoutLocalLogits):
 
 
 class Rank(Runner):
-    def __init__(self, model=None, state=DefaultModelState, lora=None, masked=None, allowed=None, **options):
+    def __init__(
+        self,
+        model=None,
+        state=DefaultModelState,
+        lora=None,
+        masked=None,
+        allowed=None,
+        backend=BACKEND,
+        **options,
+    ):
         """`allowed` has the tokens that a grammar leaves to each request that has one."""
         super().__init__(None, DEVICE, VOCAB_SIZE, MAX_REQUESTS, **options)
         self.parallel_config = SimpleNamespace(tensor_parallel_size=get_tp_group().world_size)
@@ -55,7 +64,7 @@ class Rank(Runner):
         self.structured_outputs_worker = StructuredOutputsWorker(
             MAX_REQUESTS * places, VOCAB_SIZE, DEVICE, places
         )
-        attach(self, BACKEND, choose_shard(self, BACKEND))
+        attach(self, backend, choose_shard(self, backend))
         if not options.get("starting_up"):
             self.sampler.end_start_up()
 

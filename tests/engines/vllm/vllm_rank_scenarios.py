@@ -8,11 +8,13 @@ from unittest import mock
 
 import numpy as np
 import torch
+from engines.launches import recorded_launches
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.distributed import get_tp_group, init_distributed_environment, initialize_model_parallel
 from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 from vllm_decoding import MAX_DRAFTS, PROMPT, VOCAB_SIZE, decode, drafter_from, model, params
 from vllm_rank import Model, ModelWithoutLocalLogits, Rank
+from vllm_traffic import serve, start_up
 
 from sampling_conformance.spec.noise import noise
 from sampling_core import Capabilities, SlotSampler
@@ -102,6 +104,15 @@ def after_start_up():
     return decode(runner, REQUESTS, 2, logits_of=logits_of)
 
 
+def warmed_exactly(**options):
+    if get_tp_group().world_size > 1:  # test_vllm_warm_up.py has the cases of one rank.
+        with recorded_launches() as launches:
+            runner = Rank(backend="triton", starting_up=True, **options)
+            start_up(runner)
+            serve(runner, runner.model.compute_logits)
+        return launches
+
+
 class HalvingModel(Model):
     def compute_logits(self, hidden_states):
         return super().compute_logits(hidden_states) / 2
@@ -135,6 +146,8 @@ SCENARIOS = {
     "overflow": lambda: overflow(0),
     "overflow among drafts": lambda: overflow(MAX_DRAFTS),
     "start-up": after_start_up,
+    "warm-up with drafts": lambda: warmed_exactly(max_drafts=1),
+    "warm-up with processed logprobs": lambda: warmed_exactly(logprobs_mode="processed_logprobs"),
     "one handed over": lambda: decoded(REQUESTS | {"odd": params(logprobs=-1)}),
     "all handed over": lambda: briefly(logprobs_mode="raw_logits"),
     "all prompt logprobs": lambda: prompt_logprobs(-1),
