@@ -25,7 +25,7 @@ class CoreSamplingBackend(SamplingBackend):  # type: ignore[misc]
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)
-        self._core = core = _open_sampler(config)
+        self.core = core = _open_sampler(config)
         self.supports_tree_verify = "trees" in core.capabilities.features
         width, integers = config.max_draft_tokens_per_req, {"dtype": torch.int32, "device": core.device}
         self._ones = torch.ones(config.max_bs, **integers)
@@ -51,11 +51,11 @@ class CoreSamplingBackend(SamplingBackend):  # type: ignore[misc]
         logits, mask = logits_output.next_token_logits, sampling_info.vocab_mask
         count = logits.shape[0]
         rows, tokens = sampling_info.req_pool_indices[:count], self._predict_buf[:count]
-        result = self._core.step(logits, rows, self._cache_lengths(sampling_info, rows), mask, tokens)
+        result = self.core.step(logits, rows, self._cache_lengths(sampling_info, rows), mask, tokens)
         self.maybe_broadcast(tokens)
         self._watch(result)
         if self.config.enable_output_logprobs:
-            logits_output.next_token_logprobs = self._core.score(logits, tokens, bitmask=mask).logprobs
+            logits_output.next_token_logprobs = self.core.score(logits, tokens, bitmask=mask).logprobs
         return tokens, self._ones[:count]
 
     def verify(
@@ -68,7 +68,7 @@ class CoreSamplingBackend(SamplingBackend):  # type: ignore[misc]
         rows, offsets = sampling_info.req_pool_indices[:count], self._offsets[: count + 1]
         depths = self._chain_depths if tree is None else tree.depths
         probs = sampling_info.draft_probs
-        result = self._core.verify_packed(
+        result = self.core.verify_packed(
             logits,
             rows,
             candidates.reshape(-1),
@@ -97,14 +97,14 @@ class CoreSamplingBackend(SamplingBackend):  # type: ignore[misc]
 
     def _reset_slot(self, pool_idx: int, sp: Any) -> None:
         seed = seed_of(sp)
-        self._core.admit(pool_idx, translate(sp), seed=seed)
+        self.core.admit(pool_idx, translate(sp), seed=seed)
         if self._pools is not None:
             self._pools.temperature[pool_idx].fill_(sp.temperature)
             self._pools.top_k[pool_idx].fill_(sp.top_k)
             self._pools.seed[pool_idx].fill_((seed + 2**63) % 2**64 - 2**63)
 
     def _prepare_step_hook(self, num_tokens_per_req: int, bs: int, request_pool_indices: Any) -> None:
-        self._core.prepare_step()
+        self.core.prepare_step()
         if self._nans is not None:
             self._nans.report()
 
@@ -121,7 +121,7 @@ class CoreSamplingBackend(SamplingBackend):  # type: ignore[misc]
         """Each emitted token's logprob in the row that it was drawn from. Other places hold any value."""
         by_row = tokens.new_zeros(len(tokens) + 1)  # The places that reached no row name the last entry.
         by_row[reached] = tokens
-        logprobs: Tensor = self._core.score(logits, by_row[:-1], bitmask=mask).logprobs
+        logprobs: Tensor = self.core.score(logits, by_row[:-1], bitmask=mask).logprobs
         return logprobs[reached]
 
 

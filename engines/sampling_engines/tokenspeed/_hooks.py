@@ -1,4 +1,4 @@
-"""The two places where the plugin enters TokenSpeed."""
+"""The places where the plugin enters TokenSpeed."""
 
 import functools
 from typing import Any
@@ -8,8 +8,10 @@ from tokenspeed.runtime.sampling.sampling_params import SamplingParams
 
 from sampling_core import SamplingError, check_request
 
+from .._wrapping import run_after_if_loaded
 from ._backend import CoreSamplingBackend
 from ._params import translate
+from ._warm_up import warm_up
 
 _NAME = "sampling_core"
 
@@ -17,7 +19,7 @@ _NAME = "sampling_core"
 def install_hooks() -> None:
     registry.register_backend(_NAME, CoreSamplingBackend)
     # The command line takes only the built-in names, and fills in a default before any plugin is loaded.
-    registry._resolve_backend_name = lambda server_args: _NAME
+    registry._resolve_backend_name = _choose_ours
     stock_verify = SamplingParams.verify
 
     # A request that failed at admission would end the engine. Refused here, it gets an error of its own.
@@ -35,3 +37,9 @@ def install_hooks() -> None:
             raise ValueError(str(error)) from None
 
     SamplingParams.verify = verify
+
+
+def _choose_ours(server_args: Any) -> str:
+    """A worker asks this just before it builds its executor, which it tunes once before any request."""
+    run_after_if_loaded("tokenspeed.runtime.execution.model_executor", "ModelExecutor", "autotune", warm_up)
+    return _NAME
