@@ -11,9 +11,12 @@ from torch import Tensor
 from sampling_core import SlotSampler, __version__
 
 from .._switch import refuse, require_features
+from .._wrapping import run_after_if_loaded
 from . import _logprobs
 
 logger = logging.getLogger("sglang.sampling_core")
+
+_RUNNER_MODULE = "sglang.srt.model_executor.model_runner"
 
 
 class CoreSampler(stock.Sampler):  # type: ignore[misc]
@@ -23,7 +26,10 @@ class CoreSampler(stock.Sampler):  # type: ignore[misc]
             refuse("--rl-on-policy-target, which asks for the rounding of a trainer's own logprobs")
         self._backend = backend
         self._core: SlotSampler | None = None
+        self._width = 0
         self._has_handed_over = False
+        # A model runner builds its sampler first, and the pipeline around it once the model is loaded.
+        run_after_if_loaded(_RUNNER_MODULE, "ModelRunner", "init_sampling_pipeline", _warm_up)
 
     def forward(
         self,
@@ -37,11 +43,7 @@ class CoreSampler(stock.Sampler):  # type: ignore[misc]
         logprob_logits: Tensor | None = None,
     ) -> Tensor:
         logits, info = logits_output.next_token_logits, sampling_info
-        core, seeds, temperatures = (
-            self._core or self._open(logits),
-            info.sampling_seeds,
-            info.temperatures[:, 0],
-        )
+        core, seeds, temperatures = self.open_for(logits), info.sampling_seeds, info.temperatures[:, 0]
         if seeds is None:
             # SGLang gives the generators of all its ranks one seed, so they draw the same ones here.
             seeds = torch.randint(-(2**63), 2**63 - 1, temperatures.shape, device=logits.device)
@@ -60,8 +62,12 @@ class CoreSampler(stock.Sampler):  # type: ignore[misc]
         self._sync_token_ids_across_tp(tokens, info)
         return tokens
 
-    def _open(self, logits: Tensor) -> SlotSampler:
-        """SGLang builds its sampler before its model, so the first logits give the size and the device."""
+    def open_for(self, logits: Tensor) -> SlotSampler:
+        """SGLang builds its sampler before its model, so only logits give the size and the device."""
+        if self._core is not None:
+            if logits.shape[1] == self._width:
+                return self._core
+            self._core.close()
         core = SlotSampler(
             self._backend,
             vocab_size=logits.shape[1],
@@ -73,13 +79,14 @@ class CoreSampler(stock.Sampler):  # type: ignore[misc]
         require_features(
             "SGLang", core.backend_name, core.capabilities.features, {"draw": True, "score": True}
         )
-        # SGLang's start-up request asks for no logprobs, and a later one must not wait for the compiler.
-        core.score(logits, torch.zeros(len(logits), dtype=torch.int64, device=logits.device))
+        # The logits may have no rows, which would compile nothing.
+        row, zero = logits.new_zeros(1, logits.shape[1]), logits.new_zeros(1, dtype=torch.int64)
+        core.warm_up(lambda: (core.draw(row, zero, zero), core.score(row, zero)))
         logger.info(
             "Sampling through sampling-core %s, with the backend %s on %s.",
             *(__version__, core.backend_name, core.device_info.name),
         )
-        self._core = core
+        self._core, self._width = core, logits.shape[1]
         return core
 
     def _hand_over_masked_rows(
@@ -93,3 +100,11 @@ class CoreSampler(stock.Sampler):  # type: ignore[misc]
         output.next_token_logits = output.next_token_logits.clone()  # SGLang's sampler overwrites them.
         tokens[rows] = super().forward(output, info, False, [], [], positions)[rows].long()
         logits_output.sampling_mask_output = output.sampling_mask_output
+
+
+def _warm_up(runner: Any) -> None:
+    """SGLang gives a sampler only float32 logits. Its own start-up request is optional, and comes later."""
+    samples = runner.is_generation and runner.pp_group.is_last_rank and not runner.is_draft_worker
+    if samples and isinstance(runner.sampler, CoreSampler):
+        width = runner.model_config.vocab_size
+        runner.sampler.open_for(torch.empty(0, width, dtype=torch.float32, device=runner.device))

@@ -1,11 +1,14 @@
 """The plugin, as SGLang's own loader and factory make it, beside SGLang's sampler."""
 
 import dataclasses
+import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.distributed as dist
+from engines.launches import recorded_launches
 from sglang.srt import plugins
 from sglang.srt.layers import sampler as module
 from sglang.srt.layers.logits_processor import LogitsProcessorOutput
@@ -15,7 +18,7 @@ from sglang.srt.sampling.sampling_batch_info import SamplingBatchInfo, SamplingF
 from sglang.srt.sampling.sampling_params import TOP_K_ALL
 
 from sampling_core import Request, Sampler, SamplingParams, Unsupported
-from sampling_engines.sglang._sampler import CoreSampler
+from sampling_engines.sglang._sampler import _RUNNER_MODULE, CoreSampler
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
@@ -167,6 +170,58 @@ def test_a_grammar_still_makes_the_ranks_compare_their_tokens(ours, monkeypatch)
     monkeypatch.setattr(dist, "get_world_size", lambda group: 2)
     monkeypatch.setattr(dist, "all_reduce", lambda tokens, op, group: tokens.fill_(9))
     assert run(ours, dataclasses.replace(batch_of(), grammars=[object()] * 4))[0] == [9] * 4
+
+
+def started(monkeypatch, vocab_size=VOCAB_SIZE, is_last_rank=True, **changes):
+    """SGLang's model runner cannot be imported beside conftest.py's mocks, so this one starts up like it."""
+
+    class ModelRunner(SimpleNamespace):
+        def init_sampling_pipeline(self):
+            pass
+
+    monkeypatch.setitem(sys.modules, _RUNNER_MODULE, SimpleNamespace(ModelRunner=ModelRunner))
+    runner = ModelRunner(
+        model_config=SimpleNamespace(vocab_size=vocab_size),
+        pp_group=SimpleNamespace(is_last_rank=is_last_rank),
+        **{"is_generation": True, "is_draft_worker": False, "device": DEVICE} | changes,
+    )
+    runner.sampler = CoreSampler("triton")
+    runner.init_sampling_pipeline()
+    return runner.sampler
+
+
+def test_sglangs_model_runner_has_what_the_warm_up_reads():
+    source = Path(module.__file__).parents[3].joinpath(_RUNNER_MODULE.replace(".", "/") + ".py").read_text()
+    for name in ("sampler", "is_generation", "is_draft_worker", "pp_group", "model_config", "device"):
+        assert f"self.{name} = " in source
+    assert "class ModelRunner:" in source and "self.init_sampling_pipeline()" in source
+
+
+def test_the_warm_up_is_complete_and_wastes_nothing(monkeypatch):
+    with recorded_launches() as launches:
+        sampler = started(monkeypatch)
+        assert launches.warm_ups
+        run(sampler, SamplingBatchInfo.greedy(1, vocab_size=VOCAB_SIZE, device=DEVICE), LOGITS[:1])
+        run(sampler, batch_of(seeds=SEEDS), top=[2, 0, 5, 1], named=[[7, 3], None, None, [499]])
+        padded = torch.nn.functional.pad(LOGITS, (0, 12))[:, :VOCAB_SIZE]
+        run(sampler, batch_of(), top=[0] * 4, named=[None] * 4, logprob_logits=padded)
+    launches.assert_warmed_exactly()
+
+
+@pytest.mark.parametrize(
+    "role", [{"is_generation": False}, {"is_draft_worker": True}, {"is_last_rank": False}]
+)
+def test_a_runner_that_samples_nothing_compiles_nothing(monkeypatch, role):
+    with recorded_launches() as launches:
+        started(monkeypatch, **role)
+    assert not launches.warm_ups
+
+
+@pytest.mark.parametrize("configured", [VOCAB_SIZE - 100, VOCAB_SIZE + 100])
+def test_the_logits_decide_the_vocabulary_where_the_models_config_differs(monkeypatch, configured):
+    logits = torch.zeros_like(LOGITS[:1])
+    logits[0, -1] = 99
+    assert run(started(monkeypatch, configured), batch_of(KINDS[:1]), logits)[0] == [VOCAB_SIZE - 1]
 
 
 def test_a_trainers_rounding_is_refused(settings):
