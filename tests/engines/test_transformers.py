@@ -5,6 +5,7 @@ import functools
 import pytest
 import torch
 import transformers
+from engines.launches import recorded_launches
 
 from sampling_core import (
     CapacityError,
@@ -60,6 +61,26 @@ def by_hand(model, prompt, params):
 def written(output):
     rows = output[:, 4:].tolist()
     return [row[: row.index(END) + 1] if END in row else row for row in rows]
+
+
+@pytest.mark.parametrize("prompts", [1, 2])
+@pytest.mark.parametrize("options", [{}, {"do_sample": True, "typical_p": 0.9}], ids=["a step", "its parts"])
+def test_the_first_token_compiles_all_that_the_later_ones_run(model, prompts, options):
+    """That is why this adapter makes no warm-up."""
+    pytest.importorskip("triton")
+    inputs, served = {name: each[:prompts] for name, each in PADDED.items()}, []
+    for length in (1, 3):
+        with recorded_launches() as launches:
+            ours(
+                model,
+                inputs,
+                sampling_backend="triton",
+                max_new_tokens=length,
+                min_new_tokens=length,
+                **options,
+            )
+        served.append(launches.served)
+    assert served[0] == served[1] != set()
 
 
 @pytest.mark.model

@@ -4,6 +4,7 @@ import json
 import re
 
 import pytest
+from engines.launches import recorded_launches
 
 SAMPLING = ["--seed", 4, "--top-k", 20, "--frequency-penalty", 0.5]
 
@@ -27,6 +28,27 @@ def test_drafts_change_no_result(run_requests, models, draft):
     assert drafted.choices[2]["finish_reason"] == "context"
     # A model that drafts for itself has its own noise, and so is never wrong.
     assert (accepted(drafted)[0] == accepted(drafted)[1] > 0) == (draft == "chat")
+
+
+@pytest.mark.parametrize(("draft_tokens", "max_tokens"), [(2, 4), (1, 3), (4, 1)])
+def test_the_warm_up_is_complete_and_wastes_nothing(run_requests, models, draft_tokens, max_tokens):
+    pytest.importorskip("triton")
+    requests = [{"prompt": "Hi", "max_tokens": 1}, {"prompt": "Ho", "max_tokens": max_tokens, "logprobs": 1}]
+    flags = ["--backend", "triton", "--draft-model", models["plain"], "--draft-tokens", draft_tokens]
+    with recorded_launches() as launches:
+        assert len(run_requests(requests, *SAMPLING, *flags).choices) == 2
+    launches.assert_warmed_exactly()
+
+
+def test_without_drafts_the_first_step_compiles_all_that_the_later_ones_run(run_requests):
+    pytest.importorskip("triton")
+    first, served = {"prompt": "Hi", "max_tokens": 1}, []
+    later = {"prompt": "Ho", "max_tokens": 2, "n": 2, "logprobs": 1, "bad_words": ["no"]}
+    for requests in ([first], [first, later]):
+        with recorded_launches() as launches:
+            assert run_requests(requests, *SAMPLING, "--backend", "triton", "--batch-size", 2).choices
+        served.append(launches.served)
+    assert served[0] == served[1] != set()
 
 
 def test_a_run_that_ends_empty_keeps_its_tokens(run_requests, models):

@@ -99,7 +99,10 @@ def run(arguments: argparse.Namespace) -> int:
         for each in models if isinstance(sampler.device, torch.device) else ():
             each.network.to(sampler.device)
         if speculation is None:
+            # The first step compiles all that the later ones run, so it needs no warm-up.
             batch = ModelBatch(model.network, rows)
+        else:
+            speculation.warm_up(sampler, max(job.order.max_tokens for job in jobs))
 
         def steps(completions: Iterable[Completion]) -> Iterator[list[Completion]]:
             if speculation is None:

@@ -174,6 +174,10 @@ class ModelRow(ModelBatch):
         self._tokens = tokens
         return logits[0]
 
+    def trial_logits(self) -> torch.Tensor:
+        """One row, of the type and the layout that `logits` gives. The cache stays as it is."""
+        return self._forward([[0]], [1], self._new_cache())[0][0]
+
 
 def _rewrite_cache(caches: Sequence[Any], combine: Callable[[list[torch.Tensor]], torch.Tensor]) -> None:
     """Replace each tensor of the first cache with `combine` of the matching tensors of all `caches`.

@@ -1,6 +1,7 @@
 """Speculative decoding, one completion at a time: a small model proposes, and the sampler verifies."""
 
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
 
@@ -19,6 +20,19 @@ class Speculation:
         self._models, self._most_drafts = (model, draft_model), most_drafts
         self._target, self._drafter = ModelRow(model.network), ModelRow(draft_model.network)
         self._proposed = self._accepted = 0
+
+    def warm_up(self, sampler: Sampler, most_tokens: int) -> None:
+        """A short completion leaves out some calls, which would then compile in the middle of a later one."""
+        most_drafts = min(self._most_drafts, most_tokens - 1)
+        logits = sampler.from_torch(self._target.trial_logits()[None])
+        draft_logits = sampler.from_torch(self._drafter.trial_logits())
+        none, one = (sampler.from_torch(torch.zeros(1, count, dtype=torch.int64)) for count in (0, 1))
+
+        def calls() -> list[StepResult[Any]]:
+            proposals = [sampler.propose(draft_logits, pending) for pending in (None, one)[:most_drafts]]
+            return [*proposals, sampler.verify(logits, none)]
+
+        sampler.warm_up(calls)
 
     def run_steps(self, completions: Iterable[Completion], sampler: Sampler) -> Iterator[list[Completion]]:
         """Take each completion to its end in turn, and yield it after each `verify`."""
