@@ -162,6 +162,10 @@ class TritonBackend(Backend[Tensor]):
 
         return replay
 
+    def warm_up(self, calls: Callable[[], object]) -> None:
+        self._launcher.compile_admission()
+        calls()
+
     def close(self) -> None:
         if self._on_gpu:
             # torch may hand the memory out again at once, while another stream still runs a step on it.

@@ -7,6 +7,7 @@ of serving, so we write each signature ourselves: the compiler learns only what 
 """
 
 import functools
+import threading
 from collections.abc import Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -108,8 +109,18 @@ class Kernel:
         return not self._is_interpreted and variant not in self._binaries
 
 
+class _TakingTurns(ASTSource):  # type: ignore[misc]
+    """Only the compiler's first stage is Python. Taking turns lets one kernel get past it early."""
+
+    _turn = threading.Lock()
+
+    def make_ir(self, *arguments: Any, **options: Any) -> Any:
+        with self._turn:
+            return super().make_ir(*arguments, **options)
+
+
 def compile_together(variant: Hashable, launches: Sequence[tuple[Kernel, Arguments]]) -> None:
-    """Compile a variant of several kernels side by side, for the current GPU."""
+    """Compile a variant of several kernels side by side, for the current GPU. Put the slowest first."""
     # The current GPU is a property of this thread, so it is looked up here.
     driver = triton.runtime.driver.active
     gpu, target = driver.get_current_device(), driver.get_current_target()
@@ -131,7 +142,7 @@ def _binary(
     function: Any, signature: Signature, options: tuple[tuple[str, Any], ...], target: Any, gpu: int
 ) -> Any:
     """Samplers share binaries. One is loaded onto the GPU that first runs it, so each GPU has its own."""
-    source = ASTSource(
+    source = _TakingTurns(
         function,
         signature=dict(zip(function.arg_names, signature.types, strict=True)),
         constexprs=dict(signature.constants),

@@ -15,14 +15,15 @@ from ._draw import Draw, arguments_of
 from ._groups import Groups, group_logits, variant_of
 from ._kernels import layout
 from ._kernels.append import append
-from ._kernels.arguments import Outputs
+from ._kernels.arguments import Outputs, Upload
 from ._kernels.finish import finish
 from ._kernels.follow import follow
 from ._kernels.keep import keep
 from ._kernels.scan import scan
 from ._kernels.score import finish_scored, scan_scored
-from ._kernels.summaries import THREADS, WARP
+from ._kernels.summaries import THREADS
 from ._kernels.upload import start_moving_bans, write_plan
+from ._kernels.warps import WARP
 from ._kernels.write_adjusted import PROGRAM_TOKENS, write_adjusted, write_from_history, write_stop_ids
 from ._kernels.write_probs import write_probs
 from ._state import State
@@ -35,6 +36,7 @@ _SCAN_WARPS = 4
 _FINISH_WARPS = THREADS.value // WARP.value
 # Without a limit, the rare branches decide how many registers a thread takes, and fewer programs run at once.
 _SCAN_REGISTERS = 72
+_SCORED_FINISH_REGISTERS = 64
 # `finish` is compiled in two forms. With 128 registers, two programs fit on a multiprocessor, but each is
 # slower than alone. With 255 only one fits, which is better while there is a multiprocessor for each.
 _PAIRED_FINISH_REGISTERS = 128
@@ -63,8 +65,8 @@ class Launcher:
         self._finish = self._forms_of(finish)
         self._finish_constants = config.processed_logprobs, config.min_tokens_yields
         self._keep = self._row_kernel(keep)
-        self._scan_scored = Kernel(scan_scored, num_warps=_SCAN_WARPS)
-        self._finish_scored = self._row_kernel(finish_scored, overlaps=False)
+        self._scan_scored = self._row_kernel(scan_scored, _SCAN_WARPS, _SCAN_REGISTERS)
+        self._finish_scored = self._row_kernel(finish_scored, registers=_SCORED_FINISH_REGISTERS)
         self._follow = self._row_kernel(follow, 1, _LONE_FINISH_REGISTERS)
         self._write_probs = Kernel(write_probs)
         self._write_from_history = Kernel(write_from_history, num_warps=_SCAN_WARPS)
@@ -99,6 +101,13 @@ class Launcher:
                 self._write_plan.launch((), (plan.entry_count, self._plan_shares, 1), stream, arguments)
             if plan.slots_with_moving_bans:
                 self._start_moving_bans.launch((), (plan.slots_with_moving_bans, 1, 1), stream, arguments)
+
+    def compile_admission(self) -> None:
+        """A grid without programs runs nothing."""
+        arguments = Upload(self._slots.start, 0, 0, 0, 0, 0), self._slots
+        with self._on_device as stream:
+            for kernel in (self._write_plan, self._start_moving_bans):
+                kernel.launch((), (0, 1, 1), stream, arguments)
 
     def write_adjusted(self, draw: Draw, adjusted: Tensor) -> None:
         """All of section 2 but 2.9."""
@@ -160,7 +169,7 @@ class Launcher:
     def _compile_draw(self, variant: Hashable, to_scan: Arguments, outputs: Outputs) -> None:
         """Both forms of `finish` are compiled at once, so that no change of rows waits for the compiler."""
         to_finish = outputs, *to_scan, *self._finish_constants
-        compile_together(variant, [(self._scan, to_scan), *((each, to_finish) for each in self._finish)])
+        compile_together(variant, [*((each, to_finish) for each in self._finish), (self._scan, to_scan)])
 
     def verify_trees(
         self,
@@ -204,6 +213,7 @@ class Launcher:
         if not (row_count := logits.shape[0]):
             return
         variant, to_scan = self._score_arguments(logits, None, tokens, temperature, bitmask)
+        to_scan += (self._overlaps,)
         with self._on_device as stream:
             self._scan_scored.launch(variant, (row_count, self._blocks, 1), stream, to_scan)
             self._finish_scored.launch(

@@ -83,7 +83,9 @@ class ShardLauncher(Launcher):
         top_start, sums_size = layout.OFFERED.value + token_count, layout.COUNTS_BEFORE.value + token_count
         messages = self._new_messages(row_count, top_start, result.top_ids.shape[1], sums_size)
         with self._on_device as stream:
-            self._scan_scored.launch(variant, (row_count, self._own_blocks, 1), stream, common)
+            self._scan_scored.launch(
+                variant, (row_count, self._own_blocks, 1), stream, (*common, self._overlaps)
+            )
             self._offer_scored.launch(variant, grid, stream, (messages, *common))
             messages = messages._replace(offers=self._shard.gather(messages.offers))
             self._settle_scored.launch(variant, grid, stream, (messages, *common, self._ranks))
@@ -120,7 +122,7 @@ class ShardLauncher(Launcher):
         offerer, settler = self._form_for(self._offer, programs), self._form_for(self._settle, programs)
         if offerer.needs_compiling(variant):
             # Another number of rows, or a request that needs a cut, must not wait for the compiler later.
-            launches = [(self._scan, to_scan), *((each, to_offer) for each in self._offer)]
+            launches = [*((each, to_offer) for each in self._offer), (self._scan, to_scan)]
             launches += [(each, to_settle(True, True)) for each in self._settle]
             if self._config.extra_exchanges:
                 launches.append((self._cut, to_cut(0, False, messages.notes, messages.notes)))

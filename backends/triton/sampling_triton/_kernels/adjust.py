@@ -8,10 +8,13 @@ or a bias, and most chunks have none or few. Code that goes through many chunks 
 tokens' logits as they are, and adjusts the marked ones on their own with `adjust_next_marked`.
 """
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
 from .batch import PAST_L1
+from .chunks import load_listed, only_lanes, widen, with_lanes
 from .keys import make_key
 from .layout import (
     BANS,
@@ -35,17 +38,39 @@ from .layout import (
     SEEN,
     UPPER_BOUNDS,
 )
-from .numerics import FLOAT_MAX, INF, as_float, as_mask, lowest_bit, without_nans
-from .row import Row, is_scanned, load_bitmask, load_counts, load_logits, pending_token, slot_array
+from .numerics import FLOAT_MAX, INF, as_float, as_mask, count_bits, lowest_bit, without_nans
+from .row import (
+    Row,
+    is_scanned,
+    load_bitmask,
+    load_counts,
+    load_logits,
+    pending_token,
+    prefetch_counts,
+    slot_array,
+)
 from .tables import biases_of, find_values, losses_of
 
 # How many marked tokens of each chunk one call of `adjust_next_marked` takes.
 MARKED_PER_ROUND = tl.constexpr(2)
 
 
+class Marks(NamedTuple):
+    """Each member has a word for each of some chunks."""
+
+    allowed: tl.tensor
+    seen: tl.tensor
+    biased: tl.tensor
+
+
 @triton.jit
 def scan_adjusts_marked(row: Row) -> tl.tensor:
     return ((row.flags & (PENALTIES | BIASES)) != 0) & ((row.flags & UPPER_BOUNDS) == 0)
+
+
+@triton.jit
+def may_raise_logits(row: Row) -> tl.tensor:
+    return ((row.flags & (PENALTIES | BIASES)) != 0) & ((row.flags & MAY_RAISE_LOGITS) != 0)
 
 
 @triton.jit
@@ -81,6 +106,18 @@ def marked_words(row: Row, chunks: tl.tensor, mask: tl.tensor) -> tuple[tl.tenso
         seen |= tl.where(penalised & (chunks == token >> 5), 1 << (token & 31), 0)
         place += 1
     return seen, biased
+
+
+@triton.jit
+def find_marks(row: Row, chunks: tl.tensor, mask: tl.tensor) -> Marks:
+    seen, biased = marked_words(row, chunks, mask)
+    return Marks(allowed_words(row, chunks, mask), seen, biased)
+
+
+@triton.jit
+def marked_lanes(marks: Marks) -> tl.tensor:
+    """The marked tokens that are not banned."""
+    return (marks.seen | marks.biased) & marks.allowed
 
 
 @triton.jit
@@ -167,16 +204,15 @@ def read_tokens(row: Row, chunks: tl.tensor, lanes: tl.tensor, mask: tl.tensor) 
     tokens = chunks * CHUNK + lanes
     values = load_logits(row.logits, tokens, mask).to(tl.float32)
     # These loads stand outside any branch, so that they travel together and get one layout from the compiler.
-    allowed = allowed_words(row, chunks, mask)
-    seen, biased = marked_words(row, chunks, mask)
+    marks = find_marks(row, chunks, mask)
     if len(tokens.shape) == 1:
         # For single tokens, loading counts that may be zero is quicker than waiting for `seen`.
         counts = _counts_with_pending(row, tokens, mask & as_mask((row.flags & PENALTIES) != 0))
     else:
-        counts = _counts_with_pending(row, tokens, seen != 0)
-    values = tl.where((allowed & (1 << lanes)) != 0, without_nans(values), -INF)
+        counts = _counts_with_pending(row, tokens, marks.seen != 0)
+    values = tl.where((marks.allowed & (1 << lanes)) != 0, without_nans(values), -INF)
     if (row.flags & (PENALTIES | BIASES)) != 0:
-        values = adjust(row, values, chunks, lanes, counts, biased)
+        values = adjust(row, values, chunks, lanes, counts, marks.biased)
     return values
 
 
@@ -200,9 +236,9 @@ def read_key(row: Row, token: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def adjust_next_marked(
-    row: Row, chunks: tl.tensor, marked: tl.tensor, seen: tl.tensor, biased: tl.tensor
+    row: Row, chunks: tl.tensor, marked: tl.tensor, marks: Marks
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Adjust the tokens of the two lowest bits in each chunk's word of `marked`. All arguments are `[n]`.
+    """Adjust the tokens of the two lowest bits in each chunk's word of `marked`. Both are `[n]`.
 
     Returns their logits and their ids, both `[n, 2]`, and `marked` without those bits. Where a chunk has no
     such bit, the logit is -inf.
@@ -212,6 +248,35 @@ def adjust_next_marked(
     lanes = lowest_bit(words)
     tokens = chunks[:, None] * CHUNK + lanes
     values = without_nans(load_logits(row.logits, tokens, words != 0).to(tl.float32))
-    counts = _counts_with_pending(row, tokens, (words != 0) & (seen != 0)[:, None])
-    values = adjust(row, values, chunks[:, None], lanes, counts, biased[:, None])
+    counts = _counts_with_pending(row, tokens, (words != 0) & (marks.seen != 0)[:, None])
+    values = adjust(row, values, chunks[:, None], lanes, counts, marks.biased[:, None])
     return values, tokens, without_first & (without_first - 1)
+
+
+@triton.jit
+def adjust_chunks(row: Row, values: tl.tensor, chunks: tl.tensor, marks: Marks, most: tl.tensor) -> tl.tensor:
+    """Adjust whole chunks, as `widen` gives them. None has more than `most` marked tokens."""
+    marked = marked_lanes(marks)
+    if most > MARKED_PER_ROUND:
+        # Otherwise each round would wait for memory anew.
+        for lane in tl.static_range(0, CHUNK, CHUNK // 2):
+            has_any = ((marks.seen >> lane) & 0xFFFF) != 0
+            prefetch_counts(row, tl.where(has_any, chunks * CHUNK + lane, -1))
+    # Where the compiler knows that nothing is marked, this branch lets it drop the loop.
+    if most > 0:
+        while most > 0:
+            first_bit = marked & -marked
+            adjusted, _, remaining = adjust_next_marked(row, chunks, marked, marks)
+            first, second = tl.split(adjusted)
+            values = with_lanes(with_lanes(values, first_bit, first), marked ^ first_bit ^ remaining, second)
+            marked, most = remaining, most - MARKED_PER_ROUND
+    if (row.flags & (BANS | BITMASK)) != 0:
+        values = only_lanes(values, marks.allowed)
+    return values
+
+
+@triton.jit
+def read_whole_chunks(row: Row, chunks: tl.tensor) -> tl.tensor:
+    """The adjusted logits of a chunk for each thread. A chunk of -1 gives rubbish."""
+    values, marks = widen(load_listed(row.logits, chunks)), find_marks(row, chunks, chunks >= 0)
+    return adjust_chunks(row, without_nans(values), chunks, marks, tl.max(count_bits(marked_lanes(marks))))

@@ -101,10 +101,15 @@ def write_own_bans(
     tl.debug_barrier()
 
 
+@triton.jit(noinline=True)
+def _rewrite_moving_bans(slot: tl.tensor, slots: Slots, end: End) -> None:
+    tl.debug_barrier()
+    allowed, recent = slot + ARRAYS + slots.chunk_count * ALLOWED, recent_of_slot(slot, slots, end)
+    _write_moving_bans(slot, allowed, 0, slots.vocab_size, recent, ALLOWS_STOP_IDS=False)
+
+
 @triton.jit
 def update_moving_bans(slot: tl.tensor, slots: Slots, flags: tl.tensor, end: End) -> None:
     """Bring the slot's ALLOWED up to date with a history that ends there."""
     if (flags & MOVING_BANS) != 0:
-        tl.debug_barrier()
-        allowed, recent = slot + ARRAYS + slots.chunk_count * ALLOWED, recent_of_slot(slot, slots, end)
-        _write_moving_bans(slot, allowed, 0, slots.vocab_size, recent, ALLOWS_STOP_IDS=False)
+        _rewrite_moving_bans(slot, slots, end)

@@ -10,7 +10,7 @@ import triton.language as tl
 
 from .arguments import Drafted, Pending, Rows, Scored, Slots
 from .layout import ADMITTED, FLAGS
-from .numerics import as_float, as_mask
+from .numerics import as_float, as_mask, prefetch, step_towards
 
 # A launch that starts while an earlier one still runs could find a stale value in its multiprocessor's L1
 # cache. What an earlier launch may have written is therefore loaded with this modifier.
@@ -108,6 +108,14 @@ def named_slot(rows: Rows, slots: Slots, program: Program) -> tl.tensor:
 
 
 @triton.jit
+def prefetch_header(rows: Rows, slots: Slots, row: tl.tensor) -> None:
+    """For a launch that must still wait. The row's entry may be stale, which only wastes the hint."""
+    entry = _slot_entry(rows, row.to(tl.int64))
+    number = tl.load(entry, mask=row < rows.row_count, other=0, cache_modifier=PAST_L1)
+    prefetch(slot_at(slots, tl.minimum(tl.maximum(number, 0), slots.slot_count - 1)) + tl.arange(0, 32))
+
+
+@triton.jit
 def slot_of(rows: Rows, slots: Slots, program: Program) -> tl.tensor:
     """`named_slot`, but -1 too if the slot holds no request or an earlier row names it (4.5)."""
     number = named_slot(rows, slots, program)
@@ -121,7 +129,7 @@ def slot_of(rows: Rows, slots: Slots, program: Program) -> tl.tensor:
             )
             # An earlier row counts double, so the sum is 1 only if this row alone names the slot.
             times_named += tl.where(named == number, tl.where(others == program.row, 1, 2), 0)
-            start += ROWS_SEARCHED
+            start = step_towards(start, ROWS_SEARCHED, program.row.to(tl.int32) + 1)
         number = tl.where(((flags & ADMITTED) != 0) & (tl.sum(times_named) == 1), number, -1)
     return number
 

@@ -8,12 +8,12 @@ import triton
 import triton.language as tl
 
 from .filters import Drawn, Filters, apply_min_p, top_p_limit
-from .gather import candidates
-from .keys import NO_KEY, from_order, key_token, key_value, make_key, orders_of
-from .layout import MAX_CANDIDATES
+from .keys import LOWEST_KEY, NO_KEY, from_order, key_token, key_value, make_key, orders_of
+from .layout import FEW, MAX_CANDIDATES
 from .noise import noise
 from .numerics import INF, INT32_MIN
 from .summaries import Ranking
+from .warps import highest_key, total_of
 from .weights import fixed_weight, log_weight
 
 # A *tally* is an int64 with a number of candidates from this bit up and their weight below it, so that one
@@ -33,7 +33,7 @@ def _best_logit_and_kth_floor(keys: tl.tensor, in_top_k: tl.tensor) -> tuple[tl.
     orders = orders_of(keys)
     inverted = tl.where(in_top_k & (keys > NO_KEY), ~orders, INT32_MIN)
     best_order, inverted_kth = tl.split(tl.max(tl.join(orders, inverted), 0))
-    return from_order(best_order), (~inverted_kth).to(tl.int64) << 32
+    return from_order(best_order), tl.maximum((~inverted_kth).to(tl.int64) << 32, LOWEST_KEY)
 
 
 @triton.jit
@@ -68,32 +68,33 @@ def _score_keys_from(
 
 
 @triton.jit
-def _key_of_winner(ranking: Ranking, score_keys: tl.tensor) -> tl.tensor:
-    """The ranking key of the candidate with the highest score, fetched from its place in the list."""
-    return tl.load(candidates(ranking.row) + (key_token(tl.max(score_keys)) & (MAX_CANDIDATES - 1)))
+def _add_up(tallies: tl.tensor) -> tl.tensor:
+    return total_of(tallies) if tallies.shape[0] == FEW else tl.sum(tallies)
 
 
 @triton.jit
 def _find_kept_winner(
-    ranking: Ranking,
     filters: Filters,
     keys: tl.tensor,
     score_keys: tl.tensor,
     tallies: tl.tensor,
-    k: tl.tensor,
     surplus_ties: tl.tensor,
     weight_limit: tl.tensor,
 ) -> tl.tensor:
     """Take winners until one is kept, as draw.py explains. The tally before a winner tells whether it is."""
     token = -1
     while token < 0:
-        winner = _key_of_winner(ranking, score_keys)
-        token = key_token(winner)
+        id_with_place = key_token(highest_key(score_keys) if keys.shape[0] == FEW else tl.max(score_keys))
+        token = id_with_place // MAX_CANDIDATES
         if (filters.top_p_cut < 1) | (surplus_ties > 0):
-            score_keys = tl.where(keys > winner, score_keys, NO_KEY)
-            before = tl.sum(tl.where(keys > winner, tallies, 0))
+            place = tl.zeros(keys.shape, tl.int32) + (id_with_place & (MAX_CANDIDATES - 1))
+            is_before = keys > tl.gather(keys, place, 0)
+            score_keys, before = (
+                tl.where(is_before, score_keys, NO_KEY),
+                _add_up(tl.where(is_before, tallies, 0)),
+            )
             in_nucleus = ((before & WEIGHT_BITS) < weight_limit) | (filters.top_p_cut == 1)
-            token = tl.where(in_nucleus & ((before >> COUNT_SHIFT < k) | (k == 0)), token, -1)
+            token = tl.where(in_nucleus & (before >> COUNT_SHIFT < filters.top_k), token, -1)
     return token
 
 
@@ -104,32 +105,20 @@ def draw_among(
     stream: tl.tensor,
     keys: tl.tensor,  # the list of candidates, which holds every token that reaches some floor
     in_top_k: tl.tensor,  # where a candidate is among the first k, or ties with the k-th
-    k: tl.tensor,  # 0 if only top-p cuts the candidates. `so_far` then has its weight limit.
     is_complete: tl.tensor,  # whether the caller knows that every kept token is a candidate
-    so_far: Drawn,
 ) -> Drawn:
-    """Draw the row's token, or return `so_far` if a kept token may be missing from the candidates.
-
-    None is missing if they number k or more, or, without a k, if they weigh as much as top-p's limit.
-    """
-    best, kth_floor = _best_logit_and_kth_floor(keys, in_top_k)
-    top_k_floor = tl.maximum(kth_floor, so_far.floor)
+    """Draw under a top-k. This fails if a kept token may be missing, as the candidates are fewer than k."""
+    best, top_k_floor = _best_logit_and_kth_floor(keys, in_top_k)
     floor, summed_floor = apply_min_p(ranking, filters, best, top_k_floor)
     log_weights = _log_weights_from(summed_floor, keys, best, ranking.scale)
     tallies = _tallies_from(top_k_floor, keys, log_weights)
     score_keys = _score_keys_from(floor, keys, log_weights, stream)
-    tally = tl.sum(tallies)
-    surplus_ties, weight = _count_in(tally) - k, tally & WEIGHT_BITS
-    token, weight_limit = -1, so_far.weight_limit
-    if k > 0:
-        # The candidates past the k-th tie with it, so each weighs the same, and it does not matter which
-        # they are: taking their weight off leaves exactly that of the first k.
-        tie_weight = fixed_weight(_log_weights_from(summed_floor, top_k_floor, best, ranking.scale))
-        weight_limit = top_p_limit(filters, weight - tl.maximum(surplus_ties, 0) * tie_weight)
-    if is_complete | tl.where(k > 0, surplus_ties >= 0, weight >= weight_limit):
-        token = _find_kept_winner(ranking, filters, keys, score_keys, tallies, k, surplus_ties, weight_limit)
-    return Drawn(
-        token,
-        tl.where((token < 0) | (k == 0), so_far.floor, floor),
-        tl.where(token < 0, so_far.weight_limit, weight_limit),
-    )
+    tally = _add_up(tallies)
+    surplus_ties, weight = _count_in(tally) - filters.top_k, tally & WEIGHT_BITS
+    # The candidates past the k-th tie with it, so each weighs the same, and it does not matter which they
+    # are: taking their weight off leaves exactly that of the first k.
+    tie_weight = fixed_weight(_log_weights_from(summed_floor, top_k_floor, best, ranking.scale))
+    token, weight_limit = -1, top_p_limit(filters, weight - tl.maximum(surplus_ties, 0) * tie_weight)
+    if is_complete | (surplus_ties >= 0):
+        token = _find_kept_winner(filters, keys, score_keys, tallies, surplus_ties, weight_limit)
+    return Drawn(token, floor, weight_limit)

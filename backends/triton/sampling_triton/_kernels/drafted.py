@@ -11,9 +11,11 @@ import triton.language as tl
 
 from .arguments import Drafted, Scratch
 from .batch import Program, load_temperature
+from .block import chunks_of_block, load_block
+from .chunks import widen
 from .layout import (
     BLOCK_BEST,
-    BLOCK_CHUNKS,
+    BLOCK_NAN,
     CHUNK,
     CHUNK_SCORE_BOUND,
     GREEDY,
@@ -23,16 +25,8 @@ from .layout import (
 )
 from .noise import rough_costs, score_bound
 from .numerics import INF
-from .reduce import (
-    bests_of_chunks,
-    half_gaps_in_chunks,
-    magnitudes_of_chunks,
-    per_chunk,
-    store_block_best,
-    store_block_weight,
-    weights_of_chunks,
-)
-from .row import Row, lanes_in_pieces, load_logits, logits_of, pending_token, scratch_array
+from .reduce import clean_block, half_gaps_in_chunks, per_chunk, store_block_weight, weights_of_chunks
+from .row import Row, lanes_in_pieces, logits_of, pending_token, scratch_array
 
 # No vocabulary reaches these ids, so their noise is apart from that which a draft was drawn with.
 ACCEPTANCE_ID = tl.constexpr(2**20)
@@ -77,16 +71,16 @@ def next_draft(
 
 
 @triton.jit
-def summarise_draft(draft: Draft, block: tl.tensor, stream: tl.tensor) -> None:
-    row, chunks = draft.row, block * BLOCK_CHUNKS + tl.arange(0, BLOCK_CHUNKS)
-    tokens = chunks[:, None, None] * CHUNK + lanes_in_pieces()
-    values = load_logits(row.logits, tokens, True).to(tl.float32)
+def summarise_draft(draft: Draft, stream: tl.tensor) -> None:
+    row, block, chunks = draft.row, tl.program_id(1), chunks_of_block(draft.row.logits)
+    tokens, values = chunks[:, None, None] * CHUNK + lanes_in_pieces(), widen(load_block(row.logits, True))
     if draft.scale == 0:
         # A value that is no probability counts as a NaN.
         is_sound = ((values >= 0) & (values <= 1)) | (tokens >= row.logits.length)
         values = tl.where(is_sound, 0.0, float("nan"))
-    bests = bests_of_chunks(values)
-    best_order = store_block_best(row, block, bests, magnitudes_of_chunks(values))
+    values, bests, best_order, has_nan = clean_block(values)
+    tl.store(row.scratch + BLOCK_BEST + block, best_order)
+    tl.store(row.scratch + BLOCK_NAN + block, has_nan.to(tl.int32))
     if draft.scale != 0:
         weights = weights_of_chunks(half_gaps_in_chunks(values, bests), draft.scale)
         store_block_weight(row.scratch + BLOCK_BEST + block, best_order, bests, weights, draft.scale)

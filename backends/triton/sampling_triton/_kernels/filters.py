@@ -22,9 +22,10 @@ class Drawn(NamedTuple):
     """A draw's token, and what it learned about the filters, which processed logprobs need again."""
 
     token: tl.tensor  # -1 until one is found
-    # The floor of top-k and min-p. For a top-k up to MAX_GATHERED_K, all ties with the k-th token reach it.
+    # The floor of top-k and min-p, which top-p may have raised part of the way. For a top-k up to
+    # MAX_GATHERED_K, all ties with the k-th token reach it.
     floor: tl.tensor
-    weight_limit: tl.tensor  # as `top_p_limit` gives it, or 0 while it is not known
+    weight_limit: tl.tensor  # as `top_p_limit` gives it
 
 
 @triton.jit

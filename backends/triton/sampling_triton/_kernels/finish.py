@@ -31,7 +31,7 @@ from .params import slot_from_params
 from .recent import count_pending, load_end
 from .rejection import judge
 from .rescan import rank_row
-from .row import bitmask_of, for_weighing, logits_of, open_row, unadjusted
+from .row import bitmask_of, for_weighing, logits_of, open_row
 from .thinking import forced_token
 from .turn import find_program, hand_back, hand_back_nothing
 
@@ -112,10 +112,10 @@ def finish(
                 if is_forced:
                     report_forced(report, token, top_n)
             elif ADJUSTS:
-                report_raw(report, unadjusted(row, row.logits), token, top_n, chunk_bests_are_raw(row))
+                report_raw(report, row, row.logits, token, top_n, chunk_bests_are_raw(row))
             else:
                 own_raw = logits_of(raw, program, slots.vocab_size, ALIGNED)
-                report_raw(report, unadjusted(row, own_raw), token, top_n, False)
+                report_raw(report, row, own_raw, token, top_n, False)
         hand_back(
             outputs,
             program,

@@ -26,17 +26,16 @@ def group_bests(row: Row, chunk_bests: tl.tensor) -> tl.tensor:
 
     A group takes chunks from all over the row, since a model's likely tokens crowd at low ids.
     """
-    found = tl.full((THREADS,), -INF, tl.float32)
+    # Neighbouring threads share a group, so they take chunks that lie far apart.
+    threads, found = tl.arange(0, THREADS), tl.full((THREADS,), -INF, tl.float32)
+    apart = threads // 2 + threads % 2 * GROUPS
     start, end = scanned_chunks(row)
     while start < end:
         if row.logits.first.dtype == tl.int1:
-            bests = read_bests(row, chunk_bests, start)
+            bests = read_bests(row, chunk_bests, start, apart)
             start += SEGMENT
         else:
-            # A shard may have few chunks, so two threads that share a group take chunks that lie far apart.
-            threads = tl.arange(0, THREADS)[:, None]
-            chunks = stretch_places() + (start + threads // 2 + threads % 2 * GROUPS - threads)
-            bests = read_stretch(row, chunk_bests, chunks)
+            bests = read_stretch(row, chunk_bests, stretch_places() + (start + apart - threads)[:, None])
             start += STRETCH
         found = tl.maximum(found, tl.max(bests, 1))
     return tl.max(tl.reshape(found, (GROUPS, THREADS // GROUPS)), 1)

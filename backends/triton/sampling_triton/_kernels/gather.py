@@ -5,22 +5,33 @@ each listed token is replaced by its exact key, or by NO_KEY if that lies outsid
 candidates has gaps, and its `length` counts them too. A length above the list's room means that it failed.
 
 A marked token is listed by its raw logit, unless `adjusts_marked` is set. That misses none only if logits
-cannot rise and the range has no upper end, as in a row with UPPER_BOUNDS that is gathered from the top.
+cannot rise and the range has no upper end.
 """
 
 import triton
 import triton.language as tl
 
-from .adjust import MARKED_PER_ROUND, adjust_next_marked, allowed_words, marked_words, read_keys
-from .keys import NO_KEY, key_token, key_value, least_logit_reaching
-from .layout import BIASES, CANDIDATES, CHUNK, FEW, FEW_LOGITS, MAX_CANDIDATES, PENALTIES, PIECE
+from .adjust import (
+    MARKED_PER_ROUND,
+    Marks,
+    adjust_next_marked,
+    allowed_words,
+    marked_lanes,
+    marked_words,
+    may_raise_logits,
+    read_keys,
+)
+from .chunks import load_listed, widen
+from .keys import HIGHEST_KEY, NO_KEY, key_token, key_value, least_logit_reaching
+from .layout import BIASES, CANDIDATES, CHUNK, FEW, FEW_LOGITS, MAX_CANDIDATES, PENALTIES
 from .lists import extend_list, list_chunks, listed_chunks
 from .numerics import count_bits
-from .row import Row, load_logits
+from .reduce import per_chunk
+from .row import Row, lanes_in_pieces
 from .summaries import THREADS, Ranking
 
 # `gather_many` makes this many keys at a time.
-KEYS_PER_ROUND = tl.constexpr(1024)
+KEYS_PER_ROUND = tl.constexpr(512)
 # The most gaps that ties can cause. They lie in the chunks of the two tokens at the ends of the range.
 MAX_GAPS = tl.constexpr(2 * CHUNK.value)
 
@@ -39,37 +50,28 @@ def read_candidates(row: Row, length: tl.tensor, SIZE: tl.constexpr) -> tl.tenso
 
 @triton.jit
 def _lanes_in_range(
-    row: Row,
-    chunks: tl.tensor,  # [THREADS]: each thread's chunk, or -1
-    low: tl.tensor,
-    high: tl.tensor,
-    adjusts_marked: tl.tensor,
-    THREAD_TOKENS: tl.constexpr,  # If this is under CHUNK, neighbouring threads share a chunk.
+    row: Row, chunks: tl.tensor, low: tl.tensor, high: tl.tensor, adjusts_marked: tl.tensor
 ) -> tl.tensor:
-    """A word for each thread, with a bit for each of its tokens that may lie in the range."""
-    first_lanes = tl.arange(0, THREADS) * THREAD_TOKENS % CHUNK
-    lanes = tl.arange(0, THREAD_TOKENS // PIECE)[None, :, None] * PIECE + tl.arange(0, PIECE)[None, None, :]
-    tokens = (chunks * CHUNK + first_lanes)[:, None, None] + lanes
-    values = load_logits(row.logits, tokens, (chunks >= 0)[:, None, None]).to(tl.float32)
-    allowed = allowed_words(row, chunks, chunks >= 0)
-    if THREAD_TOKENS < CHUNK:
-        allowed &= ((tl.full((), 1, tl.int32) << THREAD_TOKENS) - 1) << first_lanes
-    least = least_logit_reaching(low, chunks <= key_token(low) >> 5)[:, None]
+    """A word for each thread's chunk or -1, with a bit for each token that may lie in the range."""
+    loaded, allowed = (
+        load_listed(row.logits, chunks),
+        tl.where(chunks >= 0, allowed_words(row, chunks, chunks >= 0), 0),
+    )
+    values, least = widen(loaded), least_logit_reaching(low, chunks <= key_token(low) >> 5)[:, None]
     inside = values >= least[:, :, None]
     if high is not None:
         too_high = least_logit_reaching(high, chunks < key_token(high) >> 5)[:, None]
         inside &= ~(values >= too_high[:, :, None])
-    found = (tl.sum(tl.sum(tl.where(inside, 1 << lanes, 0), 2), 1) << first_lanes) & allowed
-    if ((row.flags & (PENALTIES | BIASES)) != 0) & adjusts_marked:
+    found = per_chunk(tl.where(inside, 1 << lanes_in_pieces(), 0), tl.sum) & allowed
+    if high is not None and ((row.flags & (PENALTIES | BIASES)) != 0) & adjusts_marked:
         seen, biased = marked_words(row, chunks, chunks >= 0)
-        marked = (seen | biased) & allowed
+        marks = Marks(allowed, seen, biased)
+        marked = marked_lanes(marks)
         found &= ~marked
         remaining = tl.max(count_bits(marked))
         while remaining > 0:
-            adjusted, ids, marked = adjust_next_marked(row, chunks, marked, seen, biased)
-            adjusted_inside = adjusted >= least
-            if high is not None:
-                adjusted_inside &= ~(adjusted >= too_high)
+            adjusted, ids, marked = adjust_next_marked(row, chunks, marked, marks)
+            adjusted_inside = (adjusted >= least) & ~(adjusted >= too_high)
             found |= tl.sum(tl.where(adjusted_inside, 1 << (ids & 31), 0), 1)
             remaining -= MARKED_PER_ROUND
     return found
@@ -82,19 +84,24 @@ def _list_tokens(
     high: tl.tensor,  # None if the range has no upper end
     adjusts_marked: tl.tensor,
     ROOM: tl.constexpr,
-    THREAD_TOKENS: tl.constexpr,
 ) -> tl.tensor:
     """List the ids of the tokens that may lie in the range, where their keys will be. Returns the length."""
     row = ranking.row
     chunks_listed = list_chunks(ranking, low, row.chunk_count, SKIPS_LOSING_TIES=high is not None)
     length, start = 0, 0
     while (chunks_listed > start) & (length <= ROOM):
-        chunks = listed_chunks(row, start + tl.arange(0, THREADS) * THREAD_TOKENS // CHUNK, chunks_listed)
-        lanes = _lanes_in_range(row, chunks, low, high, adjusts_marked, THREAD_TOKENS)
-        length = extend_list(candidates(row), length, ROOM, chunks * CHUNK, lanes, STEP=1, UNROLLED=2)
-        start += THREADS * THREAD_TOKENS // CHUNK
+        chunks = listed_chunks(row, start + tl.arange(0, THREADS), chunks_listed)
+        lanes = _lanes_in_range(row, chunks, low, high, adjusts_marked)
+        length = extend_list(candidates(row), length, ROOM, chunks * CHUNK, lanes, STEP=1)
+        start += THREADS
     tl.debug_barrier()
     return length
+
+
+@triton.jit(noinline=True)
+def _list_many(ranking: Ranking, low: tl.tensor, high: tl.tensor, adjusts_marked: tl.tensor) -> tl.tensor:
+    tl.debug_barrier()
+    return _list_tokens(ranking, low, high, adjusts_marked, MAX_CANDIDATES)
 
 
 @triton.jit
@@ -104,10 +111,13 @@ def _keys_of_listed(row: Row, places: tl.tensor, length: tl.tensor) -> tl.tensor
 
 
 @triton.jit
-def gather_few(ranking: Ranking, floor: tl.tensor, adjusts_marked: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def gather_few(ranking: Ranking, floor: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Gather the keys from `floor` up, with room for FEW. Returns the list's length and all FEW places."""
     row, places = ranking.row, tl.arange(0, FEW)
-    length = _list_tokens(ranking, floor, None, adjusts_marked, FEW, THREAD_TOKENS=CHUNK // 2)
+    if may_raise_logits(row):
+        length = _list_many(ranking, floor, tl.full((), HIGHEST_KEY, tl.int64), tl.full((), 1, tl.int1))
+    else:
+        length = _list_tokens(ranking, floor, None, False, FEW)
     keys = _keys_of_listed(row, places, tl.where(length <= FEW, length, 0))
     keys = tl.where(keys >= floor, keys, NO_KEY)
     tl.store(candidates(row) + places, keys)
@@ -119,8 +129,7 @@ def gather_few(ranking: Ranking, floor: tl.tensor, adjusts_marked: tl.tensor) ->
 @triton.jit(noinline=True)
 def gather_many(ranking: Ranking, low: tl.tensor, high: tl.tensor, adjusts_marked: tl.tensor) -> tl.tensor:
     """Gather the keys from `low` to `high`, with room for MAX_CANDIDATES. Returns the list's length."""
-    tl.debug_barrier()
-    length = _list_tokens(ranking, low, high, adjusts_marked, MAX_CANDIDATES, THREAD_TOKENS=CHUNK)
+    length = _list_many(ranking, low, high, adjusts_marked)
     start = 0
     while (length <= MAX_CANDIDATES) & (length > start):
         places = start + tl.arange(0, KEYS_PER_ROUND)

@@ -68,7 +68,7 @@ BITMASK = tl.constexpr(1 << 3)  # The call has a grammar's bitmask. This bit is 
 MOVING_BANS = tl.constexpr(1 << 4)
 GREEDY = tl.constexpr(1 << 5)
 SCAN_SCORES = tl.constexpr(1 << 6)  # The scan writes an upper bound on each chunk's scores.
-SCAN_WEIGHTS = tl.constexpr(1 << 7)  # The scan writes each block's weight.
+SCAN_WEIGHTS = tl.constexpr(1 << 7)  # The scan writes each chunk's and each block's weight.
 SCAN_RAW = tl.constexpr(1 << 8)  # The scan summarises the raw logits too, for raw logprobs.
 REPETITION_AFTER_COUNTS = tl.constexpr(1 << 9)
 BIAS_AFTER_PENALTIES = tl.constexpr(1 << 10)
@@ -155,6 +155,9 @@ CHUNK_BEST = tl.constexpr(0)
 RAW_CHUNK_BEST = tl.constexpr(1)
 CHUNK_SCORE_BOUND = tl.constexpr(2)  # It takes the chunk's best logit to have a log-weight of 0.
 CHUNK_LIST = tl.constexpr(3)  # the chunks that `finish` is about to read again
+CHUNK_WEIGHT = (
+    CHUNK_LIST  # from `weights_of_chunks`. A row with SCAN_WEIGHTS lists nothing until it has drawn.
+)
 OWN_ALLOWED = tl.constexpr(4)  # a copy of ALLOWED, as pending tokens or 2.9 change it for one position
 REPEATED = tl.constexpr(5)  # a bitset of the tokens that 2.7 or 2.8 lowers at this position
 # Where each span's losses start. The losses follow, and then the matches if they may be many: see repeats.py.

@@ -12,12 +12,12 @@ from .distribution import weigh_kept
 from .filters import Drawn, Filters
 from .floors import MAX_RANK_BY_GROUPS, floor_by_chunks, floor_by_groups, group_bests
 from .gather import gather_few, gather_range, read_candidates
-from .keys import HIGHEST_KEY, LOWEST_KEY, NO_KEY, key_token, key_value
+from .keys import HIGHEST_KEY, LOWEST_KEY, NO_KEY, key_token, key_value, make_key
 from .layout import CHUNK_BEST, FEW, RAW_BLOCK_BEST, RAW_CHUNK_BEST
 from .measure import measure
-from .numerics import INF, count
-from .row import Row, load_logits, scratch_array
-from .summaries import SEGMENT, Ranking, best_of_blocks, row_weight
+from .numerics import INF, count, step_towards, without_nans
+from .row import Columns, Row, load_logits, scratch_array, unadjusted
+from .summaries import STRETCH, Ranking, best_of_blocks, row_weight
 from .weights import WEIGHT_ONE, log_weight
 
 # A long top-n list is written this many tokens at a time. With their gaps, they fit among FEW candidates.
@@ -63,7 +63,7 @@ def clear_top(report: Report) -> None:
         places = start + tl.arange(0, 32)
         tl.store(report.top_ids + places, -1, mask=places < report.max_logprobs)
         tl.store(report.top_logprobs + places, -INF, mask=places < report.max_logprobs)
-        start += 32
+        start = step_towards(start, 32, report.max_logprobs)
 
 
 @triton.jit
@@ -114,14 +114,14 @@ def count_before(ranking: Ranking, key: tl.tensor) -> tl.tensor:
         start = tl.minimum(tl.maximum(key_token(key), first), logits.end)
         found = start - first
         while start < logits.end:
-            found += count(load_logits(logits, start + tl.arange(0, SEGMENT), True).to(tl.float32) > -INF, 0)
-            start += SEGMENT
+            found += count(load_logits(logits, start + tl.arange(0, STRETCH), True).to(tl.float32) > -INF, 0)
+            start += STRETCH
     return found
 
 
 @triton.jit(noinline=True)
-def _write_thoroughly(report: Report, ranking: Ranking, listing: Listing) -> tl.tensor:
-    """Write a top-n list of any length, page by page. Returns the drawn token's rank, wherever it lies."""
+def _write_in_pages(report: Report, ranking: Ranking, listing: Listing) -> None:
+    """Write a top-n list of any length."""
     written, high = 0, tl.full((), HIGHEST_KEY, tl.int64)
     while (listing.top_n > written) & (high >= listing.floor):
         end = tl.minimum(listing.top_n, written + PAGE)
@@ -129,25 +129,23 @@ def _write_thoroughly(report: Report, ranking: Ranking, listing: Listing) -> tl.
         length = gather_range(ranking, low, high)
         _write_page(report, ranking, listing, written, length, read_candidates(ranking.row, length, FEW))
         written, high = end, low - 1
-    return count_before(ranking, listing.drawn_key) + 1
 
 
 @triton.jit
 def write_top(report: Report, ranking: Ranking, listing: Listing) -> tl.tensor:
-    """Write the top-n list, and return the drawn token's rank.
+    """Write the top-n list. Returns the drawn token's rank if that came to light, and else 0.
 
-    Usually FEW candidates hold both the top-n list and the drawn token. The thorough way does what is left.
+    Usually FEW candidates hold both the top-n list and the drawn token.
     """
     top_n, rank = tl.where(ranking.best == INF, tl.minimum(listing.top_n, 1), listing.top_n), 0
-    drawn_key, floor, log_total = listing.drawn_key, listing.floor, listing.log_total
+    listing, length = Listing(listing.drawn_key, top_n, listing.floor, listing.log_total), FEW + 1
     if top_n <= MAX_RANK_BY_GROUPS:
-        low = floor_by_groups(group_bests(ranking.row, ranking.chunk_bests), top_n, key_value(drawn_key))
-        length, keys = gather_few(ranking, low, adjusts_marked=True)
+        groups = group_bests(ranking.row, ranking.chunk_bests)
+        length, keys = gather_few(ranking, floor_by_groups(groups, top_n, key_value(listing.drawn_key)))
         if length <= FEW:
-            rank = _write_page(report, ranking, Listing(drawn_key, top_n, floor, log_total), 0, length, keys)
-            top_n = tl.zeros_like(top_n)
-    if rank == 0:
-        rank = _write_thoroughly(report, ranking, Listing(drawn_key, top_n, floor, log_total))
+            rank = _write_page(report, ranking, listing, 0, length, keys)
+    if length > FEW:
+        _write_in_pages(report, ranking, listing)
     return rank
 
 
@@ -160,21 +158,38 @@ def write_drawn(report: Report, ranking: Ranking, listing: Listing, rank: tl.ten
 
 
 @triton.jit
+def _write_report(report: Report, ranking: Ranking, listing: Listing) -> None:
+    rank = 0
+    if listing.top_n > 0:
+        rank = write_top(report, ranking, listing)
+    if rank == 0:
+        rank = count_before(ranking, listing.drawn_key) + 1
+    write_drawn(report, ranking, listing, rank)
+
+
+@triton.jit
 def raw_ranking(row: Row, chunk_bests_are_raw: tl.tensor) -> Ranking:
     """If CHUNK_BEST serves for the raw logits too, it is taken, since the draw has just read it."""
     bests = tl.where(chunk_bests_are_raw, scratch_array(row, CHUNK_BEST), scratch_array(row, RAW_CHUNK_BEST))
     return Ranking(row, bests, best_of_blocks(row, RAW_BLOCK_BEST)[0], 2.0)
 
 
-@triton.jit
+@triton.jit(noinline=True)
 def report_raw(
-    report: Report, row: Row, token: tl.tensor, top_n: tl.tensor, chunk_bests_are_raw: tl.tensor
+    report: Report,
+    request: Row,
+    raw: Columns,
+    token: tl.tensor,
+    top_n: tl.tensor,
+    chunk_bests_are_raw: tl.tensor,
 ) -> None:
     """6.1."""
-    drawn_key = read_key(row, token)
+    row = unadjusted(request, raw)
+    logit = load_logits(raw, token, True)
     ranking, floor = raw_ranking(row, chunk_bests_are_raw), tl.full((), LOWEST_KEY, tl.int64)
-    listing = Listing(drawn_key, top_n, floor, log_of_weight(row_weight(ranking, RAW_BLOCK_BEST)))
-    write_drawn(report, ranking, listing, write_top(report, ranking, listing))
+    log_total = log_of_weight(row_weight(ranking, RAW_BLOCK_BEST))
+    listing = Listing(make_key(without_nans(logit.to(tl.float32)), token), top_n, floor, log_total)
+    _write_report(report, ranking, listing)
 
 
 @triton.jit(noinline=True)
@@ -185,7 +200,7 @@ def report_processed(
     drawn_key = read_key(ranking.row, drawn.token)
     floor, total = weigh_kept(ranking, filters, drawn)
     listing = Listing(drawn_key, top_n, floor, log_of_weight(total))
-    write_drawn(report, ranking, listing, write_top(report, ranking, listing))
+    _write_report(report, ranking, listing)
 
 
 @triton.jit

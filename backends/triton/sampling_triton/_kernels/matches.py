@@ -229,7 +229,7 @@ def _prefetch_window(row: Row, recent: Recent) -> None:
         start += THREADS
 
 
-@triton.jit
+@triton.jit(noinline=True)
 def list_matches(entries: tl.tensor, row: Row, recent: Recent) -> tl.tensor:
     """Fill the list that `Found` describes, and return its length. It has at most an entry a distance."""
     _prefetch_window(row, recent)

@@ -14,6 +14,10 @@ FLOAT_MAX = tl.constexpr(3.4028234663852886e38)
 INT32_MIN = tl.constexpr(-(2**31))
 INT32_MAX = tl.constexpr(2**31 - 1)
 
+# A loop's condition, with which the compiler can be told to move nothing out of the loop. What it moves out
+# of a large loop stays in registers, or is spilled. The interpreter does not know this class.
+condition = (lambda holds, **_: holds) if INTERPRETED else tl.condition
+
 
 @triton.jit
 def as_float(bits: tl.tensor) -> tl.tensor:
@@ -39,6 +43,12 @@ def prefetch(pointers: tl.tensor) -> None:
 def without_nans(values: tl.tensor) -> tl.tensor:
     """Turn NaN into -inf (2.2). A GPU's maximum passes over a NaN, but the interpreter's would keep it."""
     return tl.where(values == values, values, -INF) if INTERPRETED else tl.maximum(values, -INF)
+
+
+@triton.jit
+def step_towards(start: tl.tensor, STEP: tl.constexpr, end: tl.tensor) -> tl.tensor:
+    """The next start of a loop that seldom repeats. The compiler cannot unroll that into longer code."""
+    return tl.minimum(start + STEP, end)
 
 
 @triton.jit

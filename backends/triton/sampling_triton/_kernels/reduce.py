@@ -4,9 +4,9 @@ import triton
 import triton.language as tl
 
 from .keys import from_order, to_order
-from .layout import BLOCK_BEST, BLOCK_NAN, MAX_BLOCKS
-from .numerics import INF, INTERPRETED, without_nans
-from .row import Row
+from .layout import MAX_BLOCKS
+from .numerics import INF, INT32_MAX, INTERPRETED, without_nans
+from .warps import total_of
 from .weights import half_gap, log_weight, rescale_chunk_weight, weights_in_chunk
 
 
@@ -19,11 +19,39 @@ def per_chunk(values: tl.tensor, REDUCE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def bests_of_chunks(values: tl.tensor) -> tl.tensor:
-    """On a GPU the maximum passes over NaNs, so only a chunk with nothing else needs mending."""
-    if INTERPRETED:
+def count_in_chunks(conditions: tl.tensor) -> tl.tensor:
+    """It adds floats, since the compiler would pack integers into bits, which takes three times as long."""
+    return per_chunk(tl.where(conditions, 1.0, 0.0), tl.sum).to(tl.int32)
+
+
+@triton.jit
+def _higher_or_nan(first: tl.tensor, second: tl.tensor) -> tl.tensor:
+    return tl.maximum(first, second, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def bests_of_block(values: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Each chunk's best logit, and the order of the block's. There may be no NaNs."""
+    bests = per_chunk(values, tl.max)
+    return bests, tl.max(to_order(bests))
+
+
+@triton.jit
+def clean_block(values: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """The logits with -inf for each NaN, their `bests_of_block`, and whether there was a NaN.
+
+    A maximum that keeps NaNs finds them for free, and only a block that has some pays for the cleaning.
+    """
+    if INTERPRETED:  # There a reduction of our own would go element by element.
+        bests = tl.where(per_chunk(values != values, tl.max) != 0, float("nan"), per_chunk(values, tl.max))
+    else:
+        bests = tl.reduce(tl.reduce(values, 2, _higher_or_nan), 1, _higher_or_nan)
+    best_order = tl.max(tl.where(bests != bests, INT32_MAX, to_order(bests)))
+    has_nan = best_order == INT32_MAX
+    if has_nan:
         values = without_nans(values)
-    return without_nans(per_chunk(values, tl.max))
+        bests, best_order = bests_of_block(values)
+    return values, bests, best_order, has_nan
 
 
 @triton.jit
@@ -37,13 +65,7 @@ def half_gaps_in_chunks(values: tl.tensor, bests: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def weights_of_chunks(half_gaps: tl.tensor, scale: tl.tensor) -> tl.tensor:
-    return per_chunk(weights_in_chunk(without_nans(half_gaps), scale), tl.sum)
-
-
-@triton.jit
-def magnitudes_of_chunks(values: tl.tensor) -> tl.tensor:
-    """Each chunk's sum of magnitudes. It is NaN only if a logit is, and costs less than testing each."""
-    return per_chunk(tl.abs(values), tl.sum)
+    return per_chunk(weights_in_chunk(half_gaps, scale), tl.sum)
 
 
 @triton.jit
@@ -60,17 +82,5 @@ def store_block_weight(
     best_pointer: tl.tensor, best_order: tl.tensor, bests: tl.tensor, weights: tl.tensor, scale: tl.tensor
 ) -> None:
     """Add up the chunks' weights, relative to the block's best logit, which lies at `best_pointer`."""
-    total = tl.sum(weights_in_block(weights, bests, from_order(best_order), scale))
+    total = total_of(weights_in_block(weights, bests, from_order(best_order), scale))
     tl.store(best_pointer + MAX_BLOCKS, total.to(tl.float32).to(tl.int32, bitcast=True))
-
-
-@triton.jit
-def store_block_best(row: Row, block: tl.tensor, bests: tl.tensor, magnitudes: tl.tensor) -> tl.tensor:
-    """Store the block's best logit, and whether it has a NaN. Returns the best logit's order."""
-    # Joined, the two maxima take one reduction across the threads.
-    best_order, has_nan = tl.split(
-        tl.max(tl.join(to_order(bests), (magnitudes != magnitudes).to(tl.int32)), 0)
-    )
-    tl.store(row.scratch + BLOCK_BEST + block, best_order)
-    tl.store(row.scratch + BLOCK_NAN + block, has_nan)
-    return best_order

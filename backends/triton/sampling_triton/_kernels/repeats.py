@@ -110,7 +110,7 @@ def _room_for_matches(row: Row, recent: Recent) -> tl.tensor:
     return tl.where(reach > MAX_FEW_MATCHES, past_values, row.scratch + FEW_MATCHES)
 
 
-@triton.jit
+@triton.jit(noinline=True)
 def write_losses(row: Row, recent: Recent, first_chunk: tl.tensor, end_chunk: tl.tensor) -> None:
     """Write the table for these chunks, which are whole spans.
 

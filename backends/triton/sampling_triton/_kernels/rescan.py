@@ -11,26 +11,60 @@ blocks change.
 import triton
 import triton.language as tl
 
+from .adjust import read_chunks
 from .arguments import Slots
 from .bans import load_stop_ids, write_own_bans
 from .batch import PAST_L1
-from .block import summarise_in_parts
-from .keys import MINUS_INF_ORDER
+from .block import store_score_bounds
+from .keys import MINUS_INF_ORDER, to_order
 from .layout import (
     BLOCK_BEST,
     BLOCK_CHUNKS,
     CHUNK,
     CHUNK_BEST,
+    CHUNK_WEIGHT,
     MAX_BLOCKS,
     MIN_TOKENS,
     MOVING_BANS,
     NGRAM_BAN,
     REPEATED,
+    SCAN_SCORES,
+    SCAN_WEIGHTS,
     UPPER_BOUNDS,
 )
 from .numerics import INF, as_float
+from .reduce import half_gaps_in_chunks, store_block_weight, weights_of_chunks
 from .row import Row, holds, scanned_chunks, scratch_array, with_own_bans
-from .summaries import Ranking, best_of_blocks
+from .summaries import THREADS, Ranking, best_of_blocks
+
+
+@triton.jit(noinline=True)
+def _summarise_again(row: Row, block: tl.tensor, scale: tl.tensor, stream: tl.tensor) -> None:
+    """Adjust all of a block's tokens, and store its summaries but for BLOCK_NAN and the raw ones.
+
+    Each thread takes one token at a time, which keeps this rare code short.
+    """
+    tl.debug_barrier()
+    first_chunk = block * BLOCK_CHUNKS
+    stored_weights, start = scratch_array(row, CHUNK_WEIGHT), first_chunk
+    while start < first_chunk + BLOCK_CHUNKS:
+        part = start + tl.arange(0, THREADS // CHUNK)
+        adjusted, tokens = read_chunks(row, part[:, None], part[:, None] >= 0)
+        bests = tl.max(adjusted, 1)
+        gaps = half_gaps_in_chunks(adjusted, bests)
+        tl.store(scratch_array(row, CHUNK_BEST) + part, bests.to(tl.int32, bitcast=True))
+        tl.store(stored_weights + part, weights_of_chunks(gaps, scale))
+        if (row.flags & SCAN_SCORES) != 0:
+            store_score_bounds(row, part, gaps, tokens, scale, stream)
+        start += THREADS // CHUNK
+    tl.debug_barrier()
+    chunks = first_chunk + tl.arange(0, BLOCK_CHUNKS)
+    bests = as_float(tl.load(scratch_array(row, CHUNK_BEST) + chunks))
+    best_order, best_pointer = tl.max(to_order(bests)), row.scratch + BLOCK_BEST + block
+    tl.store(best_pointer, best_order)
+    if (row.flags & SCAN_WEIGHTS) != 0:
+        store_block_weight(best_pointer, best_order, bests, tl.load(stored_weights + chunks), scale)
+    tl.debug_barrier()
 
 
 @triton.jit
@@ -53,7 +87,7 @@ def _best_with_stop_ids(row: Row, slots: Slots, scale: tl.tensor, stream: tl.ten
     )
     block = tl.min(blocks)
     while block < MAX_BLOCKS:
-        summarise_in_parts(row, block, scale, stream)
+        _summarise_again(row, block, scale, stream)
         block = tl.min(tl.where(blocks > block, blocks, MAX_BLOCKS))
     return best_of_blocks(row, BLOCK_BEST)[0]
 
@@ -74,7 +108,7 @@ def _best_after_bans(row: Row, best: tl.tensor) -> tl.tensor:
         while block < end // BLOCK_CHUNKS:
             if tl.load(row.scratch + BLOCK_BEST + block) > MINUS_INF_ORDER:
                 # A row with UPPER_BOUNDS has neither weights nor scores, so it needs no scale and no stream.
-                summarise_in_parts(row, block, tl.zeros((), tl.float32), tl.zeros((), tl.uint32))
+                _summarise_again(row, block, tl.zeros((), tl.float32), tl.zeros((), tl.uint32))
             block += 1
         best = best_of_blocks(row, BLOCK_BEST)[0]
     return best

@@ -27,9 +27,7 @@ from .layout import (
     UNFILTERED,
     UPPER_BOUNDS,
 )
-from .numerics import INF, INTERPRETED
-
-TWO_MINUS_INFS = tl.constexpr(0xFF80FF80 - 2**32)  # in bfloat16, as one int32
+from .numerics import INF, INTERPRETED, prefetch
 
 
 class Strided(NamedTuple):
@@ -43,7 +41,7 @@ class Strided(NamedTuple):
 class Columns(NamedTuple):
     """One row of logits, or a shard of it. Tokens and chunks always go by their numbers in the whole row.
 
-    A constant would not reach functions that are not inlined, so two facts are told by a member's type.
+    A constant would not reach functions that are not inlined, so some facts are told by a member's type.
     """
 
     start: tl.tensor  # where token 0 is, or would be
@@ -51,6 +49,7 @@ class Columns(NamedTuple):
     length: tl.tensor  # of the vocabulary
     first: tl.tensor  # the first token that is there. The type int1 says that all are.
     end: tl.tensor
+    shift: tl.tensor  # how many logits `start` lies past a multiple of 16 bytes. The type int1 says ALIGNED.
 
 
 class Row(NamedTuple):
@@ -81,7 +80,10 @@ def logits_of(logits: Logits, program: Program, vocab_size: tl.tensor, ALIGNED: 
     if ALIGNED:
         # These are the same numbers, in a form from which the compiler can tell that wide loads are safe.
         start, end = tl.multiple_of(start, 16), end // PIECE * PIECE
-    return Columns(start, stride, end if logits.first_token is None else vocab_size, first, end)
+        shift = tl.full((), 0, tl.int1)
+    else:
+        shift = (start.to(tl.int64) & 15).to(tl.int32) // (start.dtype.element_ty.primitive_bitwidth // 8)
+    return Columns(start, stride, end if logits.first_token is None else vocab_size, first, end, shift)
 
 
 @triton.jit
@@ -229,6 +231,13 @@ def load_counts(row: Row, tokens: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def prefetch_counts(row: Row, tokens: tl.tensor) -> None:
+    """A negative id stands for none."""
+    first = row.logits.first.to(tl.int32)
+    prefetch(slot_array(row, COUNTS) + tl.maximum(tl.minimum(tokens, row.logits.end - 1) - first, 0))
+
+
+@triton.jit
 def past_counts(row: Row) -> tl.tensor:
     """A pointer to what follows COUNTS."""
     chunks = row.chunk_count
@@ -271,36 +280,6 @@ def load_logits(logits: Columns, tokens: tl.tensor, mask: tl.tensor) -> tl.tenso
         values = (bits.to(tl.int32) << 16).to(tl.float32, bitcast=True)
     else:
         values = tl.load(pointers, mask=mask, other=-INF)
-    return values
-
-
-@triton.jit
-def load_block(logits: Columns, chunks: tl.tensor, mask: tl.tensor, ALIGNED: tl.constexpr) -> tl.tensor:
-    """These chunks' logits, for `widen`. Aligned bfloat16 stays in pairs, which take half the registers."""
-    IS_DENSE: tl.constexpr = ALIGNED and logits.stride.dtype == tl.int1
-    if IS_DENSE and logits.start.dtype.element_ty == tl.bfloat16:
-        in_chunk = tl.arange(0, PIECES)[None, :, None] * (PIECE // 2) + tl.arange(0, PIECE // 2)
-        pairs, start = (
-            chunks[:, None, None] * (CHUNK // 2) + in_chunk,
-            logits.start.to(tl.pointer_type(tl.int32)),
-        )
-        mask &= pairs < logits.end // PIECE * (PIECE // 2)
-        if logits.first.dtype != tl.int1:
-            mask &= pairs >= logits.first // PIECE * (PIECE // 2)
-        loaded = tl.load(tl.multiple_of(start, 16) + pairs, mask=mask, other=TWO_MINUS_INFS)
-    else:
-        loaded = load_logits(logits, chunks[:, None, None] * CHUNK + lanes_in_pieces(), mask)
-    return loaded
-
-
-@triton.jit
-def widen(loaded: tl.tensor) -> tl.tensor:
-    """float32 `[chunks, PIECES, PIECE]`. A bfloat16 is the high half of its float32."""
-    if loaded.dtype == tl.int32:
-        bits = tl.reshape(tl.join(loaded << 16, loaded & -0x10000), (loaded.shape[0], PIECES, PIECE))
-        values = bits.to(tl.float32, bitcast=True)
-    else:
-        values = loaded.to(tl.float32)
     return values
 
 

@@ -8,21 +8,18 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from .adjust import scan_adjusts_marked
 from .arguments import Bitmask, Drafted, Logits, Params, Pending, Rows, Scratch, Slots, Trees
-from .batch import given_position, locate, named_slot, slot_at
+from .batch import given_position, locate, named_slot, prefetch_header, slot_at
 from .block import (
-    MAX_MARKED,
-    find_marks,
+    chunks_of_block,
+    load_block,
     needs_only_bests,
-    no_marks,
     scan_writes_losses,
     summarise,
-    summarise_thoroughly,
+    summarise_with_history,
 )
 from .drafted import next_draft, summarise_draft
 from .layout import (
-    BLOCK_CHUNKS,
     FLAGS,
     MOVING_BANS,
     PENALTIES,
@@ -40,10 +37,8 @@ from .row import (
     bitmask_of,
     for_weighing,
     load_bitmask,
-    load_block,
     logits_of,
     open_row,
-    scanned_block,
     with_bans_alone,
     without_ordered_history,
 )
@@ -76,15 +71,18 @@ def scan(
 ) -> None:
     """The grid is (rows * positions, blocks)."""
     if OVERLAPS:
+        if params is None and not SPECULATES:  # noqa: SIM102  (Only the first test is made while compiling.)
+            if tl.program_id(1) == 0:
+                prefetch_header(rows, slots, tl.program_id(0))
         # Waiting comes first, so that `finish` too starts only after all that came before this launch.
         gdc_wait()
         gdc_launch_dependents()
     program = locate(pending, SPECULATES and trees is None)
     own_logits = logits_of(logits, program, slots.vocab_size, ALIGNED)
-    chunks = scanned_block(own_logits) * BLOCK_CHUNKS + tl.arange(0, BLOCK_CHUNKS)
+    chunks = chunks_of_block(own_logits)
     own_bitmask = bitmask_of(bitmask, program)
     has_logits = as_mask(program.position < program.positions)
-    loaded = load_block(own_logits, chunks, has_logits, ALIGNED)
+    loaded = load_block(own_logits, has_logits)
     bitmask_words = load_bitmask(own_bitmask, chunks, (chunks >= 0) & has_logits)
     if trees is not None:
         program = in_its_tree(trees, program)
@@ -98,7 +96,7 @@ def scan(
     if slot_number >= 0:
         if params is None:
             flags = tl.load(slot_at(slots, slot_number) + FLAGS)
-        if trees is not None:  # noqa: SIM102  (Only the first test is made while compiling.)
+        if trees is not None:  # noqa: SIM102
             if _reads_pending(flags) | ((flags & (SCAN_SCORES | REPEATS)) != 0):
                 program = with_path(trees, pending, program)
         ADJUSTS: tl.constexpr = raw.start is None
@@ -115,9 +113,7 @@ def scan(
         if ADJUSTS and not JUDGES_DRAFTS:  # noqa: SIM102
             if needs_only_bests(row) & ~reads_history:
                 # This copy is the shortest, and nothing that the others keep in registers is loaded yet.
-                summarise(
-                    with_bans_alone(row), no_marks(row, chunks, bitmask_words), 1.0, stream, loaded, None
-                )
+                summarise(with_bans_alone(row), bitmask_words, 1.0, stream, loaded, None)
                 return
         scale = as_float(tl.load(row.slot + SCALE)) if params is None else header.scale
         if ((row.flags & SCAN_SCORES) != 0) | JUDGES_DRAFTS:
@@ -127,22 +123,13 @@ def scan(
                 stream = stream_of(header.seed_low, header.seed_high, position)
         usual = without_ordered_history(row)
         if not ADJUSTS:
-            loaded_raw = load_block(
-                logits_of(raw, program, slots.vocab_size, ALIGNED), chunks, has_logits, ALIGNED
-            )
-            summarise(usual, no_marks(row, chunks, bitmask_words), scale, stream, loaded, loaded_raw)
-        elif params is not None:
-            summarise(usual, no_marks(row, chunks, bitmask_words), scale, stream, loaded, None)
-        elif ~reads_history & ~scan_adjusts_marked(row):
-            # This copy spills fewer registers for having no marked tokens.
-            summarise(usual, no_marks(row, chunks, bitmask_words), scale, stream, loaded, None)
+            loaded_raw = load_block(logits_of(raw, program, slots.vocab_size, ALIGNED), has_logits)
+            summarise(usual, bitmask_words, scale, stream, loaded, loaded_raw)
+        elif params is not None or ~reads_history:
+            summarise(usual, bitmask_words, scale, stream, loaded, None)
         else:
-            marks = find_marks(usual, chunks, bitmask_words)
-            if reads_history | (marks.most > MAX_MARKED):
-                summarise_thoroughly(row, slots, scale, stream, SPECULATES)
-            else:
-                summarise(usual, marks, scale, stream, loaded, None)
+            summarise_with_history(row, slots, scale, stream, SPECULATES)
         if JUDGES_DRAFTS:
             draft = next_draft(drafted, row, program, slot_number, scratch, ALIGNED)
             if draft.token >= 0:
-                summarise_draft(draft, tl.program_id(1), stream)
+                summarise_draft(draft, stream)

@@ -7,17 +7,20 @@ So beside the weights, the scan sums each weight times its surprise, in the same
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from .adjust import allowed_words, read_keys
+from .adjust import allowed_words, read_chunks
 from .arguments import Bitmask, Logits, Scored, Scores, Scratch, Slots
 from .batch import Program, load_integers, load_temperature, program_of_row
-from .keys import LOWEST_KEY, MINUS_INF_ORDER, from_order, make_key
+from .block import chunks_of_block, load_block
+from .chunks import only_lanes, widen
+from .keys import LOWEST_KEY, MINUS_INF_ORDER, from_order, key_token, least_logit_reaching, make_key
 from .layout import (
     BITMASK,
     BLOCK_BEST,
     BLOCK_CHUNKS,
+    BLOCK_NAN,
     BLOCK_SURPRISE,
-    CHUNK,
     CHUNK_BEST,
     EMPTY,
     GREEDY_BELOW,
@@ -26,28 +29,26 @@ from .layout import (
     OK,
 )
 from .logprobs import Listing, Report, clear_top, log_of_weight, logprobs_of, write_top
-from .numerics import INF, LOG2_E, as_float, as_mask, without_nans
+from .numerics import INF, LOG2_E, as_float, as_mask, count, without_nans
 from .reduce import (
-    bests_of_chunks,
+    bests_of_block,
+    clean_block,
+    count_in_chunks,
     half_gaps_in_chunks,
-    magnitudes_of_chunks,
     per_chunk,
-    store_block_best,
     store_block_weight,
-    weights_of_chunks,
 )
 from .row import (
     Row,
     bitmask_of,
-    is_scanned,
-    lanes_in_pieces,
     load_logits,
     logits_of,
     open_row_without_request,
     scanned_block,
     scratch_array,
 )
-from .summaries import Ranking, best_of_blocks, row_weight
+from .summaries import Ranking, best_of_blocks, has_few_blocks, read_blocks, row_weight
+from .warps import WARP, total_of
 from .weights import CHUNK_WEIGHT_ONE, WEIGHT_ONE, in_chunk_units, log_weight
 
 # A token with a lower log-weight weighs nothing. Stopping here keeps 0 times infinity out of the sums.
@@ -87,25 +88,16 @@ def surprises_in_block(
     """As `weights_in_block`."""
     unit: tl.constexpr = WEIGHT_ONE / CHUNK_WEIGHT_ONE
     return shift_surprises(
-        bests, weights.to(tl.float32) * unit, surprises.to(tl.float32) * unit, block_best, scale
+        bests, weights.to(tl.float32) * unit, surprises.to(tl.float32) * (unit / LOG2_E), block_best, scale
     )
 
 
 @triton.jit
 def sum_chunks(values: tl.tensor, bests: tl.tensor, scale: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Each chunk's weight and surprise, relative to its best logit."""
-    gaps = half_gaps_in_chunks(values, bests)
-    log_weights = tl.maximum(without_nans(gaps) * scale, LEAST_LOG_WEIGHT)
-    surprises = per_chunk(in_chunk_units(tl.exp2(log_weights * LOG2_E) * -log_weights), tl.sum)
-    return weights_of_chunks(gaps, scale), surprises
-
-
-@triton.jit
-def without_banned(row: Row, chunks: tl.tensor, values: tl.tensor) -> tl.tensor:
-    if (row.flags & BITMASK) != 0:
-        is_allowed = (allowed_words(row, chunks, chunks >= 0)[:, None, None] & (1 << lanes_in_pieces())) != 0
-        values = tl.where(is_allowed, values, -INF)
-    return values
+    """Each chunk's weight and its surprise in bits, relative to its best logit. There may be no NaNs."""
+    exponents = tl.maximum(half_gaps_in_chunks(values, bests) * (scale * LOG2_E), LEAST_LOG_WEIGHT)
+    weights = tl.exp2(exponents)
+    return per_chunk(in_chunk_units(weights), tl.sum), per_chunk(in_chunk_units(weights, -exponents), tl.sum)
 
 
 @triton.jit
@@ -120,49 +112,73 @@ def open_scored_row(
 
 
 @triton.jit
-def _summarise(
-    row: Row, chunks: tl.tensor, values: tl.tensor, magnitudes: tl.tensor, scale: tl.tensor
-) -> None:
-    block, bests = scanned_block(row.logits), bests_of_chunks(values)
-    tl.store(scratch_array(row, CHUNK_BEST) + chunks, bests.to(tl.int32, bitcast=True))
-    best_order = store_block_best(row, block, bests, magnitudes)
-    weights, surprises = sum_chunks(values, bests, scale)
-    store_block_weight(row.scratch + BLOCK_BEST + block, best_order, bests, weights, scale)
-    total = tl.sum(surprises_in_block(weights, surprises, bests, from_order(best_order), scale))
-    tl.store(row.scratch + BLOCK_SURPRISE + block, total.to(tl.float32).to(tl.int32, bitcast=True))
+def _load_key(row: Row, scored: Scored, program: Program, column: tl.tensor) -> tl.tensor:
+    """The key of a scored token, whatever the bitmask says."""
+    token = load_scored(scored, program, column)
+    return make_key(load_logits(row.logits, token, as_mask(token >= 0)).to(tl.float32), token)
 
 
 @triton.jit
 def scan_scored(
-    logits: Logits, bitmask: Bitmask, scored: Scored, scratch: Scratch, slots: Slots, ALIGNED: tl.constexpr
+    logits: Logits,
+    bitmask: Bitmask,
+    scored: Scored,
+    scratch: Scratch,
+    slots: Slots,
+    ALIGNED: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ) -> None:
     """The grid is (rows, blocks). A shard cannot count ranks yet, since it lacks the other shards' logits."""
+    if OVERLAPS:
+        gdc_wait()
+        gdc_launch_dependents()
     program, row = open_scored_row(logits, bitmask, scratch, slots, ALIGNED)
-    chunks = scanned_block(row.logits) * BLOCK_CHUNKS + tl.arange(0, BLOCK_CHUNKS)
-    tokens = chunks[:, None, None] * CHUNK + lanes_in_pieces()
-    loaded = load_logits(row.logits, tokens, True).to(tl.float32)
-    magnitudes, values = magnitudes_of_chunks(loaded), without_banned(row, chunks, loaded)
-    _summarise(row, chunks, values, magnitudes, scale_of(scored, program))
+    block, chunks, loaded = (
+        scanned_block(row.logits),
+        chunks_of_block(row.logits),
+        load_block(row.logits, True),
+    )
+    scale, column = scale_of(scored, program), tl.zeros((), tl.int32)
     if logits.first_token is None:
-        column = 0
+        key = _load_key(row, scored, program, column)
+    values, bests, best_order, has_nan = clean_block(widen(loaded))
+    if (row.flags & BITMASK) != 0:
+        values = only_lanes(values, allowed_words(row, chunks, chunks >= 0))
+        bests, best_order = bests_of_block(values)
+    tl.store(scratch_array(row, CHUNK_BEST) + chunks, bests.to(tl.int32, bitcast=True))
+    tl.store(row.scratch + BLOCK_BEST + block, best_order)
+    tl.store(row.scratch + BLOCK_NAN + block, has_nan.to(tl.int32))
+    if logits.first_token is None:
         while column < scored.token_count:
-            token = load_scored(scored, program, tl.zeros((1, 1, 1), tl.int32) + column)
-            value = load_logits(row.logits, token, token >= 0).to(tl.float32)
-            ranks_before = tl.where(tokens < token, values >= value, values > value)
+            # The ties within the token's own chunk are left to the finish.
+            least = least_logit_reaching(key, chunks < key_token(key) >> 5)[:, None, None]
             place = (program.row * scored.token_count + column) * tl.num_programs(1) + tl.program_id(1)
-            tl.store(scored.ranked_before + place, tl.sum(per_chunk(ranks_before.to(tl.int32), tl.sum)))
+            tl.store(scored.ranked_before + place, tl.sum(count_in_chunks(values >= least)))
             column += 1
+            if column < scored.token_count:
+                key = _load_key(row, scored, program, column)
+    weights, surprises = sum_chunks(values, bests, scale)
+    store_block_weight(row.scratch + BLOCK_BEST + block, best_order, bests, weights, scale)
+    total = total_of(surprises_in_block(weights, surprises, bests, from_order(best_order), scale))
+    tl.store(row.scratch + BLOCK_SURPRISE + block, total.to(tl.float32).to(tl.int32, bitcast=True))
+
+
+@triton.jit
+def _surprise_of_blocks(ranking: Ranking, COUNT: tl.constexpr) -> tl.tensor:
+    bests = from_order(read_blocks(ranking.row, BLOCK_BEST, COUNT, MINUS_INF_ORDER))
+    weights = as_float(read_blocks(ranking.row, BLOCK_BEST + MAX_BLOCKS, COUNT, 0))
+    surprises = as_float(read_blocks(ranking.row, BLOCK_SURPRISE, COUNT, 0))
+    return total_of(shift_surprises(bests, weights, surprises, ranking.best, ranking.scale))
 
 
 @triton.jit
 def row_surprise(ranking: Ranking) -> tl.tensor:
     """As `row_weight`."""
-    row, blocks = ranking.row, tl.arange(0, MAX_BLOCKS)
-    is_block = is_scanned(row, blocks * BLOCK_CHUNKS)
-    bests = from_order(tl.load(row.scratch + BLOCK_BEST + blocks, mask=is_block, other=MINUS_INF_ORDER))
-    weights = as_float(tl.load(row.scratch + BLOCK_BEST + MAX_BLOCKS + blocks, mask=is_block, other=0))
-    surprises = as_float(tl.load(row.scratch + BLOCK_SURPRISE + blocks, mask=is_block, other=0))
-    return tl.sum(shift_surprises(bests, weights, surprises, ranking.best, ranking.scale))
+    if has_few_blocks(ranking.row):
+        total = _surprise_of_blocks(ranking, WARP)
+    else:
+        total = _surprise_of_blocks(ranking, MAX_BLOCKS)
+    return total
 
 
 @triton.jit
@@ -212,7 +228,10 @@ def _write_tokens(
         is_token = (tokens >= 0) & (tokens < row.logits.length)
         pointers = scored.ranked_before + places[:, None] * block_count + blocks
         ranks = tl.sum(tl.load(pointers, mask=is_token[:, None] & (blocks < block_count), other=0), 1) + 1
-        write_columns(scores, scored, ranking, total, columns, read_keys(row, tokens, is_token), ranks)
+        values, ids = read_chunks(row, (tokens >> 5)[:, None], is_token[:, None])
+        own = tl.max(tl.where(ids == tokens[:, None], values, -INF), 1)
+        ranks += count((values == own[:, None]) & (ids < tokens[:, None]), 1)
+        write_columns(scores, scored, ranking, total, columns, make_key(own, tokens), ranks)
         start += TOKENS_PER_ROUND
 
 
@@ -225,8 +244,12 @@ def finish_scored(
     scratch: Scratch,
     slots: Slots,
     ALIGNED: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ) -> None:
     """The grid is (rows,)."""
+    if OVERLAPS:
+        gdc_launch_dependents()
+        gdc_wait()
     program, row = open_scored_row(logits, bitmask, scratch, slots, ALIGNED)
     best, has_nan = best_of_blocks(row, BLOCK_BEST)
     ranking = Ranking(row, scratch_array(row, CHUNK_BEST), best, scale_of(scored, program))

@@ -9,10 +9,10 @@ from .keys import MINUS_INF_ORDER, from_order, key_token, least_logit_reaching
 from .layout import BLOCK_CHUNKS, BLOCK_NAN, MAX_BLOCKS
 from .numerics import MINUS_INF_BITS, as_float
 from .row import Row, is_scanned, scanned_chunks
+from .warps import WARP, total_of
 from .weights import log_weight, rescale_block_weight
 
 THREADS = tl.constexpr(256)  # in a program of `finish`
-WARP = tl.constexpr(32)
 # The summaries of a *segment* of chunks are read at once. Up to a vocabulary of 131,072, that is all of them.
 SEGMENT = tl.constexpr(4096)
 # Where speed counts, a shard reads a *stretch* at once instead, from its own first block on.
@@ -44,9 +44,14 @@ def segment_places() -> tl.tensor:
 
 
 @triton.jit
-def read_segment(row: Row, words: tl.tensor, start: tl.tensor, other: tl.constexpr) -> tl.tensor:
-    """`words[start + segment_places()]`, with `other` where nothing was scanned."""
-    firsts = start + tl.arange(0, THREADS)[:, None]
+def read_segment(
+    row: Row, words: tl.tensor, start: tl.tensor, other: tl.constexpr, threads: tl.tensor = None
+) -> tl.tensor:
+    """`words[start + segment_places()]`, with `other` where nothing was scanned.
+
+    `threads` may share the rows of that among the threads in another order.
+    """
+    firsts = start + (tl.arange(0, THREADS) if threads is None else threads)[:, None]
     if row.logits.first.dtype != tl.int1:
         chunks = firsts + _thread_offsets()
         segment = tl.load(words + chunks, mask=is_scanned(row, chunks), other=other)
@@ -60,8 +65,8 @@ def read_segment(row: Row, words: tl.tensor, start: tl.tensor, other: tl.constex
 
 
 @triton.jit
-def read_bests(row: Row, chunk_bests: tl.tensor, start: tl.tensor) -> tl.tensor:
-    return as_float(read_segment(row, chunk_bests, start, MINUS_INF_BITS))
+def read_bests(row: Row, chunk_bests: tl.tensor, start: tl.tensor, threads: tl.tensor = None) -> tl.tensor:
+    return as_float(read_segment(row, chunk_bests, start, MINUS_INF_BITS, threads))
 
 
 @triton.jit
@@ -74,6 +79,22 @@ def stretch_places() -> tl.tensor:
 def read_stretch(row: Row, words: tl.tensor, chunks: tl.tensor) -> tl.tensor:
     """Floats, with -inf past the last chunk that was scanned."""
     return as_float(tl.load(words + chunks, mask=chunks < scanned_chunks(row)[1], other=MINUS_INF_BITS))
+
+
+@triton.jit
+def read_next_bests(ranking: Ranking, start: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The best logits of a segment, or on a shard those of a stretch, and how many chunks that is."""
+    if ranking.row.logits.first.dtype == tl.int1:
+        bests, size = read_bests(ranking.row, ranking.chunk_bests, start), SEGMENT
+    else:
+        bests, size = read_stretch(ranking.row, ranking.chunk_bests, start + stretch_places()), STRETCH
+    return bests, size
+
+
+@triton.jit
+def as_bits(wanted: tl.tensor) -> tl.tensor:
+    """A word for each thread, with a bit for each of its chunks."""
+    return tl.sum(tl.where(wanted, 1 << tl.arange(0, wanted.shape[1])[None, :], 0), 1)
 
 
 @triton.jit
@@ -101,36 +122,42 @@ def first_best_chunk(ranking: Ranking) -> tl.tensor:
 
 
 @triton.jit
-def _read_blocks(row: Row, WORDS: tl.constexpr, START: tl.constexpr, other: tl.constexpr) -> tl.tensor:
-    """The words of WARP blocks. Every warp can reduce so few on its own, without a barrier."""
-    blocks = tl.arange(START, START + WARP)
+def read_blocks(row: Row, WORDS: tl.constexpr, COUNT: tl.constexpr, other: tl.constexpr) -> tl.tensor:
+    """The words of the first COUNT blocks, with `other` for those that were not scanned."""
+    blocks = tl.arange(0, COUNT)
     return tl.load(row.scratch + WORDS + blocks, mask=is_scanned(row, blocks * BLOCK_CHUNKS), other=other)
+
+
+@triton.jit
+def has_few_blocks(row: Row) -> tl.tensor:
+    """Every warp can reduce up to WARP blocks on its own, without a barrier."""
+    return row.chunk_count <= WARP * BLOCK_CHUNKS
 
 
 @triton.jit
 def best_of_blocks(row: Row, BESTS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The row's best logit, and whether it has a NaN. BESTS is BLOCK_BEST or RAW_BLOCK_BEST."""
-    orders, nans = _read_blocks(row, BESTS, 0, MINUS_INF_ORDER), _read_blocks(row, BLOCK_NAN, 0, 0)
-    if row.chunk_count > WARP * BLOCK_CHUNKS:
-        for start in tl.static_range(WARP, MAX_BLOCKS, WARP):
-            orders = tl.maximum(orders, _read_blocks(row, BESTS, start, MINUS_INF_ORDER))
-            nans |= _read_blocks(row, BLOCK_NAN, start, 0)
-    return from_order(tl.max(orders)), tl.max(nans) != 0
+    if has_few_blocks(row):
+        orders, nans = read_blocks(row, BESTS, WARP, MINUS_INF_ORDER), read_blocks(row, BLOCK_NAN, WARP, 0)
+        order, has_nan = tl.max(orders), tl.max(nans)
+    else:
+        all_orders = read_blocks(row, BESTS, MAX_BLOCKS, MINUS_INF_ORDER)
+        order, has_nan = tl.split(tl.max(tl.join(all_orders, read_blocks(row, BLOCK_NAN, MAX_BLOCKS, 0)), 0))
+    return from_order(order), has_nan != 0
 
 
 @triton.jit
-def _block_weights(ranking: Ranking, BESTS: tl.constexpr, START: tl.constexpr) -> tl.tensor:
-    """The weights of WARP blocks, relative to the row's best logit."""
-    bests = from_order(_read_blocks(ranking.row, BESTS, START, MINUS_INF_ORDER))
-    weights = as_float(_read_blocks(ranking.row, BESTS + MAX_BLOCKS, START, 0))
-    return rescale_block_weight(weights, log_weight(bests, ranking.best, ranking.scale))
+def _weigh_blocks(ranking: Ranking, BESTS: tl.constexpr, COUNT: tl.constexpr) -> tl.tensor:
+    bests = from_order(read_blocks(ranking.row, BESTS, COUNT, MINUS_INF_ORDER))
+    weights = as_float(read_blocks(ranking.row, BESTS + MAX_BLOCKS, COUNT, 0))
+    return total_of(rescale_block_weight(weights, log_weight(bests, ranking.best, ranking.scale)))
 
 
 @triton.jit
 def row_weight(ranking: Ranking, BESTS: tl.constexpr) -> tl.tensor:
     """The weight of the whole row, if the scan has weighed its blocks."""
-    sums = _block_weights(ranking, BESTS, 0)
-    if ranking.row.chunk_count > WARP * BLOCK_CHUNKS:
-        for start in tl.static_range(WARP, MAX_BLOCKS, WARP):
-            sums += _block_weights(ranking, BESTS, start)
-    return tl.sum(sums)
+    if has_few_blocks(ranking.row):
+        total = _weigh_blocks(ranking, BESTS, WARP)
+    else:
+        total = _weigh_blocks(ranking, BESTS, MAX_BLOCKS)
+    return total

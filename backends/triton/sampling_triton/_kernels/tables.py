@@ -45,7 +45,7 @@ def find_values(
 ) -> tl.tensor:
     """Pointers to these tokens' values. Each bit before a token's own in its span puts it one further on."""
     places = tl.load(table.starts + chunks // SPAN, mask=mask, other=0, cache_modifier=CACHE)
-    for back in tl.static_range(1, SPAN):
+    for back in range(1, SPAN):
         in_span = mask & ((chunks & (SPAN - 1)) >= back)
         places += count_bits(
             tl.load(table.bitset + chunks - back, mask=in_span, other=0, cache_modifier=CACHE)

@@ -36,13 +36,14 @@ def fixed_weight(log_weights: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def in_chunk_units(fractions: tl.tensor) -> tl.tensor:
-    """Numbers from 0 to 1, as int32 in units of 1 / CHUNK_WEIGHT_ONE.
+def in_chunk_units(fractions: tl.tensor, factors: tl.tensor = None) -> tl.tensor:
+    """Numbers from 0 to 1, or such products, as int32 in units of 1 / CHUNK_WEIGHT_ONE.
 
     Floats from 1 to 2 are spaced by just that unit. So the bits of 1 + w, less the bits of 1, are w in fixed
     point, rounded to nearest, and no slow conversion is needed.
     """
-    return (fractions + 1.0).to(tl.int32, bitcast=True) - 0x3F800000
+    plus_one = fractions + 1.0 if factors is None else tl.fma(fractions, factors, 1.0)
+    return plus_one.to(tl.int32, bitcast=True) - 0x3F800000
 
 
 @triton.jit

@@ -18,7 +18,8 @@ from ..keys import (
 from ..layout import EMPTY, NAN, OK, OVERFLOW
 from ..noise import noise
 from ..numerics import INF, INT32_MAX, INT32_MIN
-from ..summaries import WARP, Ranking
+from ..summaries import Ranking
+from ..warps import WARP
 from ..weights import fixed_weight, log_weight
 from .first_keys import Lists, merge_first_keys, read_listed
 from .layout import HAS_NAN, HAS_NOTHING, OFFERED, OFFERED_COUNT, ROOM

@@ -12,12 +12,12 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from ..adjust import read_whole_chunks
 from ..arguments import Messages
 from ..keys import MINUS_INF_ORDER, from_order, to_order
 from ..layout import BLOCK_CHUNKS, CHUNK
-from ..measure import measure_chunks
-from ..numerics import FLOAT_MAX, MINUS_INF_BITS, as_float
-from ..reduce import weights_in_block
+from ..numerics import MINUS_INF_BITS, as_float
+from ..reduce import half_gaps_in_chunks, weights_in_block, weights_of_chunks
 from ..row import Columns, Row
 from ..summaries import Ranking, row_weight
 from ..weights import log_weight, rescale_block_weight
@@ -123,6 +123,7 @@ def inner_blocks(ranking: Ranking) -> Ranking:
         logits.length,
         (first // BLOCK_CHUNKS + 1) * size,
         last // BLOCK_CHUNKS * size,
+        logits.shift,
     )
     row = Row(inner, row.bitmask, row.pending, row.slot, row.scratch, row.allowed, row.chunk_count, row.flags)
     return Ranking(row, ranking.chunk_bests, ranking.best, ranking.scale)
@@ -156,8 +157,8 @@ def send_weight(
     """`target` is all 0. A shard that does not count still sends the true bests."""
     own = own_edges(target, ranking, messages, WORD, standing, RANKS)
     if read(received_offers(messages), messages.rank, STANDING, True, 0) >= standing:
-        least = tl.full(own.chunks.shape, -FLOAT_MAX, tl.float32)
-        weights = measure_chunks(ranking, own.chunks, least, own.bests, BY_WEIGHT=True, IN_CHUNKS=True)
+        gaps = half_gaps_in_chunks(read_whole_chunks(ranking.row, own.chunks), own.bests)
+        weights = weights_of_chunks(gaps, ranking.scale)
         in_blocks = weights_in_block(weights, own.bests, own.block_bests, ranking.scale)
         send_total(target, own, row_weight(inner_blocks(ranking), BLOCK_BESTS), weights, in_blocks)
 

@@ -17,9 +17,6 @@ from ..row import Row
 from ..summaries import Ranking
 from .messages import Received, read, read_counted
 
-# Gathering a few tokens costs no less than gathering this many, and penalties may push the first ones down.
-LEAST_RANK = tl.constexpr(24)
-
 
 class Lists(NamedTuple):
     """Where each offer has a list of keys."""
@@ -57,11 +54,11 @@ def _write_in_pages(target: tl.tensor, ranking: Ranking, wanted: tl.tensor) -> t
 def write_first_keys(target: tl.tensor, ranking: Ranking, wanted: tl.tensor) -> tl.tensor:
     """Returns how many of the `wanted` keys the shard has. It may not be empty."""
     row, written = ranking.row, tl.full((), -1, tl.int32)
-    rank = tl.maximum(rank_to_gather(ranking, wanted), LEAST_RANK)
+    rank = rank_to_gather(ranking, wanted)
     while (written < 0) & (rank <= MAX_RANK_BY_GROUPS):
         tl.debug_barrier()
         floor = floor_by_groups(group_bests(row, ranking.chunk_bests), rank, INF)
-        length, keys = gather_few(ranking, floor, adjusts_marked=(row.flags & UPPER_BOUNDS) == 0)
+        length, keys = gather_few(ranking, floor)
         found = count(keys > NO_KEY, 0)
         if (length <= FEW) & ((found >= wanted) | (floor == LOWEST_KEY)):
             _write_in_order(target, row, length, keys, wanted)

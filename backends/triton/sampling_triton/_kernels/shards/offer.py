@@ -49,7 +49,7 @@ def _write_candidates(target: tl.tensor, ranking: Ranking, filters: Filters, str
             tl.full((), -1, tl.int32),
         )
         if wanted == 1:
-            token = take_best(ranking, filters).token
+            token = take_best(ranking)
         if token >= 0:
             tl.store(target, make_key(ranking.best, token))
             offered = wanted

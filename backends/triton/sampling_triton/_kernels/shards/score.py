@@ -3,16 +3,16 @@
 import triton
 import triton.language as tl
 
-from ..adjust import read_keys
+from ..adjust import read_keys, read_whole_chunks
 from ..arguments import Bitmask, Logits, Messages, Scored, Scores, Scratch, Slots
 from ..batch import Program
 from ..keys import LOWEST_KEY, NO_KEY
-from ..layout import BLOCK_BEST, CHUNK, CHUNK_BEST
+from ..layout import BLOCK_BEST, CHUNK_BEST
 from ..logprobs import Listing, log_of_weight
 from ..measure import measure
 from ..numerics import INF
 from ..reduce import weights_in_block
-from ..row import Row, holds, lanes_in_pieces, load_logits, scratch_array
+from ..row import Row, holds, scratch_array
 from ..score import (
     load_scored,
     open_scored_row,
@@ -21,7 +21,6 @@ from ..score import (
     shift_surprises,
     sum_chunks,
     surprises_in_block,
-    without_banned,
     write_columns,
     write_row,
 )
@@ -134,9 +133,7 @@ def settle_scored(
         own_edges(message + TOTAL, ranking, messages, BESTS, HAS_NOTHING, RANKS),
         inner_blocks(ranking),
     )
-    tokens = own.chunks[:, None, None] * CHUNK + lanes_in_pieces()
-    values = load_logits(row.logits, tokens, (own.chunks >= 0)[:, None, None]).to(tl.float32)
-    weights, surprises = sum_chunks(without_banned(row, own.chunks, values), own.bests, ranking.scale)
+    weights, surprises = sum_chunks(read_whole_chunks(row, own.chunks), own.bests, ranking.scale)
     in_blocks = weights_in_block(weights, own.bests, own.block_bests, ranking.scale)
     send_total(message + TOTAL, own, row_weight(inner, BLOCK_BEST), weights, in_blocks)
     in_blocks = surprises_in_block(weights, surprises, own.bests, own.block_bests, ranking.scale)
