@@ -165,6 +165,7 @@ class TritonBackend(Backend[Tensor]):
     def warm_up(self, calls: Callable[[], object]) -> None:
         self._launcher.compile_admission()
         calls()
+        self._launcher.wait_for_compiler()
 
     def close(self) -> None:
         if self._on_gpu:

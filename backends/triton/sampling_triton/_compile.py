@@ -8,8 +8,8 @@ of serving, so we write each signature ourselves: the compiler learns only what 
 
 import functools
 import threading
-from collections.abc import Hashable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Hashable
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import torch
@@ -23,6 +23,8 @@ Arguments = tuple[Any, ...]
 """A kernel's arguments, which are groups from `_kernels/arguments.py` and constants. A group may be None."""
 Path = tuple[int, ...]
 """The number of an argument, and for a member of a group, its number in the group."""
+
+_COMPILERS = ThreadPoolExecutor(thread_name_prefix="sampling-core-compiler")
 
 
 class Address(int):
@@ -87,8 +89,11 @@ class Kernel:
     def __init__(self, function: Any, **options: Any) -> None:
         self.function = function
         self._is_interpreted = not isinstance(function, triton.JITFunction)
-        # Fusing a multiplication with an addition would let two kernels round one logit differently.
-        self._options = (*options.items(), ("enable_fp_fusion", False), ("debug", triton.knobs.runtime.debug))
+        # Fusing a multiplication with an addition would let two kernels round one logit differently. No loop
+        # gains from stages, and the compiler would take seconds to find that out.
+        fixed = {"enable_fp_fusion": False, "num_stages": 1, "debug": triton.knobs.runtime.debug}
+        self._options = tuple((options | fixed).items())
+        self._started: dict[Hashable, Future[Any]] = {}
         self._binaries: dict[Hashable, Any] = {}
         # Its key in Triton's disk cache depends on which kernels were keyed before it, so fix that order.
         getattr(function, "cache_key", None)
@@ -100,13 +105,30 @@ class Kernel:
             self.function[grid](*arguments)
             return
         if variant not in self._binaries:
-            compile_together(variant, [(self, arguments)])
+            self.start_compiling(variant, arguments)
+            self.wait_for_compiler()
         # This is `binary[grid](*arguments)` without the profiler's hooks, which take a third of its time.
         binary = self._binaries[variant]
         binary.run(*grid, stream, binary.function, binary.packed_metadata, None, None, None, *arguments)
 
     def needs_compiling(self, variant: Hashable) -> bool:
-        return not self._is_interpreted and variant not in self._binaries
+        return not (self._is_interpreted or variant in self._binaries or variant in self._started)
+
+    def start_compiling(self, variant: Hashable, arguments: Arguments) -> None:
+        """Compile for the current GPU in another thread."""
+        if self.needs_compiling(variant):
+            driver, signature = triton.runtime.driver.active, signature_of(self.function, arguments)
+            gpu, target = driver.get_current_device(), driver.get_current_target()
+            self._started[variant] = _compile(self.function, signature, self._options, target, gpu)
+
+    def wait_for_compiler(self) -> None:
+        for variant, compilation in list(self._started.items()):
+            if compilation.exception() is not None:
+                # The cause may pass, as a full disk does, so the next launch tries again.
+                del self._started[variant]
+                _compile.cache_clear()
+            self._binaries[variant] = compilation.result()
+            del self._started[variant]
 
 
 class _TakingTurns(ASTSource):  # type: ignore[misc]
@@ -119,28 +141,10 @@ class _TakingTurns(ASTSource):  # type: ignore[misc]
             return super().make_ir(*arguments, **options)
 
 
-def compile_together(variant: Hashable, launches: Sequence[tuple[Kernel, Arguments]]) -> None:
-    """Compile a variant of several kernels side by side, for the current GPU. Put the slowest first."""
-    # The current GPU is a property of this thread, so it is looked up here.
-    driver = triton.runtime.driver.active
-    gpu, target = driver.get_current_device(), driver.get_current_target()
-
-    def binary_for(launch: tuple[Kernel, Arguments]) -> Any:
-        kernel, arguments = launch
-        return _binary(
-            kernel.function, signature_of(kernel.function, arguments), kernel._options, target, gpu
-        )
-
-    with ThreadPoolExecutor() as threads:
-        binaries = list(threads.map(binary_for, launches))
-    for (kernel, _), binary in zip(launches, binaries, strict=True):
-        kernel._binaries[variant] = binary
-
-
 @functools.cache
-def _binary(
+def _compile(
     function: Any, signature: Signature, options: tuple[tuple[str, Any], ...], target: Any, gpu: int
-) -> Any:
+) -> "Future[Any]":
     """Samplers share binaries. One is loaded onto the GPU that first runs it, so each GPU has its own."""
     source = _TakingTurns(
         function,
@@ -148,4 +152,4 @@ def _binary(
         constexprs=dict(signature.constants),
         attrs={path: [["tt.divisibility", 16]] for path in signature.multiples_of_16},
     )
-    return triton.compile(source, target=target, options=dict(options))
+    return _COMPILERS.submit(triton.compile, source, target=target, options=dict(options))

@@ -10,12 +10,12 @@ import triton
 
 from sampling_core.backend import BackendConfig, Drafts, RowSelection, ScoreResult, StepResult, phase
 
-from ._compile import Arguments, Kernel, compile_together
+from ._compile import Arguments, Kernel
 from ._draw import Draw, arguments_of
 from ._groups import Groups, group_logits, variant_of
 from ._kernels import layout
 from ._kernels.append import append
-from ._kernels.arguments import Outputs, Upload
+from ._kernels.arguments import Upload
 from ._kernels.finish import finish
 from ._kernels.follow import follow
 from ._kernels.keep import keep
@@ -60,6 +60,7 @@ class Launcher:
         on_nvidia = device.type == "cuda" and nvidia_arch is not None
         self._processors = torch.cuda.get_device_properties(device).multi_processor_count if on_nvidia else 0
 
+        self._compiled_ahead: set[Kernel] = set()
         self._is_nvidia = nvidia_arch is not None
         self._scan = self._row_kernel(scan, _SCAN_WARPS, _SCAN_REGISTERS)
         self._finish = self._forms_of(finish)
@@ -154,7 +155,9 @@ class Launcher:
         finisher = self._form_for(self._finish, programs)
         with self._on_device as stream:
             if finisher.needs_compiling(variant):
-                self._compile_draw(variant, to_scan, outputs_of(new_result(), draw.commit))
+                to_finish = outputs_of(new_result(), draw.commit), *to_scan, *self._finish_constants
+                launches = [(finisher, to_finish), (self._scan, to_scan)]
+                self._compile_ahead(variant, [*launches, *((each, to_finish) for each in self._finish)])
             with phase("scan"):
                 self._scan.launch(variant, (programs, self._blocks, 1), stream, to_scan)
             result = new_result()
@@ -166,10 +169,15 @@ class Launcher:
                 self._write_probs.launch(variant, (programs, self._row_shares, 1), stream, to_write)
         return result
 
-    def _compile_draw(self, variant: Hashable, to_scan: Arguments, outputs: Outputs) -> None:
-        """Both forms of `finish` are compiled at once, so that no change of rows waits for the compiler."""
-        to_finish = outputs, *to_scan, *self._finish_constants
-        compile_together(variant, [*((each, to_finish) for each in self._finish), (self._scan, to_scan)])
+    def _compile_ahead(self, variant: Hashable, launches: list[tuple[Kernel, Arguments]]) -> None:
+        """Compile a call's kernels side by side, and behind them those that other rows or requests need."""
+        for kernel, arguments in launches:
+            kernel.start_compiling(variant, arguments)
+            self._compiled_ahead.add(kernel)
+
+    def wait_for_compiler(self) -> None:
+        for kernel in self._compiled_ahead:
+            kernel.wait_for_compiler()
 
     def verify_trees(
         self,

@@ -8,7 +8,7 @@ import triton
 
 from sampling_core.backend import BackendConfig, Exchanges, ScoreResult, Shard, StepResult, phase
 
-from ._compile import Arguments, compile_together
+from ._compile import Arguments
 from ._draw import Draw, arguments_of
 from ._kernels import layout as row_layout
 from ._kernels.arguments import CutRound, Messages, Stages
@@ -121,12 +121,12 @@ class ShardLauncher(Launcher):
 
         offerer, settler = self._form_for(self._offer, programs), self._form_for(self._settle, programs)
         if offerer.needs_compiling(variant):
-            # Another number of rows, or a request that needs a cut, must not wait for the compiler later.
-            launches = [*((each, to_offer) for each in self._offer), (self._scan, to_scan)]
-            launches += [(each, to_settle(True, True)) for each in self._settle]
+            launches = [(offerer, to_offer), (self._scan, to_scan)]
+            launches += [(each, to_settle(True, True)) for each in (settler, *self._settle)]
+            launches += [(each, to_offer) for each in self._offer]
             if self._config.extra_exchanges:
                 launches.append((self._cut, to_cut(0, False, messages.notes, messages.notes)))
-            compile_together(variant, launches)
+            self._compile_ahead(variant, launches)
         with phase("scan"):
             self._scan.launch(variant, (programs, self._own_blocks, 1), stream, to_scan)
         offerer.launch(variant, grid, stream, to_offer)

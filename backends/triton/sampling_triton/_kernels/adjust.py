@@ -38,7 +38,7 @@ from .layout import (
     SEEN,
     UPPER_BOUNDS,
 )
-from .numerics import FLOAT_MAX, INF, as_float, as_mask, count_bits, lowest_bit, without_nans
+from .numerics import FLOAT_MAX, INF, as_float, as_mask, count_bits, load_words, lowest_bit, without_nans
 from .row import (
     Row,
     is_scanned,
@@ -82,7 +82,7 @@ def chunk_bests_are_raw(row: Row) -> tl.tensor:
 @triton.jit
 def combine_bans(row: Row, bitmask_words: tl.tensor, chunks: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """`allowed_words`, for a caller that has loaded the bitmask's words already."""
-    words = tl.load(row.allowed + chunks, mask=mask & as_mask((row.flags & BANS) != 0), other=-1)
+    words = load_words(row.allowed + chunks, mask & as_mask((row.flags & BANS) != 0), -1)
     return words & tl.where((row.flags & BITMASK) != 0, bitmask_words, -1)
 
 
@@ -96,10 +96,8 @@ def allowed_words(row: Row, chunks: tl.tensor, mask: tl.tensor) -> tl.tensor:
 def marked_words(row: Row, chunks: tl.tensor, mask: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """These chunks' words of SEEN, with the pending tokens added, and their words of HAS_BIAS."""
     penalised = mask & as_mask((row.flags & PENALTIES) != 0)
-    seen = tl.load(slot_array(row, SEEN) + chunks, mask=penalised, other=0)
-    biased = tl.load(
-        slot_array(row, HAS_BIAS) + chunks, mask=mask & as_mask((row.flags & BIASES) != 0), other=0
-    )
+    seen = load_words(slot_array(row, SEEN) + chunks, penalised, 0)
+    biased = load_words(slot_array(row, HAS_BIAS) + chunks, mask & as_mask((row.flags & BIASES) != 0), 0)
     place = 0
     while place < row.pending.length:
         token = pending_token(row, place)
@@ -158,7 +156,7 @@ def _apply_losses(row: Row, values: tl.tensor, chunks: tl.tensor, lanes: tl.tens
     """2.7 and 2.8, from the table of repeats.py. Another program's losses may share a line of the cache."""
     is_chunk = is_scanned(row, chunks)
     losses = losses_of(row)
-    words = tl.load(losses.bitset + chunks, mask=is_chunk, other=0, cache_modifier=PAST_L1)
+    words = load_words(losses.bitset + chunks, is_chunk, 0, PAST_L1)
     pointers = find_values(losses, chunks, lanes, words, is_chunk, PAST_L1)
     has_loss = (words & (1 << lanes)) != 0
     halves = as_float(tl.load(pointers, mask=has_loss, other=0, cache_modifier=PAST_L1))

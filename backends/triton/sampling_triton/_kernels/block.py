@@ -13,7 +13,7 @@ import triton.language as tl
 from .adjust import Marks, adjust_chunks, combine_bans, marked_lanes, marked_words, scan_adjusts_marked
 from .arguments import Slots
 from .bans import write_own_bans
-from .chunks import is_inner, load_chunks, widen
+from .chunks import Loaded, is_inner, load_chunks, widen
 from .layout import (
     BANS,
     BITMASK,
@@ -55,8 +55,8 @@ def chunks_of_block(logits: Columns) -> tl.tensor:
 
 
 @triton.jit
-def load_block(logits: Columns, mask: tl.tensor) -> tl.tensor:
-    """This program's logits, for `widen`. They leave the L2 cache first, so that the summaries stay there."""
+def load_block(logits: Columns, mask: tl.tensor) -> Loaded:
+    """This program's logits. They leave the L2 cache first, so that the summaries stay there."""
     first_chunk, masks = scanned_block(logits) * BLOCK_CHUNKS, tl.full((BLOCK_CHUNKS,), 1, tl.int1) & mask
     are_inner = is_inner(logits, first_chunk, first_chunk + BLOCK_CHUNKS) & mask
     return load_chunks(logits, chunks_of_block(logits), masks, are_inner, "evict_first")
@@ -107,8 +107,8 @@ def summarise(
     bitmask_words: tl.tensor,
     scale: tl.tensor,
     stream: tl.tensor,
-    loaded: tl.tensor,  # the block's logits, from `load_block`
-    raw: tl.tensor,  # the raw logits likewise, or None if `loaded` are the raw ones
+    loaded: Loaded,
+    raw: Loaded,  # None if `loaded` are the raw ones
 ) -> None:
     """Summarise this program's block."""
     block, chunks = scanned_block(row.logits), chunks_of_block(row.logits)

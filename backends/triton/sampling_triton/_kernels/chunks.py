@@ -4,6 +4,8 @@ Such a load must start at a multiple of 16 bytes, and the rows of an odd vocabul
 loads the aligned *vectors* that cover its chunk, and shifts their words into place.
 """
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
@@ -15,6 +17,16 @@ VECTOR_WORDS = tl.constexpr(4)
 # Two logits of -inf in one word.
 BFLOAT16_BLANK = tl.constexpr(0xFF80FF80 - 2**32)
 FLOAT16_BLANK = tl.constexpr(0xFC00FC00 - 2**32)
+
+
+class Loaded(NamedTuple):
+    """Chunks as they arrive. Only `widen` waits for them. bfloat16 stays in pairs, to save registers."""
+
+    logits: Columns
+    words: (
+        tl.tensor
+    )  # `[chunks, vectors, VECTOR_WORDS]`, or `[chunks, PIECES, PIECE]` in the logits' own type
+    beyond: tl.tensor  # the vector after each chunk's, if they are still to be shifted. If not, a scalar.
 
 
 @triton.constexpr_function
@@ -86,10 +98,9 @@ def _shift_down(words: tl.tensor, beyond: tl.tensor, shift: tl.tensor, HALVES: t
 @triton.jit
 def _load_shifted(
     logits: Columns, chunks: tl.tensor, mask: tl.tensor, are_inner: tl.tensor, POLICY: tl.constexpr
-) -> tl.tensor:
-    TYPE: tl.constexpr = logits.start.dtype.element_ty
-    VECTOR: tl.constexpr = VECTOR_WORDS * 32 // TYPE.primitive_bitwidth
-    COUNT: tl.constexpr = chunks.shape[0]
+) -> Loaded:
+    dtype: tl.constexpr = logits.start.dtype.element_ty
+    VECTOR: tl.constexpr = VECTOR_WORDS * 32 // dtype.primitive_bitwidth
     start, steps = logits.start - logits.shift, tl.arange(0, CHUNK // VECTOR)[None, :, None]
     firsts, next_ones = chunks[:, None, None] * (CHUNK // VECTOR), (chunks[:, None] + 1) * (CHUNK // VECTOR)
     if are_inner:
@@ -102,11 +113,19 @@ def _load_shifted(
         last_words = _load_last_vector(logits, last * VECTOR - logits.shift)
         words = tl.where(mask[:, None, None] & (firsts + steps == last), last_words, words)
         beyond = tl.where(mask[:, None] & (next_ones == last), last_words, beyond)
-    words = tl.reshape(words, (COUNT, CHUNK // VECTOR * VECTOR_WORDS))
-    words = _shift_down(words, beyond, logits.shift, tl.float32 != TYPE)
-    if tl.bfloat16 == TYPE:
+    return Loaded(logits, words, beyond)
+
+
+@triton.jit
+def _in_place(shifted: Loaded) -> tl.tensor:
+    """The `words` that an aligned row would have given."""
+    dtype: tl.constexpr = shifted.logits.start.dtype.element_ty
+    COUNT: tl.constexpr = shifted.words.shape[0]
+    words = tl.reshape(shifted.words, (COUNT, shifted.words.shape[1] * VECTOR_WORDS))
+    words = _shift_down(words, shifted.beyond, shifted.logits.shift, dtype != tl.float32)
+    if dtype == tl.bfloat16:
         loaded = tl.reshape(words, (COUNT, PIECES, VECTOR_WORDS))
-    elif tl.float16 == TYPE:
+    elif dtype == tl.float16:
         halves = tl.join(words.to(tl.int16), (words >> 16).to(tl.int16))
         loaded = tl.reshape(halves, (COUNT, PIECES, PIECE)).to(tl.float16, bitcast=True)
     else:
@@ -115,10 +134,16 @@ def _load_shifted(
 
 
 @triton.jit
-def is_inner(logits: Columns, first_chunk: tl.tensor, end_chunk: tl.tensor) -> tl.tensor:
-    """Whether the row holds all that these chunks load. A shifted chunk reaches into the next one."""
+def end_of_inner(logits: Columns) -> tl.tensor:
+    """The first chunk whose vectors reach past the columns. A shifted chunk's reach into the next one."""
     reach: tl.constexpr = 0 if logits.shift.dtype == tl.int1 else PIECE
-    return (first_chunk * CHUNK >= logits.first.to(tl.int32)) & (end_chunk * CHUNK + reach <= logits.end)
+    return (logits.end - reach) >> 5
+
+
+@triton.jit
+def is_inner(logits: Columns, first_chunk: tl.tensor, end_chunk: tl.tensor) -> tl.tensor:
+    """Whether the columns hold all that these chunks load."""
+    return (first_chunk * CHUNK >= logits.first.to(tl.int32)) & (end_chunk <= end_of_inner(logits))
 
 
 @triton.jit
@@ -128,43 +153,45 @@ def load_chunks(
     mask: tl.tensor,  # Where it is off, the logits are -inf.
     are_inner: tl.tensor,  # If `is_inner` holds for them, this may be set, and the mask is then ignored.
     POLICY: tl.constexpr,  # of eviction from the L2 cache
-) -> tl.tensor:
-    """These chunks' logits, for `widen`. bfloat16 stays in pairs, which take half the registers."""
+) -> Loaded:
     IS_DENSE: tl.constexpr = logits.stride.dtype == tl.int1
     IS_ALIGNED: tl.constexpr = logits.shift.dtype == tl.int1
     if IS_DENSE and IS_ALIGNED and logits.start.dtype.element_ty == tl.bfloat16:
         firsts, steps = chunks[:, None, None] * PIECES, tl.arange(0, PIECES)[None, :, None]
         if are_inner:
-            loaded = _load_vectors(logits.start, firsts, steps, None, POLICY)
+            words = _load_vectors(logits.start, firsts, steps, None, POLICY)
         else:
             is_held = mask[:, None, None] & (firsts + steps < logits.end // PIECE)
             if logits.first.dtype != tl.int1:
                 is_held &= firsts + steps >= logits.first // PIECE
-            loaded = _load_vectors(logits.start, firsts, steps, is_held, POLICY)
+            words = _load_vectors(logits.start, firsts, steps, is_held, POLICY)
+        loaded = Loaded(logits, words, logits.end)
     elif IS_DENSE and not IS_ALIGNED and logits.first.dtype == tl.int1:
         loaded = _load_shifted(logits, chunks, mask, are_inner, POLICY)
     else:
-        loaded = load_logits(logits, chunks[:, None, None] * CHUNK + lanes_in_pieces(), mask[:, None, None])
+        values = load_logits(logits, chunks[:, None, None] * CHUNK + lanes_in_pieces(), mask[:, None, None])
+        loaded = Loaded(logits, values, logits.end)
     return loaded
 
 
 @triton.jit
-def load_listed(logits: Columns, chunks: tl.tensor) -> tl.tensor:
-    """`load_chunks` for any chunks that hold some of the columns. A chunk of -1 gives rubbish."""
+def load_listed(logits: Columns, chunks: tl.tensor, end_chunk: tl.tensor = None) -> Loaded:
+    """Load chunks that hold some of the columns, and lie before `end_chunk`. One of -1 gives rubbish."""
     first_chunk = logits.first.to(tl.int32) // CHUNK
-    are_inner = is_inner(logits, first_chunk, tl.maximum(tl.cdiv(logits.end, CHUNK), first_chunk + 1))
+    if end_chunk is None:
+        end_chunk = tl.cdiv(logits.end, CHUNK)
+    are_inner = is_inner(logits, first_chunk, tl.maximum(end_chunk, first_chunk + 1))
     return load_chunks(logits, tl.maximum(chunks, first_chunk), chunks >= 0, are_inner, "")
 
 
 @triton.jit
-def widen(loaded: tl.tensor) -> tl.tensor:
+def widen(loaded: Loaded) -> tl.tensor:
     """float32 `[chunks, PIECES, PIECE]`. A bfloat16 is the high half of its float32."""
-    if loaded.dtype == tl.int32:
-        values = as_float(
-            tl.reshape(tl.join(loaded << 16, loaded & -0x10000), (loaded.shape[0], PIECES, PIECE))
-        )
+    words = _in_place(loaded) if len(loaded.beyond.shape) == 2 else loaded.words
+    if words.dtype == tl.int32:
+        values = as_float(tl.reshape(tl.join(words << 16, words & -0x10000), (words.shape[0], PIECES, PIECE)))
     else:
-        values = loaded.to(tl.float32)
+        values = words.to(tl.float32)
     return values
 
 

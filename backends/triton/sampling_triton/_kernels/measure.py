@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from .adjust import MARKED_PER_ROUND, Marks, adjust_next_marked, find_marks, marked_lanes
-from .chunks import load_listed, only_lanes, widen
+from .chunks import Loaded, end_of_inner, load_listed, only_lanes, widen
 from .keys import key_token, key_value, least_logit_reaching, make_key
 from .layout import ADJUSTMENTS, CHUNK
 from .numerics import INF, LOG2_E, count_bits, lowest_bit
@@ -30,8 +30,8 @@ class Round(NamedTuple):
     """A chunk for each thread."""
 
     chunks: tl.tensor  # -1 for none
-    loaded: tl.tensor
-    marks: Marks
+    loaded: Loaded
+    marks: Marks  # rubbish for a row without ADJUSTMENTS
 
 
 class Walk(NamedTuple):
@@ -43,23 +43,38 @@ class Walk(NamedTuple):
     next_round: Round  # that of the lowest bits, whose logits are on their way
     rounds: tl.tensor
     rounds_before_floor: tl.tensor  # how many come before the one that has the chunk of the floor's token
+    inner_rounds: tl.tensor  # how many are sure to have inner chunks alone, which load faster
 
 
 @triton.jit
-def _load_round(row: Row, start: tl.tensor, wanted: tl.tensor) -> Round:
+def _load_round(row: Row, start: tl.tensor, wanted: tl.tensor, are_inner: tl.tensor) -> Round:
     chunks = tl.where(wanted != 0, start + tl.arange(0, THREADS) + lowest_bit(wanted) * THREADS, -1)
-    return Round(chunks, load_listed(row.logits, chunks), find_marks(row, chunks, wanted != 0))
+    end_chunk = tl.where(are_inner, end_of_inner(row.logits), tl.cdiv(row.logits.end, CHUNK))
+    loaded, marks = load_listed(row.logits, chunks, end_chunk), Marks(chunks, chunks, chunks)
+    if (row.flags & ADJUSTMENTS) != 0:
+        marks = find_marks(row, chunks, wanted != 0)
+    return Round(chunks, loaded, marks)
 
 
 @triton.jit
 def start_walk(ranking: Ranking, start: tl.tensor, floor: tl.tensor) -> Walk:
     bests, size = read_next_bests(ranking, start)
     wanted = as_bits(may_reach(bests, start, floor))
-    first_round, place = _load_round(ranking.row, start, wanted), (key_token(floor) >> 5) - start
+    inner_rounds = tl.zeros((), tl.int32)
+    if ranking.row.logits.shift.dtype != tl.int1:
+        own_inner = tl.cdiv(
+            tl.maximum(end_of_inner(ranking.row.logits) - start - tl.arange(0, THREADS), 0), THREADS
+        )
+        has_outer = (wanted >> tl.minimum(own_inner, 31)) != 0
+        inner_rounds = tl.min(tl.where(has_outer, count_bits(wanted) - 1, size))
+    first_round, place = (
+        _load_round(ranking.row, start, wanted, inner_rounds > 0),
+        (key_token(floor) >> 5) - start,
+    )
     is_owner = (tl.arange(0, THREADS) == (place & (THREADS - 1))) & (place >= 0) & (place < size)
     before_floor = tl.where(is_owner, count_bits(wanted & ~(-1 << (place // THREADS & 31))), -1)
     rounds, rounds_before_floor = tl.split(tl.max(tl.join(count_bits(wanted), before_floor), 0))
-    return Walk(start, start + size, wanted, first_round, rounds, rounds_before_floor)
+    return Walk(start, start + size, wanted, first_round, rounds, rounds_before_floor, inner_rounds)
 
 
 @triton.jit
@@ -80,7 +95,7 @@ def take_round(
 ) -> tuple[Walk, tl.tensor]:
     """Returns the rest of the walk, and each thread's sum. The next logits travel while these are summed."""
     own, wanted = walk.next_round, walk.wanted & (walk.wanted - 1)
-    following = _load_round(ranking.row, walk.start, wanted)
+    following = _load_round(ranking.row, walk.start, wanted, walk.inner_rounds > 1)
     sums, values = tl.zeros((THREADS,), tl.int64), widen(own.loaded)
     if (ranking.row.flags & ADJUSTMENTS) != 0:
         sums = _measure_marked(ranking, own, floor, AMOUNT)
@@ -98,7 +113,15 @@ def take_round(
     else:
         log_weights = tl.where(reaches, log_weight(values, ranking.best, ranking.scale), -INF)
         plain = per_chunk(fixed_weight(log_weights), tl.sum)
-    rest = Walk(walk.start, walk.end, wanted, following, walk.rounds - 1, walk.rounds_before_floor - 1)
+    rest = Walk(
+        walk.start,
+        walk.end,
+        wanted,
+        following,
+        walk.rounds - 1,
+        walk.rounds_before_floor - 1,
+        walk.inner_rounds - 1,
+    )
     return rest, sums + tl.where(own.chunks >= 0, plain, 0)
 
 

@@ -19,6 +19,8 @@ WHOLE = tl.constexpr(2**29)
 # Rough sums, a row's total and the rounding of shares are together off by less than this part of the whole.
 DOUBT_BITS = tl.constexpr(15)
 DOUBT = tl.constexpr(WHOLE.value >> DOUBT_BITS.value)
+# Adding up the threads' shares stops them all, so it is not done after every round.
+ROUNDS_PER_TEST = tl.constexpr(2)
 
 
 @triton.jit
@@ -36,6 +38,11 @@ def floor_under_nucleus(ranking: Ranking, weight_limit: tl.tensor) -> tl.tensor:
         order = tl.max(to_order(tl.where(reached > limit.to(tl.int32), groups, -INF)))
         floor = tl.maximum(order.to(tl.int64) << 32, floor)
     return floor
+
+
+@triton.jit
+def _weight_of(ranking: Ranking, key: tl.tensor) -> tl.tensor:
+    return fixed_weight(log_weight(key_value(key), ranking.best, ranking.scale))
 
 
 @triton.jit
@@ -71,6 +78,7 @@ def _share_before(ranking: Ranking, key: tl.tensor, unit: tl.tensor, limit: tl.t
     if is_weighed:
         unread = _shares_of_own_chunks(ranking, key, unit)
     least, most = tl.zeros_like(limit), tl.sum(unread.to(tl.int32))
+    most -= (_weight_of(ranking, key).to(tl.float32) * unit).to(tl.int32)
     while (start < row.chunk_count) & (least <= limit + DOUBT) & (most >= limit - DOUBT):
         walk = start_walk(ranking, start, key + 1)
         while (walk.rounds > 0) & (least <= limit + DOUBT) & (most >= limit - DOUBT):
@@ -81,7 +89,8 @@ def _share_before(ranking: Ranking, key: tl.tensor, unit: tl.tensor, limit: tl.t
             walk, sums = take_round(ranking, walk, key + 1, ROUGH_WEIGHT)
             read += sums.to(tl.float32) * unit
             unread -= _shares_of_chunks(ranking, bests, weights, unit)
-            least, most = tl.split(tl.sum(tl.join(read, read + unread).to(tl.int32), 0))
+            if walk.rounds % ROUNDS_PER_TEST == 0:
+                least, most = tl.split(tl.sum(tl.join(read, read + unread).to(tl.int32), 0))
         start = walk.end
     return tl.where(most < limit - DOUBT, most, least)
 
@@ -91,8 +100,7 @@ def is_surely_in_nucleus(
     ranking: Ranking, key: tl.tensor, total: tl.tensor, weight_limit: tl.tensor
 ) -> tl.tensor:
     """A heavy token leaves too little of `total`, the weight that top-p sums, to reach the limit."""
-    own = fixed_weight(log_weight(key_value(key), ranking.best, ranking.scale))
-    return total - own < weight_limit - (total >> DOUBT_BITS)
+    return total - _weight_of(ranking, key) < weight_limit - (total >> DOUBT_BITS)
 
 
 @triton.jit(noinline=True)

@@ -13,6 +13,7 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 FLOAT_MAX = tl.constexpr(3.4028234663852886e38)
 INT32_MIN = tl.constexpr(-(2**31))
 INT32_MAX = tl.constexpr(2**31 - 1)
+THROUGH_L1 = tl.constexpr("")  # the cache modifier of an ordinary load
 
 # A loop's condition, with which the compiler can be told to move nothing out of the loop. What it moves out
 # of a large loop stays in registers, or is spilled. The interpreter does not know this class.
@@ -37,6 +38,26 @@ def prefetch(pointers: tl.tensor) -> None:
         tl.inline_asm_elementwise(
             "prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [pointers], tl.int32, False, 1
         )
+
+
+@triton.jit
+def load_words(
+    pointers: tl.tensor, mask: tl.tensor, OTHER: tl.constexpr, CACHE: tl.constexpr = THROUGH_L1
+) -> tl.tensor:
+    """`tl.load` of a word for each chunk, which compiles sooner.
+
+    For each `tl.load`, the search for a layout takes time with the square of the calling function's length.
+    """
+    if not INTERPRETED and is_cuda():
+        CODE: tl.constexpr = (
+            "{ .reg .pred p; setp.ne.b32 p, $2, 0; mov.b32 $0, $3; @p ld.global" + CACHE + ".b32 $0, [$1]; }"
+        )
+        words = tl.inline_asm_elementwise(
+            CODE, "=r,l,r,r", [pointers, mask.to(tl.int32), tl.full((), OTHER, tl.int32)], tl.int32, False, 1
+        )
+    else:
+        words = tl.load(pointers, mask=mask, other=OTHER, cache_modifier=CACHE)
+    return words
 
 
 @triton.jit

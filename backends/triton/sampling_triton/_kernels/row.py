@@ -27,7 +27,7 @@ from .layout import (
     UNFILTERED,
     UPPER_BOUNDS,
 )
-from .numerics import INF, INTERPRETED, prefetch
+from .numerics import INF, INTERPRETED, load_words, prefetch
 
 
 class Strided(NamedTuple):
@@ -287,4 +287,4 @@ def load_logits(logits: Columns, tokens: tl.tensor, mask: tl.tensor) -> tl.tenso
 def load_bitmask(bitmask: Strided, chunks: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """Each chunk's word. Chunks past the bitmask's end are banned (2.6)."""
     pointers = bitmask.start + chunks.to(tl.int64) * bitmask.stride
-    return tl.load(pointers, mask=mask & (chunks < bitmask.length), other=0)
+    return load_words(pointers, mask & (chunks < bitmask.length), 0)

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from .layout import HAS_BIAS, LOSS_STARTS, REPEATED, SPAN
-from .numerics import count_bits
+from .numerics import count_bits, load_words
 from .row import Row, past_counts, scratch_array, slot_array
 
 
@@ -44,10 +44,8 @@ def find_values(
     CACHE: tl.constexpr,
 ) -> tl.tensor:
     """Pointers to these tokens' values. Each bit before a token's own in its span puts it one further on."""
-    places = tl.load(table.starts + chunks // SPAN, mask=mask, other=0, cache_modifier=CACHE)
+    places = load_words(table.starts + chunks // SPAN, mask, 0, CACHE)
     for back in range(1, SPAN):
         in_span = mask & ((chunks & (SPAN - 1)) >= back)
-        places += count_bits(
-            tl.load(table.bitset + chunks - back, mask=in_span, other=0, cache_modifier=CACHE)
-        )
+        places += count_bits(load_words(table.bitset + chunks - back, in_span, 0, CACHE))
     return table.contents + (places + count_bits(words & ~(-1 << lanes)))
