@@ -139,7 +139,7 @@ def make_every_call(launcher, logits, tokens, bitmask=None):
 
 def first_calls(nvidia_arch):
     launcher = make_launcher(make_config(min_tokens_yields=True), nvidia_arch)
-    launcher.write_plan(make_sent_plan(make_config()))
+    launcher.compile_admission()
     make_every_call(launcher, torch.empty(1, VOCAB_SIZE), torch.empty(1, 1, dtype=torch.int64))
 
 

@@ -197,3 +197,17 @@ def test_the_engine_calls_wait_for_nothing_and_replay_with_what_their_tensors_th
         assert (scores.ranks.tolist(), scores.top_ids.tolist()) == ([3, 1, 2, 2], [[0, 1]] * 4)
         assert verified.tokens.tolist() == [[0, 1, 0], [2, -1, -1]]
         assert verified.reached.tolist() == [[0, 1, 2], [3, -1, -1]]
+
+
+def test_nothing_compiles_after_the_warm_up(monkeypatch):
+    from sampling_triton import _compile
+
+    logits = torch.randn(200, 4096, device="cuda")
+    with Sampler("triton", vocab_size=4096, max_requests=200) as sampler:
+        sampler.warm_up(lambda: sampler.step(logits[:1]))
+        # Every binary is now at hand, so no launch has a signature to work out or a compiler to wait for.
+        monkeypatch.delattr(_compile, "signature_of")
+        monkeypatch.delattr(_compile.Kernel, "wait_for_compiler")
+        for rows in (200, 1):
+            sampler.prepare_step([Request(row, EVERYTHING) for row in range(rows)])
+            assert sampler.step(logits[:rows]).status.tolist() == [Status.OK] * rows

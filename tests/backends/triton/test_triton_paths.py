@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from sampling_conformance import ShadowedSampler
-from sampling_core import Request, Sampler, SamplingParams
+from sampling_core import Request, Sampler, SamplingParams, Status
 from sampling_core._configure import configure
 from sampling_triton._kernels.layout import MAX_FEW_MATCHES
 from sampling_triton._state import Geometry
@@ -58,8 +58,8 @@ def test_every_filter_is_exact(row, logprobs_mode):
     check_step(ROWS[row]().expand(len(DRAWS), -1), requests, logprobs_mode=logprobs_mode)
 
 
-@pytest.mark.parametrize("marked", [1, 4, 5, 32])
-def test_picked_and_crowded_chunks_give_what_the_three_calls_give(marked):
+@pytest.mark.parametrize("marked", [1, 2, 3, 32])
+def test_chunks_with_any_number_of_marked_tokens_give_what_the_three_calls_give(marked):
     tokens = [4127 - lane for lane in range(marked)]
     params = SamplingParams(
         top_p=0.9, repetition_penalty=1.3, logit_bias=dict.fromkeys(tokens[::2], 7.5), logprobs=3, seed=1
@@ -128,6 +128,62 @@ def test_a_row_of_several_segments():
     draws = [{"top_k": 3, "logprobs": 2}, {"top_p": 0.9}]
     requests = [Request(i, SamplingParams(**draw, seed=i)) for i, draw in enumerate(draws)]
     assert check_step(logits.expand(2, -1), requests).tokens.tolist() == [139_999, 139_999]
+
+
+def test_the_race_scores_contenders_that_have_the_same_place_in_their_segments():
+    contenders = torch.tensor([70, 131_072 + 70, 262_144 + 70])
+    logits = torch.full((270_000,), -math.inf).index_fill(0, contenders, 0.0)
+    requests = [Request(i, SamplingParams(seed=i)) for i in (0, 1, 2, 3)]
+    assert len(check_step(logits.expand(4, -1), requests).tokens.unique()) > 1
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize("vocab_size", [3, 37, 4095, 4099])
+def test_rows_that_start_anywhere_in_a_vector_take_nothing_from_their_neighbours(dtype, vocab_size):
+    # The odd stride gives each row another shift. Its likely tokens are at both ends, next to the NaNs.
+    rows = torch.full((8, vocab_size + 2), math.nan, dtype=dtype)
+    rows[:, 1:-1] = noise(8 * vocab_size).view(8, -1)
+    rows[:, [1, 2, -3, -2]] += 7
+    draws = [{"top_p": 0.9, "presence_penalty": 1}, {"top_k": 2}, {"temperature": 3}]
+    requests = [
+        Request(i, SamplingParams(**draws[i % 3], seed=i, logprobs=i % 2 * 3), output=[vocab_size - 1])
+        for i in range(8)
+    ]
+    with Sampler("triton", vocab_size=vocab_size, max_requests=8) as sampler:
+        sampler.prepare_step(requests)
+        result = sampler.step(sampler.from_torch(rows)[:, 1:-1]).cpu()
+    expected = check_step(rows[:, 1:-1].contiguous(), requests)
+    assert result.status.tolist() == [Status.OK] * 8
+    for field in ("tokens", "logprobs", "ranks", "top_ids", "top_logprobs"):
+        assert torch.equal(getattr(result, field), getattr(expected, field)), field
+
+
+@pytest.mark.parametrize("penalty", [0, 1.5])
+def test_winners_from_a_long_tail_are_judged_while_it_is_only_partly_read(penalty):
+    # As in real text, the weight falls with the id, and the history crowds the first chunks.
+    logits = noise(40_000) - 1.1 * torch.arange(1, 40_001).log()
+    history = (40_000 ** torch.rand(600, generator=torch.Generator().manual_seed(2))).long().tolist()
+    requests = [
+        Request(i, SamplingParams(top_p=0.5 + i / 25, presence_penalty=penalty, seed=i), output=history)
+        for i in range(12)
+    ]
+    check_step(logits.expand(12, -1), requests)
+
+
+@pytest.mark.parametrize(("in_each_chunk", "penalised"), [(4, 0), (1, 28)])
+def test_a_floor_with_too_many_or_too_few_candidates_is_moved(in_each_chunk, penalised):
+    likely = (torch.arange(128)[:, None] * 32 + torch.arange(in_each_chunk)).flatten()
+    logits = noise().index_put((likely,), 9 - likely / 4096)
+    params = SamplingParams(top_k=50, presence_penalty=5, seed=1)
+    check_step(logits[None], [Request(0, params, output=likely[:penalised].tolist())])
+
+
+def test_a_penalised_token_wins_its_tie_in_a_row_that_was_scanned_again():
+    logits = torch.full((1, 64), -math.inf).index_put(
+        (torch.tensor(0), torch.tensor([1, 2])), torch.tensor([3.0, 2])
+    )
+    params = SamplingParams(temperature=0, presence_penalty=1, min_tokens=5, stop_token_ids=[1, 2])
+    assert check_step(logits, [Request(0, params, output=[1])], min_tokens_yields=True).tokens.item() == 1
 
 
 def test_appending_more_than_the_ring_holds_keeps_the_newest_tokens():

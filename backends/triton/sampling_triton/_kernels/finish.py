@@ -1,6 +1,9 @@
 """A step's second launch, which draws each row's token, reports its logprobs, and appends it.
 
 Each program branches on its own row's flags, so one recorded launch serves every mix of parameters.
+
+The usual ways are inlined, and take just under 64 KB of code. On Hopper, code past that point runs at about
+half the speed the first time through, and so does every function that is not inlined.
 """
 
 import triton

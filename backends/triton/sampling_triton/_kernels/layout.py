@@ -155,9 +155,8 @@ CHUNK_BEST = tl.constexpr(0)
 RAW_CHUNK_BEST = tl.constexpr(1)
 CHUNK_SCORE_BOUND = tl.constexpr(2)  # It takes the chunk's best logit to have a log-weight of 0.
 CHUNK_LIST = tl.constexpr(3)  # the chunks that `finish` is about to read again
-CHUNK_WEIGHT = (
-    CHUNK_LIST  # from `weights_of_chunks`. A row with SCAN_WEIGHTS lists nothing until it has drawn.
-)
+# Each is relative to its chunk's best logit. Only top-p reads them, before any list is made.
+CHUNK_WEIGHT = CHUNK_LIST
 OWN_ALLOWED = tl.constexpr(4)  # a copy of ALLOWED, as pending tokens or 2.9 change it for one position
 REPEATED = tl.constexpr(5)  # a bitset of the tokens that 2.7 or 2.8 lowers at this position
 # Where each span's losses start. The losses follow, and then the matches if they may be many: see repeats.py.

@@ -46,38 +46,46 @@ def _weight_of(ranking: Ranking, key: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _shares_of_chunks(ranking: Ranking, bests: tl.tensor, weights: tl.tensor, unit: tl.tensor) -> tl.tensor:
-    """From their best logits and their words of CHUNK_WEIGHT. They are still floats."""
-    scales = tl.exp2(half_gap(bests, ranking.best) * (ranking.scale * LOG2_E))
-    return scales * weights.to(tl.float32) * (unit * (WEIGHT_ONE / CHUNK_WEIGHT_ONE))
+def _shares_in_chunks(
+    ranking: Ranking, key: tl.tensor, bests: tl.tensor, weights: tl.tensor, unit: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """The least and the most that may rank before this token in each chunk, from its summaries. As floats."""
+    of_best = tl.exp2(half_gap(bests, ranking.best) * (ranking.scale * LOG2_E)) * (unit * WEIGHT_ONE)
+    of_all = of_best * (weights.to(tl.float32) * (1 / CHUNK_WEIGHT_ONE))
+    return tl.where(bests > key_value(key), of_best, 0.0), tl.where(bests >= key_value(key), of_all, 0.0)
 
 
 @triton.jit
-def _shares_of_own_chunks(ranking: Ranking, key: tl.tensor, unit: tl.tensor) -> tl.tensor:
-    """For each thread, the share of its chunks that may hold a token before this one."""
-    row, shares, start = ranking.row, tl.zeros((THREADS,), tl.float32), 0
+def _shares_in_own_chunks(ranking: Ranking, key: tl.tensor, unit: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The same for all of each thread's chunks together."""
+    row, start = ranking.row, 0
+    least, most = tl.zeros((THREADS,), tl.float32), tl.zeros((THREADS,), tl.float32)
     while start < row.chunk_count:
         bests = read_bests(row, ranking.chunk_bests, start)
         weights = read_segment(row, scratch_array(row, CHUNK_WEIGHT), start, 0)
-        shares += tl.sum(
-            tl.where(bests >= key_value(key), _shares_of_chunks(ranking, bests, weights, unit), 0.0), 1
-        )
-        start += SEGMENT
-    return shares
+        lower, upper = _shares_in_chunks(ranking, key, bests, weights, unit)
+        least, most, start = least + tl.sum(lower, 1), most + tl.sum(upper, 1), start + SEGMENT
+    return least, most
+
+
+@triton.jit
+def _add_up(least: tl.tensor, most: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    return tl.split(tl.sum(tl.join(least, most).to(tl.int32), 0))
 
 
 @triton.jit
 def _share_before(ranking: Ranking, key: tl.tensor, unit: tl.tensor, limit: tl.tensor) -> tl.tensor:
     """Roughly the share that ranks before this token, or a bound that lies clearly on its side of `limit`.
 
-    The chunks that are still unread can add no more than all they weigh. That usually decides before any is
-    read, and otherwise soon, since most of a model's weight lies at the low ids, where the walk starts.
+    The summaries bound what each chunk adds, which usually decides. Otherwise the bounds give way to the
+    chunks' own sums until it is clear. That is soon, since the walk starts at the low ids, which weigh most.
     """
-    row, read, start = ranking.row, tl.zeros((THREADS,), tl.float32), tl.zeros_like(limit)
-    is_weighed, unread = (row.flags & SCAN_WEIGHTS) != 0, tl.full((THREADS,), WHOLE // THREADS, tl.float32)
+    row, start = ranking.row, tl.zeros_like(limit)
+    is_weighed = (row.flags & SCAN_WEIGHTS) != 0
+    own_least, own_most = tl.zeros((THREADS,), tl.float32), tl.full((THREADS,), WHOLE // THREADS, tl.float32)
     if is_weighed:
-        unread = _shares_of_own_chunks(ranking, key, unit)
-    least, most = tl.zeros_like(limit), tl.sum(unread.to(tl.int32))
+        own_least, own_most = _shares_in_own_chunks(ranking, key, unit)
+    least, most = _add_up(own_least, own_most)
     most -= (_weight_of(ranking, key).to(tl.float32) * unit).to(tl.int32)
     while (start < row.chunk_count) & (least <= limit + DOUBT) & (most >= limit - DOUBT):
         walk = start_walk(ranking, start, key + 1)
@@ -87,10 +95,11 @@ def _share_before(ranking: Ranking, key: tl.tensor, unit: tl.tensor, limit: tl.t
             bests = as_float(tl.load(ranking.chunk_bests + chunks, mask=is_known, other=MINUS_INF_BITS))
             weights = tl.load(scratch_array(row, CHUNK_WEIGHT) + chunks, mask=is_known, other=0)
             walk, sums = take_round(ranking, walk, key + 1, ROUGH_WEIGHT)
-            read += sums.to(tl.float32) * unit
-            unread -= _shares_of_chunks(ranking, bests, weights, unit)
+            lower, upper = _shares_in_chunks(ranking, key, bests, weights, unit)
+            share = sums.to(tl.float32) * unit
+            own_least, own_most = own_least + (share - lower), own_most + (share - upper)
             if walk.rounds % ROUNDS_PER_TEST == 0:
-                least, most = tl.split(tl.sum(tl.join(read, read + unread).to(tl.int32), 0))
+                least, most = _add_up(own_least, own_most)
         start = walk.end
     return tl.where(most < limit - DOUBT, most, least)
 

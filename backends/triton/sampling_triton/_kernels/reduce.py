@@ -43,7 +43,8 @@ def clean_block(values: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.
     A maximum that keeps NaNs finds them for free, and only a block that has some pays for the cleaning.
     """
     if INTERPRETED:  # There a reduction of our own would go element by element.
-        bests = tl.where(per_chunk(values != values, tl.max) != 0, float("nan"), per_chunk(values, tl.max))
+        bests = per_chunk(without_nans(values), tl.max)
+        bests = tl.where(per_chunk(values != values, tl.max) != 0, float("nan"), bests)
     else:
         bests = tl.reduce(tl.reduce(values, 2, _higher_or_nan), 1, _higher_or_nan)
     best_order = tl.max(tl.where(bests != bests, INT32_MAX, to_order(bests)))

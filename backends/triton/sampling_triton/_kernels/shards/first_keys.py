@@ -6,7 +6,6 @@ import triton
 import triton.language as tl
 
 from ..cutoff import count_keys_above, find_cutoff
-from ..draw import rank_to_gather
 from ..floors import MAX_RANK_BY_GROUPS, floor_by_chunks, floor_by_groups, group_bests
 from ..gather import candidates, gather_few, gather_range, read_candidates
 from ..keys import HIGHEST_KEY, LOWEST_KEY, NO_KEY
@@ -15,6 +14,7 @@ from ..logprobs import PAGE
 from ..numerics import INF, count
 from ..row import Row
 from ..summaries import Ranking
+from ..top_k import rank_to_gather
 from .messages import Received, read, read_counted
 
 

@@ -7,7 +7,6 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from ..adjust import read_keys
 from ..arguments import Bitmask, Logits, Messages, Pending, Rows, Scratch, Slots, Trees
 from ..batch import slot_of
-from ..draw import take_best
 from ..filters import Filters, apply_min_p, load_filters
 from ..keys import LOWEST_KEY, key_token, make_key, to_order
 from ..layout import BLOCK_BEST, LOGPROBS, RAW_BLOCK_BEST, SCALE, SCAN_RAW, SCAN_WEIGHTS
@@ -19,6 +18,7 @@ from ..rescan import rank_row
 from ..row import Row, holds
 from ..summaries import Ranking
 from ..thinking import forced_token
+from ..top_k import take_best
 from ..turn import find_program
 from .edges import offer_bests
 from .first_keys import write_first_keys
