@@ -93,7 +93,7 @@ class Series:
     def request(self) -> Request:
         recording, features = load(self.path), self.mode.split(" + ")
         generator = random.Random(f"parameters for {self.mode} {self.row}")
-        # What the model drew before this row, in all the texts that it was writing at the time.
+        # Tokens that followed other rows, so that the penalties and biases meet likely ones.
         earlier = range(self.row - PROMPT_LENGTH - OUTPUT_LENGTH, self.row)
         history = [recording.tokens[index % len(recording.tokens)] for index in earlier]
         fields: dict[str, Any] = {
