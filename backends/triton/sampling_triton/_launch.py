@@ -15,7 +15,7 @@ from ._draw import Draw, arguments_of
 from ._groups import Groups, group_logits, variant_of
 from ._kernels import layout
 from ._kernels.append import append
-from ._kernels.arguments import Upload
+from ._kernels.arguments import Outputs, Upload
 from ._kernels.finish import finish
 from ._kernels.follow import follow
 from ._kernels.keep import keep
@@ -155,9 +155,7 @@ class Launcher:
         finisher = self._form_for(self._finish, programs)
         with self._on_device as stream:
             if finisher.needs_compiling(variant):
-                to_finish = outputs_of(new_result(), draw.commit), *to_scan, *self._finish_constants
-                launches = [(finisher, to_finish), (self._scan, to_scan)]
-                self._compile_ahead(variant, [*launches, *((each, to_finish) for each in self._finish)])
+                self._compile_draw(variant, finisher, to_scan, outputs_of(new_result(), draw.commit))
             with phase("scan"):
                 self._scan.launch(variant, (programs, self._blocks, 1), stream, to_scan)
             result = new_result()
@@ -168,6 +166,13 @@ class Launcher:
                 to_write = group_logits(draw.probs_out), *common
                 self._write_probs.launch(variant, (programs, self._row_shares, 1), stream, to_write)
         return result
+
+    def _compile_draw(
+        self, variant: Hashable, finisher: Kernel, to_scan: Arguments, outputs: Outputs
+    ) -> None:
+        to_finish = outputs, *to_scan, *self._finish_constants
+        needed = [(finisher, to_finish), (self._scan, to_scan)]
+        self._compile_ahead(variant, [*needed, *((each, to_finish) for each in self._finish)])
 
     def _compile_ahead(self, variant: Hashable, launches: list[tuple[Kernel, Arguments]]) -> None:
         """Compile a call's kernels side by side, and behind them those that other rows or requests need."""

@@ -186,6 +186,12 @@ def test_a_penalised_token_wins_its_tie_in_a_row_that_was_scanned_again():
     assert check_step(logits, [Request(0, params, output=[1])], min_tokens_yields=True).tokens.item() == 1
 
 
+def test_a_top_k_of_1_keeps_one_of_many_ties_behind_a_penalised_token():
+    request = Request(0, SamplingParams(top_k=1, presence_penalty=1, logprobs=1), output=[0])
+    result = check_step(torch.zeros(1, 512), [request], logprobs_mode="processed")
+    assert (result.tokens.item(), result.logprobs.item()) == (1, 0.0)
+
+
 def test_appending_more_than_the_ring_holds_keeps_the_newest_tokens():
     with ShadowedSampler("triton", vocab_size=8) as shadow:
         shadow.prepare_step([Request("a", SamplingParams(temperature=0, bad_words=[[3, 4, 0]]))])

@@ -57,9 +57,9 @@ def chunks_of_block(logits: Columns) -> tl.tensor:
 @triton.jit
 def load_block(logits: Columns, mask: tl.tensor) -> Loaded:
     """This program's logits. They leave the L2 cache first, so that the summaries stay there."""
-    first_chunk, masks = scanned_block(logits) * BLOCK_CHUNKS, tl.full((BLOCK_CHUNKS,), 1, tl.int1) & mask
+    first_chunk = scanned_block(logits) * BLOCK_CHUNKS
     are_inner = is_inner(logits, first_chunk, first_chunk + BLOCK_CHUNKS) & mask
-    return load_chunks(logits, chunks_of_block(logits), masks, are_inner, "evict_first")
+    return load_chunks(logits, chunks_of_block(logits), mask, are_inner, "evict_first")
 
 
 @triton.jit

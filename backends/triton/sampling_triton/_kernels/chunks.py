@@ -36,7 +36,7 @@ def is_inner(logits: Columns, first_chunk: tl.tensor, end_chunk: tl.tensor) -> t
 def load_chunks(
     logits: Columns,
     chunks: tl.tensor,
-    mask: tl.tensor,  # Where it is off, the logits are -inf.
+    mask: tl.tensor,  # a scalar. If it is off, nothing is read, and the logits are -inf.
     are_inner: tl.tensor,  # If `is_inner` holds for them, this may be set, and the mask is then ignored.
     POLICY: tl.constexpr,  # of eviction from the L2 cache
 ) -> Loaded:
@@ -47,7 +47,7 @@ def load_chunks(
         if are_inner:
             words = load_vectors(logits.start, firsts, steps, None, POLICY)
         else:
-            is_held = mask[:, None, None] & (firsts + steps < logits.end // PIECE)
+            is_held = (firsts + steps < logits.end // PIECE) & mask
             if logits.first.dtype != tl.int1:
                 is_held &= firsts + steps >= logits.first // PIECE
             words = load_vectors(logits.start, firsts, steps, is_held, POLICY)
@@ -56,7 +56,7 @@ def load_chunks(
         words, beyond = load_shifted(logits, chunks, mask, are_inner, POLICY)
         loaded = Loaded(logits, words, beyond)
     else:
-        values = load_logits(logits, chunks[:, None, None] * CHUNK + lanes_in_pieces(), mask[:, None, None])
+        values = load_logits(logits, chunks[:, None, None] * CHUNK + lanes_in_pieces(), mask)
         loaded = Loaded(logits, values, logits.end)
     return loaded
 
@@ -68,7 +68,7 @@ def load_listed(logits: Columns, chunks: tl.tensor, end_chunk: tl.tensor = None)
     if end_chunk is None:
         end_chunk = tl.cdiv(logits.end, CHUNK)
     are_inner = is_inner(logits, first_chunk, tl.maximum(end_chunk, first_chunk + 1))
-    return load_chunks(logits, tl.maximum(chunks, first_chunk), chunks >= 0, are_inner, "")
+    return load_chunks(logits, tl.maximum(chunks, first_chunk), True, are_inner, "")
 
 
 @triton.jit

@@ -65,7 +65,7 @@ def _draw_among_few(ranking: Ranking, filters: Filters, stream: tl.tensor) -> Dr
         length, keys = gather_few(ranking, floor)
         if k == 1:
             first = highest_key(keys)
-            drawn = Drawn(tl.where(first > NO_KEY, key_token(first), -1), first, drawn.weight_limit)
+            drawn = Drawn(tl.where(first > NO_KEY, key_token(first), -1), floor, drawn.weight_limit)
         elif length <= FEW:
             # If top-k cuts none of the candidates, no pair needs comparing.
             in_top_k = count_logits_above(row, tl.where(k < length, length, 0), keys) < k
@@ -96,15 +96,15 @@ def _draw_among_many(ranking: Ranking, filters: Filters, stream: tl.tensor) -> D
 
 @triton.jit
 def draw_in_top_k(ranking: Ranking, filters: Filters, stream: tl.tensor, takes_best: tl.tensor) -> Drawn:
-    drawn, keeps_all = _nothing_drawn(), takes_best & (filters.top_k != 1)
+    drawn, top_k = _nothing_drawn(), filters.top_k
     if takes_best:
-        token = take_best(ranking)
-        drawn = Drawn(token, make_key(ranking.best, token), drawn.weight_limit)
+        drawn = Drawn(take_best(ranking), drawn.floor, drawn.weight_limit)
         # Should that have failed, a top-k of 1 finds the same token.
         filters = Filters(tl.zeros_like(filters.top_k) + 1, filters.top_p_cut, filters.log_min_p)
     if drawn.token < 0:
         drawn = _draw_among_few(ranking, filters, stream)
         if drawn.token < 0:
             drawn = _draw_among_many(ranking, filters, stream)
-    # A greedy temperature cuts nothing from processed logprobs (6.2).
-    return Drawn(drawn.token, tl.where(keeps_all, LOWEST_KEY, drawn.floor), drawn.weight_limit)
+    # A top-k of 1 keeps just the first token, but a greedy temperature cuts nothing from the logprobs (6.2).
+    floor_of_best = tl.where(top_k == 1, make_key(ranking.best, drawn.token), LOWEST_KEY)
+    return Drawn(drawn.token, tl.where(takes_best, floor_of_best, drawn.floor), drawn.weight_limit)

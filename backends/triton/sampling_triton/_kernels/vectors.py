@@ -39,17 +39,17 @@ def load_vectors(
 
 
 @triton.jit
-def _load_last_vector(logits: Columns, first_token: tl.tensor) -> tl.tensor:
+def _load_last_vector(logits: Columns, first_token: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """The vector in which the row ends is loaded logit by logit, so that nothing past the row is read."""
     BLANK: tl.constexpr = _blank(logits.start.dtype.element_ty)
     if logits.start.dtype.element_ty == tl.float32:
         start, tokens = logits.start.to(tl.pointer_type(tl.int32)), first_token + tl.arange(0, VECTOR_WORDS)
-        words = tl.load(start + tokens, mask=tokens < logits.end, other=BLANK)
+        words = tl.load(start + tokens, mask=(tokens < logits.end) & mask, other=BLANK)
     else:
         start = logits.start.to(tl.pointer_type(tl.int16))
         tokens = first_token + 2 * tl.arange(0, VECTOR_WORDS)
-        low = tl.load(start + tokens, mask=tokens < logits.end, other=BLANK >> 16)
-        high = tl.load(start + tokens + 1, mask=tokens + 1 < logits.end, other=BLANK >> 16)
+        low = tl.load(start + tokens, mask=(tokens < logits.end) & mask, other=BLANK >> 16)
+        high = tl.load(start + tokens + 1, mask=(tokens + 1 < logits.end) & mask, other=BLANK >> 16)
         words = (low.to(tl.int32) & 0xFFFF) | (high.to(tl.int32) << 16)
     return words
 
@@ -97,11 +97,11 @@ def load_shifted(
         beyond = load_vectors(start, next_ones, 0, None, POLICY)
     else:
         last = (logits.end + logits.shift) // VECTOR
-        words = load_vectors(start, firsts, steps, mask[:, None, None] & (firsts + steps < last), POLICY)
-        beyond = load_vectors(start, next_ones, 0, mask[:, None] & (next_ones < last), POLICY)
-        last_words = _load_last_vector(logits, last * VECTOR - logits.shift)
-        words = tl.where(mask[:, None, None] & (firsts + steps == last), last_words, words)
-        beyond = tl.where(mask[:, None] & (next_ones == last), last_words, beyond)
+        words = load_vectors(start, firsts, steps, (firsts + steps < last) & mask, POLICY)
+        beyond = load_vectors(start, next_ones, 0, (next_ones < last) & mask, POLICY)
+        last_words = _load_last_vector(logits, last * VECTOR - logits.shift, mask)
+        words = tl.where(firsts + steps == last, last_words, words)
+        beyond = tl.where(next_ones == last, last_words, beyond)
     return words, beyond
 
 
