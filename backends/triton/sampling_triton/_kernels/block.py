@@ -34,7 +34,7 @@ from .layout import (
     UPPER_BOUNDS,
 )
 from .noise import rough_costs, score_bound
-from .numerics import INTERPRETED, as_mask, count_bits, without_nans
+from .numerics import INTERPRETED, count_bits, without_nans
 from .recent import recent_of_row
 from .reduce import (
     bests_of_block,
@@ -77,14 +77,6 @@ def needs_only_bests(row: Row) -> tl.tensor:
 
 
 @triton.jit
-def marks_of_block(row: Row, bitmask_words: tl.tensor) -> Marks:
-    """No token counts as marked unless the scan adjusts those."""
-    chunks = chunks_of_block(row.logits)
-    seen, biased = marked_words(row, chunks, (chunks >= 0) & as_mask(scan_adjusts_marked(row)))
-    return Marks(combine_bans(row, bitmask_words, chunks, chunks >= 0), seen, biased)
-
-
-@triton.jit
 def store_score_bounds(
     row: Row, chunks: tl.tensor, gaps: tl.tensor, tokens: tl.tensor, scale: tl.tensor, stream: tl.tensor
 ) -> None:
@@ -112,7 +104,7 @@ def _summarise_raw(row: Row, values: tl.tensor, bests: tl.tensor, best_order: tl
 @triton.jit
 def summarise(
     row: Row,
-    marks: Marks,
+    bitmask_words: tl.tensor,
     scale: tl.tensor,
     stream: tl.tensor,
     loaded: Loaded,
@@ -120,6 +112,10 @@ def summarise(
 ) -> None:
     """Summarise this program's block."""
     block, chunks = scanned_block(row.logits), chunks_of_block(row.logits)
+    marks = Marks(combine_bans(row, bitmask_words, chunks, chunks >= 0), chunks * 0, chunks * 0)
+    if scan_adjusts_marked(row):
+        seen, biased = marked_words(row, chunks, chunks >= 0)
+        marks = Marks(marks.allowed, seen, biased)
     values, bests, best_order, has_nan = clean_block(widen(loaded))
     if raw is None:
         _summarise_raw(row, values, bests, best_order)
@@ -166,7 +162,5 @@ def summarise_with_history(
         write_losses(
             row, recent_of_row(row, slots), first_chunk, tl.where(is_alone, scanned_chunks(row)[1], end_chunk)
         )
-    loaded = load_block(row.logits, True)
-    summarise(
-        row, marks_of_block(row, load_bitmask(row.bitmask, chunks, chunks >= 0)), scale, stream, loaded, None
-    )
+    bitmask_words = load_bitmask(row.bitmask, chunks, chunks >= 0)
+    summarise(row, bitmask_words, scale, stream, load_block(row.logits, True), None)

@@ -13,7 +13,6 @@ from .batch import given_position, locate, named_slot, prefetch_header, slot_at
 from .block import (
     chunks_of_block,
     load_block,
-    marks_of_block,
     needs_only_bests,
     scan_writes_losses,
     summarise,
@@ -114,22 +113,20 @@ def scan(
         if ADJUSTS and not JUDGES_DRAFTS:  # noqa: SIM102
             if needs_only_bests(row) & ~reads_history:
                 # This copy is the shortest, and nothing that the others keep in registers is loaded yet.
-                plain = with_bans_alone(row)
-                summarise(plain, marks_of_block(plain, bitmask_words), 1.0, stream, loaded, None)
+                summarise(with_bans_alone(row), bitmask_words, 1.0, stream, loaded, None)
                 return
-        usual = without_ordered_history(row)
-        marks = marks_of_block(usual, bitmask_words)
         scale = as_float(tl.load(row.slot + SCALE)) if params is None else header.scale
         if ((row.flags & SCAN_SCORES) != 0) | JUDGES_DRAFTS:
             if params is None:
                 stream = noise_stream(row.slot, output_length(row.slot) + count_pending(row), rows, program)
             else:
                 stream = stream_of(header.seed_low, header.seed_high, position)
+        usual = without_ordered_history(row)
         if not ADJUSTS:
             loaded_raw = load_block(logits_of(raw, program, slots.vocab_size, ALIGNED), has_logits)
-            summarise(usual, marks, scale, stream, loaded, loaded_raw)
+            summarise(usual, bitmask_words, scale, stream, loaded, loaded_raw)
         elif params is not None or ~reads_history:
-            summarise(usual, marks, scale, stream, loaded, None)
+            summarise(usual, bitmask_words, scale, stream, loaded, None)
         else:
             summarise_with_history(row, slots, scale, stream, SPECULATES)
         if JUDGES_DRAFTS:

@@ -59,8 +59,10 @@ def _draw_among_few(ranking: Ranking, filters: Filters, stream: tl.tensor) -> Dr
     """Try a small top-k. This fails if the kept tokens are not among FEW."""
     row, k, drawn = ranking.row, filters.top_k, _nothing_drawn()
     rank, tries = rank_to_gather(ranking, k), 0
-    goes_on = rank <= MAX_RANK_BY_GROUPS
-    while condition(goes_on, disable_licm=True):
+    # With the condition in a variable, the compiler rebuilds the loop and forgets `disable_licm`.
+    while condition(
+        (drawn.token < 0) & (tries < 2) & (rank > 0) & (rank <= MAX_RANK_BY_GROUPS), disable_licm=True
+    ):
         floor = floor_by_groups(group_bests(row, ranking.chunk_bests), rank, INF)
         length, keys = gather_few(ranking, floor)
         if k == 1:
@@ -71,7 +73,6 @@ def _draw_among_few(ranking: Ranking, filters: Filters, stream: tl.tensor) -> Dr
             in_top_k = count_logits_above(row, tl.where(k < length, length, 0), keys) < k
             drawn = draw_among(ranking, filters, stream, keys, in_top_k, floor == LOWEST_KEY)
         rank, tries = rank + tl.where(length <= FEW, RETRY_RANKS, -RETRY_RANKS), tries + 1
-        goes_on = (drawn.token < 0) & (tries < 2) & (rank > 0) & (rank <= MAX_RANK_BY_GROUPS)
     return drawn
 
 
