@@ -20,7 +20,7 @@ def per_chunk(values: tl.tensor, REDUCE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def count_in_chunks(conditions: tl.tensor) -> tl.tensor:
-    """It adds floats, since the compiler would pack integers into bits, which takes three times as long."""
+    """It adds floats, since the compiler would pack integers into bits, which takes more instructions."""
     return per_chunk(tl.where(conditions, 1.0, 0.0), tl.sum).to(tl.int32)
 
 
