@@ -77,6 +77,16 @@ def needs_only_bests(row: Row) -> tl.tensor:
 
 
 @triton.jit
+def store_bests(row: Row, bests: tl.tensor, best_order: tl.tensor, ARE_RAW: tl.constexpr = False) -> None:
+    """Store the best logits of this program's chunks, and the order of its block's."""
+    chunk_bests = scratch_array(row, RAW_CHUNK_BEST if ARE_RAW else CHUNK_BEST)
+    tl.store(chunk_bests + chunks_of_block(row.logits), bests.to(tl.int32, bitcast=True))
+    tl.store(
+        row.scratch + (RAW_BLOCK_BEST if ARE_RAW else BLOCK_BEST) + scanned_block(row.logits), best_order
+    )
+
+
+@triton.jit
 def store_score_bounds(
     row: Row, chunks: tl.tensor, gaps: tl.tensor, tokens: tl.tensor, scale: tl.tensor, stream: tl.tensor
 ) -> None:
@@ -92,11 +102,8 @@ def store_score_bounds(
 def _summarise_raw(row: Row, values: tl.tensor, bests: tl.tensor, best_order: tl.tensor) -> None:
     """Raw logprobs have a temperature of 1, which is a scale of 2."""
     if (row.flags & SCAN_RAW) != 0:
+        store_bests(row, bests, best_order, ARE_RAW=True)
         best_pointer = row.scratch + RAW_BLOCK_BEST + scanned_block(row.logits)
-        tl.store(
-            scratch_array(row, RAW_CHUNK_BEST) + chunks_of_block(row.logits), bests.to(tl.int32, bitcast=True)
-        )
-        tl.store(best_pointer, best_order)
         weights = weights_of_chunks(half_gaps_in_chunks(values, bests), 2.0)
         store_block_weight(best_pointer, best_order, bests, weights, 2.0)
 
@@ -131,8 +138,7 @@ def summarise(
     if ((row.flags & (BANS | BITMASK)) | most) != 0:
         values = adjust_chunks(row, values, chunks, marks, most)
         bests, best_order = bests_of_block(values)
-    tl.store(scratch_array(row, CHUNK_BEST) + chunks, bests.to(tl.int32, bitcast=True))
-    tl.store(row.scratch + BLOCK_BEST + block, best_order)
+    store_bests(row, bests, best_order)
     if (row.flags & (SCAN_WEIGHTS | SCAN_SCORES)) != 0:
         gaps = half_gaps_in_chunks(values, bests)
         if (row.flags & SCAN_WEIGHTS) != 0:

@@ -68,7 +68,7 @@ def _score_keys_from(
 
 
 @triton.jit
-def _add_up(tallies: tl.tensor) -> tl.tensor:
+def _sum_tallies(tallies: tl.tensor) -> tl.tensor:
     return total_of(tallies) if tallies.shape[0] == FEW else tl.sum(tallies)
 
 
@@ -91,7 +91,7 @@ def _find_kept_winner(
             is_before = keys > tl.gather(keys, place, 0)
             score_keys, before = (
                 tl.where(is_before, score_keys, NO_KEY),
-                _add_up(tl.where(is_before, tallies, 0)),
+                _sum_tallies(tl.where(is_before, tallies, 0)),
             )
             in_nucleus = ((before & WEIGHT_BITS) < weight_limit) | (filters.top_p_cut == 1)
             token = tl.where(in_nucleus & (before >> COUNT_SHIFT < filters.top_k), token, -1)
@@ -113,7 +113,7 @@ def draw_among(
     log_weights = _log_weights_from(summed_floor, keys, best, ranking.scale)
     tallies = _tallies_from(top_k_floor, keys, log_weights)
     score_keys = _score_keys_from(floor, keys, log_weights, stream)
-    tally = _add_up(tallies)
+    tally = _sum_tallies(tallies)
     surplus_ties, weight = _count_in(tally) - filters.top_k, tally & WEIGHT_BITS
     # The candidates past the k-th tie with it, so each weighs the same, and it does not matter which they
     # are: taking their weight off leaves exactly that of the first k.

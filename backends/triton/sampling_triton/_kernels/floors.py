@@ -10,8 +10,8 @@ import triton.language as tl
 
 from .keys import LOWEST_KEY, MINUS_INF_ORDER, from_order, to_order
 from .numerics import INF, count, count_below, midpoint
-from .row import Row, scanned_chunks
-from .summaries import SEGMENT, STRETCH, THREADS, Ranking, read_bests, read_stretch, stretch_places
+from .row import scanned_chunks
+from .summaries import SEGMENT, THREADS, Ranking, read_bests, read_next_bests
 
 GROUPS = tl.constexpr(128)
 # Beyond this rank, too many chunks share a group with a better one, and the floor comes out too low.
@@ -21,7 +21,7 @@ MAX_LOWERED_RANK = tl.constexpr(64)
 
 
 @triton.jit
-def group_bests(row: Row, chunk_bests: tl.tensor) -> tl.tensor:
+def group_bests(ranking: Ranking) -> tl.tensor:
     """The best logit of each of GROUPS disjoint sets of chunks.
 
     A group takes chunks from all over the row, since a model's likely tokens crowd at low ids.
@@ -29,15 +29,10 @@ def group_bests(row: Row, chunk_bests: tl.tensor) -> tl.tensor:
     # Neighbouring threads share a group, so they take chunks that lie far apart.
     threads, found = tl.arange(0, THREADS), tl.full((THREADS,), -INF, tl.float32)
     apart = threads // 2 + threads % 2 * GROUPS
-    start, end = scanned_chunks(row)
+    start, end = scanned_chunks(ranking.row)
     while start < end:
-        if row.logits.first.dtype == tl.int1:
-            bests = read_bests(row, chunk_bests, start, apart)
-            start += SEGMENT
-        else:
-            bests = read_stretch(row, chunk_bests, stretch_places() + (start + apart - threads)[:, None])
-            start += STRETCH
-        found = tl.maximum(found, tl.max(bests, 1))
+        bests, size = read_next_bests(ranking, start, apart)
+        found, start = tl.maximum(found, tl.max(bests, 1)), start + size
     return tl.max(tl.reshape(found, (GROUPS, THREADS // GROUPS)), 1)
 
 

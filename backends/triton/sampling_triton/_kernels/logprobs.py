@@ -140,7 +140,7 @@ def write_top(report: Report, ranking: Ranking, listing: Listing) -> tl.tensor:
     top_n, rank = tl.where(ranking.best == INF, tl.minimum(listing.top_n, 1), listing.top_n), 0
     listing, length = Listing(listing.drawn_key, top_n, listing.floor, listing.log_total), FEW + 1
     if top_n <= MAX_RANK_BY_GROUPS:
-        groups = group_bests(ranking.row, ranking.chunk_bests)
+        groups = group_bests(ranking)
         length, keys = gather_few(ranking, floor_by_groups(groups, top_n, key_value(listing.drawn_key)))
         if length <= FEW:
             rank = _write_page(report, ranking, listing, 0, length, keys)

@@ -30,7 +30,7 @@ def floor_under_nucleus(ranking: Ranking, weight_limit: tl.tensor) -> tl.tensor:
     If the groups' best tokens from some logit up outweigh the limit, no lower token is kept. That spares a
     peaked row the winners from its long tail, which are the slowest to reject.
     """
-    groups, limit = group_bests(ranking.row, ranking.chunk_bests), (weight_limit >> DROPPED_BITS)
+    groups, limit = group_bests(ranking), (weight_limit >> DROPPED_BITS)
     weights = (fixed_weight(log_weight(groups, ranking.best, ranking.scale)) >> DROPPED_BITS).to(tl.int32)
     floor = tl.full((), LOWEST_KEY, tl.int64)
     if tl.sum(weights) > limit:
@@ -69,7 +69,7 @@ def _shares_in_own_chunks(ranking: Ranking, key: tl.tensor, unit: tl.tensor) -> 
 
 
 @triton.jit
-def _add_up(least: tl.tensor, most: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def _sum_bounds(least: tl.tensor, most: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     return tl.split(tl.sum(tl.join(least, most).to(tl.int32), 0))
 
 
@@ -85,7 +85,7 @@ def _share_before(ranking: Ranking, key: tl.tensor, unit: tl.tensor, limit: tl.t
     own_least, own_most = tl.zeros((THREADS,), tl.float32), tl.full((THREADS,), WHOLE // THREADS, tl.float32)
     if is_weighed:
         own_least, own_most = _shares_in_own_chunks(ranking, key, unit)
-    least, most = _add_up(own_least, own_most)
+    least, most = _sum_bounds(own_least, own_most)
     most -= (_weight_of(ranking, key).to(tl.float32) * unit).to(tl.int32)
     while (start < row.chunk_count) & (least <= limit + DOUBT) & (most >= limit - DOUBT):
         walk = start_walk(ranking, start, key + 1)
@@ -99,7 +99,7 @@ def _share_before(ranking: Ranking, key: tl.tensor, unit: tl.tensor, limit: tl.t
             share = sums.to(tl.float32) * unit
             own_least, own_most = own_least + (share - lower), own_most + (share - upper)
             if walk.rounds % ROUNDS_PER_TEST == 0:
-                least, most = _add_up(own_least, own_most)
+                least, most = _sum_bounds(own_least, own_most)
         start = walk.end
     return tl.where(most < limit - DOUBT, most, least)
 

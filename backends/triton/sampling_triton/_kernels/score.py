@@ -12,7 +12,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from .adjust import allowed_words, read_chunks
 from .arguments import Bitmask, Logits, Scored, Scores, Scratch, Slots
 from .batch import Program, load_integers, load_temperature, program_of_row
-from .block import chunks_of_block, load_block
+from .block import chunks_of_block, load_block, store_bests
 from .chunks import only_lanes, widen
 from .keys import LOWEST_KEY, MINUS_INF_ORDER, from_order, key_token, least_logit_reaching, make_key
 from .layout import (
@@ -145,8 +145,7 @@ def scan_scored(
     if (row.flags & BITMASK) != 0:
         values = only_lanes(values, allowed_words(row, chunks, chunks >= 0))
         bests, best_order = bests_of_block(values)
-    tl.store(scratch_array(row, CHUNK_BEST) + chunks, bests.to(tl.int32, bitcast=True))
-    tl.store(row.scratch + BLOCK_BEST + block, best_order)
+    store_bests(row, bests, best_order)
     tl.store(row.scratch + BLOCK_NAN + block, has_nan.to(tl.int32))
     if logits.first_token is None:
         while column < scored.token_count:

@@ -70,9 +70,10 @@ def read_bests(row: Row, chunk_bests: tl.tensor, start: tl.tensor, threads: tl.t
 
 
 @triton.jit
-def stretch_places() -> tl.tensor:
-    """As `segment_places`."""
-    return tl.arange(0, THREADS)[:, None] + tl.arange(0, STRETCH // THREADS)[None, :] * THREADS
+def stretch_places(threads: tl.tensor = None) -> tl.tensor:
+    """As `segment_places`. `threads` is as for `read_segment`."""
+    firsts = (tl.arange(0, THREADS) if threads is None else threads)[:, None]
+    return firsts + tl.arange(0, STRETCH // THREADS)[None, :] * THREADS
 
 
 @triton.jit
@@ -82,12 +83,14 @@ def read_stretch(row: Row, words: tl.tensor, chunks: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def read_next_bests(ranking: Ranking, start: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def read_next_bests(
+    ranking: Ranking, start: tl.tensor, threads: tl.tensor = None
+) -> tuple[tl.tensor, tl.tensor]:
     """The best logits of a segment, or on a shard those of a stretch, and how many chunks that is."""
     if ranking.row.logits.first.dtype == tl.int1:
-        bests, size = read_bests(ranking.row, ranking.chunk_bests, start), SEGMENT
+        bests, size = read_bests(ranking.row, ranking.chunk_bests, start, threads), SEGMENT
     else:
-        bests, size = read_stretch(ranking.row, ranking.chunk_bests, start + stretch_places()), STRETCH
+        bests, size = read_stretch(ranking.row, ranking.chunk_bests, start + stretch_places(threads)), STRETCH
     return bests, size
 
 

@@ -63,7 +63,7 @@ def _draw_among_few(ranking: Ranking, filters: Filters, stream: tl.tensor) -> Dr
     while condition(
         (drawn.token < 0) & (tries < 2) & (rank > 0) & (rank <= MAX_RANK_BY_GROUPS), disable_licm=True
     ):
-        floor = floor_by_groups(group_bests(row, ranking.chunk_bests), rank, INF)
+        floor = floor_by_groups(group_bests(ranking), rank, INF)
         length, keys = gather_few(ranking, floor)
         if k == 1:
             first = highest_key(keys)

@@ -57,7 +57,7 @@ def write_first_keys(target: tl.tensor, ranking: Ranking, wanted: tl.tensor) -> 
     rank = rank_to_gather(ranking, wanted)
     while (written < 0) & (rank <= MAX_RANK_BY_GROUPS):
         tl.debug_barrier()
-        floor = floor_by_groups(group_bests(row, ranking.chunk_bests), rank, INF)
+        floor = floor_by_groups(group_bests(ranking), rank, INF)
         length, keys = gather_few(ranking, floor)
         found = count(keys > NO_KEY, 0)
         if (length <= FEW) & ((found >= wanted) | (floor == LOWEST_KEY)):
