@@ -12,6 +12,9 @@ if not torch.cuda.is_available():
 
 def pytest_addoption(parser):
     parser.addoption("--soak-steps", type=int, default=600, help="the length of the soak test")
+    parser.addoption(
+        "--soak-seed", type=int, default=0, help="another seed gives the soak test other requests"
+    )
 
 
 def pytest_runtest_setup(item):

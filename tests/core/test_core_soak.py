@@ -45,8 +45,8 @@ class Life:
 
 
 class Soak:
-    def __init__(self, sampler, alone):
-        self.sampler, self.alone, self.random = sampler, alone, random.Random(0)
+    def __init__(self, sampler, alone, seed):
+        self.sampler, self.alone, self.random = sampler, alone, random.Random(seed)
         self.live, self.evicted = [], []
         self.checked_tokens = self.refusals = self.broken_rows = 0
 
@@ -113,7 +113,7 @@ def test_memory_stays_flat_and_good_requests_get_the_tokens_that_they_get_alone(
         Sampler(backend, vocab_size=VOCAB, max_requests=ROWS + 1) as sampler,
         Sampler(backend, vocab_size=VOCAB, max_requests=1) as alone,
     ):
-        soak = Soak(sampler, alone)
+        soak = Soak(sampler, alone, pytestconfig.getoption("--soak-seed"))
         for step in range(steps):
             if step == steps // 5:
                 before = memory()
